@@ -7,7 +7,7 @@ from ortgrad.graphs.files import ModelSource, malformed, read_model
 from ortgrad.graphs.onnx_tools import drop_stale_shapes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
-from ortgrad.opset.operator import DOMAIN, VERSION
+from ortgrad.opset.operator import DOMAIN, DOMAINS, VERSION
 from ortgrad.opset.table import check_node, describe
 
 
@@ -34,8 +34,8 @@ def load_model(source: ModelSource) -> ir.Model:
                 node.name = names.fresh(node.name or node.op_type)
             seen.add(node.name)
             _check_inputs_exist(node)
-            if node.domain == DOMAIN:
-                model.opset_imports[DOMAIN] = VERSION
+            if node.domain in DOMAINS:
+                model.opset_imports[node.domain] = VERSION
                 check_node(node)
     drop_stale_shapes(model)
     return model

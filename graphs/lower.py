@@ -1,5 +1,7 @@
 """Rewrites our operators as standard ONNX."""
 
+from collections.abc import Collection
+
 import onnx
 import onnx_ir as ir
 
@@ -10,7 +12,7 @@ from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import InputError, blame
 from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.operator import DOMAIN, Operator, Role
+from ortgrad.opset.operator import DOMAINS, Operator, Role
 from ortgrad.opset.table import attributes_of, describe, operator_of
 
 # The first with every Resize mode of ours, and a ScatterElements that adds.
@@ -26,18 +28,19 @@ def lower(model: ModelSource) -> onnx.ModelProto:
     return to_proto(lower_model(load_model(model)))
 
 
-def lower_model(model: ir.Model) -> ir.Model:
-    """The argument is used up."""
-    if any(map(operator_of, model.graph.all_nodes())):
+def lower_model(model: ir.Model, domains: Collection[str] = DOMAINS) -> ir.Model:
+    """Lower the operators of `domains`. The argument is used up."""
+    if any(node.domain in domains for node in model.graph.all_nodes()):
         model = raise_opset(model, LOWERED_OPSET)
     infer_shapes(model)
     insert_casts(model)
     names = Names(model)
     for node in list(model.graph.all_nodes()):
-        if operator := operator_of(node):
+        if (operator := operator_of(node)) and operator.domain in domains:
             with blame(describe(node)):
                 _lower_node(node, operator, names)
-    model.opset_imports.pop(DOMAIN, None)
+    for domain in domains:
+        model.opset_imports.pop(domain, None)
     return model
 
 

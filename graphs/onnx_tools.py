@@ -217,5 +217,5 @@ def _skeleton(model: ir.Model) -> onnx.ModelProto:
 
 
 def _in_our_words(message: str) -> str:
-    pattern = rf"node (\w+)\[{re.escape(DOMAIN)}\] \((.*?)\): "
+    pattern = rf"node (\w+)\[{re.escape(DOMAIN)}[.\w]*\] \((.*?)\): "
     return re.sub(pattern, r"\1 node '\2': ", message.strip(), count=1)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import DOMAIN, VERSION, Attributes, Operator
+from ortgrad.opset.operator import VERSION, Attributes, Operator
 from ortgrad.opset.shapes import Known
 
 STANDARD_OPSET = 21
@@ -28,7 +28,7 @@ def single_node_model(
         for port, known in zip(operator.outputs, operator.infer(attributes, inputs), strict=True)
     ]
     node = ir.Node(
-        DOMAIN,
+        operator.domain,
         operator.name,
         given,
         operator.make_attributes(attributes),
@@ -39,7 +39,7 @@ def single_node_model(
         [value for value in given if value is not None],
         [value for value in results if value.name],
         nodes=[node],
-        opset_imports={"": STANDARD_OPSET, DOMAIN: VERSION},
+        opset_imports={"": STANDARD_OPSET, operator.domain: VERSION},
         name=operator.name,
     )
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="ortgrad")

@@ -12,6 +12,8 @@ else()
   endforeach()
 endif()
 
+option(ORTGRAD_EMULATE_AVX512 "For tests: the AVX-512 kernels' shapes on AVX2 instructions" OFF)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -22,38 +24,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 add_compile_options(-Wall -Wextra)
 
-add_library(ortgrad SHARED
-  problem/batch_norm.cc
-  problem/conv.cc
-  problem/nearest.cc
-  problem/tensor.cc
-  cpu/batch_norm.cc
-  cpu/channel_blocks.cc
-  cpu/conv.cc
-  cpu/conv/contraction.cc
-  cpu/conv/correlate.cc
-  cpu/conv/packed_filter.cc
-  cpu/conv/staging.cc
-  cpu/conv/tiling.cc
-  cpu/conv/weight_gradient.cc
-  cpu/conv/window.cc
-  cpu/isa.cc
-  cpu/nearest.cc
-  cpu/runtime.cc
-  ort/api.cc
-  ort/attributes.cc
-  ort/batch_norm_ops.cc
-  ort/call.cc
-  ort/conv_ops.cc
-  ort/custom_ops.cc
-  ort/exports.cc
-  ort/nearest_ops.cc
-  ort/node.cc
-  ort/provider/factory.cc
-  ort/provider/hooks.cc
-  ort/provider/kernels.cc
-  ort/provider/memory.cc
-  ort/provider/placement.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS problem/*.cc cpu/*.cc ort/*.cc)
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS cpu/simd/*.cc)
+list(REMOVE_ITEM sources ${simd_sources})
+
+add_library(ortgrad SHARED ${sources})
 target_compile_definitions(ortgrad PRIVATE ORTGRAD_VERSION="${SKBUILD_PROJECT_VERSION}")
 # Resize coordinates must round after every step, so nothing here may fuse into an FMA.
 target_compile_options(ortgrad PRIVATE -ffp-contract=off)
@@ -61,9 +36,9 @@ target_compile_options(ortgrad PRIVATE -ffp-contract=off)
 target_link_options(ortgrad PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
 
-# Compiles the one microkernel source for an instruction set. The remaining arguments are flags.
+# Compiles the microkernels for an instruction set. The remaining arguments are flags.
 function(add_instruction_set name lanes tile_rows tile_vectors)
-  add_library(simd_${name} OBJECT cpu/simd/table.cc)
+  add_library(simd_${name} OBJECT ${simd_sources})
   target_compile_definitions(simd_${name} PRIVATE ORTGRAD_ISA=${name} ORTGRAD_LANES=${lanes}
     ORTGRAD_TILE_ROWS=${tile_rows} ORTGRAD_TILE_VECTORS=${tile_vectors})
   target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
@@ -73,8 +48,13 @@ endfunction()
 add_instruction_set(baseline 4 4 2)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 8 6 2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 16 6 4
-    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
+  if(ORTGRAD_EMULATE_AVX512)
+    add_instruction_set(avx512 16 6 4 -mavx2 -mfma -mf16c -Wno-psabi)
+    target_compile_definitions(ortgrad PRIVATE ORTGRAD_EMULATE_AVX512)
+  else()
+    add_instruction_set(avx512 16 6 4
+      -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprefer-vector-width=512)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon 4 6 4 -DORTGRAD_NEON)
 endif()

@@ -15,6 +15,9 @@ from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array, rounding_error, t
 from ortgrad.opset.shapes import Known, Shape
 
 DOMAIN = "ai.ortgrad"
+# Fused and supporting operators. A session makes them as it loads, and no file holds them.
+INTERNAL_DOMAIN = "ai.ortgrad.internal"
+DOMAINS = (DOMAIN, INTERNAL_DOMAIN)
 VERSION = 1
 
 Attributes = Mapping[str, Any]
@@ -120,6 +123,7 @@ class Operator:
     error_rule: Callable[[Operands[Array]], Sequence[Array]]
     # Emits standard operators that compute every output in float32.
     lowering_rule: Callable[[Builder, Operands[ir.Value]], Sequence[ir.Value]]
+    domain: str = DOMAIN
 
     def parse_attributes(self, given: Attributes) -> dict[str, Any]:
         """Check the given attributes. Those that are None are dropped."""

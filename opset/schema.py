@@ -10,9 +10,9 @@ from onnx.defs import OpSchema
 
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import DATA_TYPES
-from ortgrad.opset.operator import DOMAIN, VERSION, Attribute, Operator, Port, Role
+from ortgrad.opset.operator import VERSION, Attribute, Operator, Port, Role
 from ortgrad.opset.shapes import Known, Shape
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.table import ALL_OPERATORS
 
 _FLOAT_TYPES = [f"tensor({dtype.name.lower()})" for dtype in DATA_TYPES]
 
@@ -22,8 +22,8 @@ def register_schemas() -> None:
 
     Every ortgrad function that takes a model does this itself. Calling it again is harmless.
     """
-    for operator in OPERATORS.values():
-        if not onnx.defs.has(operator.name, DOMAIN):
+    for operator in ALL_OPERATORS.values():
+        if not onnx.defs.has(operator.name, operator.domain):
             onnx.defs.register_schema(_schema(operator))
 
 
@@ -31,7 +31,7 @@ def _schema(operator: Operator) -> OpSchema:
     variables = {_type_string(port) for port in operator.inputs if port.role is Role.PARAMETER}
     schema = OpSchema(
         operator.name,
-        DOMAIN,
+        operator.domain,
         VERSION,
         operator.summary,
         inputs=[_parameter(port) for port in operator.inputs],

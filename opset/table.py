@@ -7,8 +7,9 @@ import onnx_ir as ir
 from ortgrad.opset.batch_norm import BATCH_NORM_MIXED, BATCH_NORM_MIXED_GRAD
 from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.errors import blame, require
+from ortgrad.opset.internal import batch_norm, conv, linear, noise, pointwise, pool
 from ortgrad.opset.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
-from ortgrad.opset.operator import DOMAIN, Operator
+from ortgrad.opset.operator import DOMAIN, INTERNAL_DOMAIN, Operator
 
 OPERATORS = {
     operator.name: operator
@@ -22,6 +23,13 @@ OPERATORS = {
         BATCH_NORM_MIXED_GRAD,
     )
 }
+INTERNAL_OPERATORS = {
+    operator.name: operator
+    for family in (batch_norm, conv, linear, noise, pointwise, pool)
+    for operator in family.OPERATORS
+}
+ALL_OPERATORS = OPERATORS | INTERNAL_OPERATORS
+_BY_DOMAIN = {DOMAIN: OPERATORS, INTERNAL_DOMAIN: INTERNAL_OPERATORS}
 
 
 def describe(node: ir.Node) -> str:
@@ -38,14 +46,15 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def operator_of(node: ir.Node) -> Operator | None:
-    return OPERATORS.get(node.op_type) if node.domain == DOMAIN else None
+    return _BY_DOMAIN.get(node.domain, {}).get(node.op_type)
 
 
 def check_node(node: ir.Node) -> None:
     """Check what needs no shapes: one of our nodes' name, attributes and number of ports."""
     with blame(describe(node)):
         operator = operator_of(node)
-        require(operator is not None, f"{DOMAIN} has only {', '.join(OPERATORS)}")
+        known = ", ".join(_BY_DOMAIN[node.domain])
+        require(operator is not None, f"{node.domain} has only {known}")
         assert operator is not None
         operator.bind(attributes_of(node), node.inputs)
         for attribute in operator.attributes:

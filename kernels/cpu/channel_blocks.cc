@@ -54,8 +54,8 @@ ChannelSums sum_channels(Runtime& runtime, const ChannelLayout& layout, const Te
   runtime.run_tasks(blocks.tasks(), [&](int64_t task) {
     const Placed placed = blocks.place(task, x, dy);
     const int64_t slot = placed.part * channels + placed.first_channel;
-    runtime.simd().channel_sums(placed.block, center + placed.first_channel, &sums[slot],
-                                &products[slot]);
+    runtime.simd().streaming.channel_sums(placed.block, center + placed.first_channel, &sums[slot],
+                                          &products[slot]);
   });
 
   ChannelSums total{std::vector<double>(channels), std::vector<double>(channels)};
@@ -76,7 +76,7 @@ void map_channels(Runtime& runtime, const ChannelLayout& layout, const Tensor& x
     const int64_t c = placed.first_channel;
     const ChannelMap part{map.center + c, map.gain + c, map.offset + c,
                           dy ? map.dy_gain + c : nullptr};
-    runtime.simd().channel_map(placed.block, part, out.at(placed.offset));
+    runtime.simd().streaming.channel_map(placed.block, part, out.at(placed.offset));
   });
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/runtime.h"
+#include "cpu/streaming_kernels.h"
 #include "problem/batch_norm.h"
 
 namespace ortgrad::cpu {

@@ -25,6 +25,15 @@ ORTGRAD_DECLARE_SET(neon)
 
 namespace {
 
+#if defined(ORTGRAD_EMULATE_AVX512)
+bool runs_avx512() { return true; }
+#elif defined(__x86_64__)
+bool runs_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
 std::vector<const Microkernels*> detect() {
   std::vector<const Microkernels*> sets{&baseline::kMicrokernels};
 #if defined(__x86_64__)
@@ -32,10 +41,7 @@ std::vector<const Microkernels*> detect() {
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (!(f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
   sets.push_back(&avx2::kMicrokernels);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back(&avx512::kMicrokernels);
-  }
+  if (runs_avx512()) sets.push_back(&avx512::kMicrokernels);
 #elif defined(__aarch64__)
   sets.push_back(&neon::kMicrokernels);
 #endif

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "cpu/blocks.h"
+#include "cpu/streaming_kernels.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -159,7 +160,7 @@ class GradientWorker {
       if (cell >= simd_.lanes) {
         sum_cells(span, to);
       } else if (pairs) {
-        simd_.sum_pairs(sum_lines(span), span.count, dx_.type, dx_.at(to));
+        simd_.streaming.sum_pairs(sum_lines(span), span.count, dx_.type, dx_.at(to));
       } else {
         fold(sum_lines(span), span, to);
       }
@@ -175,8 +176,8 @@ class GradientWorker {
   }
 
   void sum_readers(int64_t first_cell, int64_t repeats, int64_t length, DType type, void* out) {
-    simd_.sum_rows({dy_.type, dy_.at(first_cell * geometry_.cell), readers_.data(),
-                    static_cast<int64_t>(readers_.size()), repeats, length, type, out});
+    simd_.streaming.sum_rows({dy_.type, dy_.at(first_cell * geometry_.cell), readers_.data(),
+                              static_cast<int64_t>(readers_.size()), repeats, length, type, out});
   }
 
   // Cells that fill a vector are summed straight into dX.

@@ -20,7 +20,7 @@ import onnx_ir as ir
 from ortgrad.kernels.cuda.compiler import OPTIONS, source_for
 from ortgrad.kernels.cuda.plan import Argument, Buffer, Hardware, Launch, Plan, Struct, Zero
 from ortgrad.kernels.cuda.planners import Layout, make_plan
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.table import ALL_OPERATORS
 
 _runtime = cupy.cuda.runtime
 _PLANS_KEPT = 1024
@@ -121,7 +121,7 @@ class Device:
     def _build_program(self, request: bytes) -> _Program:
         name, attributes, *ports = json.loads(request)
         layouts = [port and _layout(*port) for port in ports]
-        plan = make_plan(self.hardware, OPERATORS[name], attributes, layouts)
+        plan = make_plan(self.hardware, ALL_OPERATORS[name], attributes, layouts)
         with self._compiling:
             functions = [
                 self._function(step) if isinstance(step, Launch) else None for step in plan.steps

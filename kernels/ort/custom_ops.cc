@@ -4,6 +4,8 @@
 // drops its errors, so shapes are checked at each run, and `convert` writes them into the model.
 #include "ort/custom_ops.h"
 
+#include <cstring>
+
 #include "ort/api.h"
 #include "ort/call.h"
 #include "problem/error.h"
@@ -98,10 +100,11 @@ abi::CustomOp callbacks() {
 }
 
 // Never freed: sessions may be destroyed after this library's static objects.
-OrtCustomOpDomain* build_domain() {
+OrtCustomOpDomain* build_domain(const char* name) {
   OrtCustomOpDomain* domain = nullptr;
-  check(api().CreateCustomOpDomain(kDomain, &domain));
+  check(api().CreateCustomOpDomain(name, &domain));
   for (const Operator& op : operators()) {
+    if (std::strcmp(op.domain, name) != 0) continue;
     for (DType type : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
       check(api().CustomOpDomain_Add(domain, new Variant{callbacks(), op, type}));
     }
@@ -111,9 +114,9 @@ OrtCustomOpDomain* build_domain() {
 
 }  // namespace
 
-OrtCustomOpDomain* custom_op_domain() {
-  static OrtCustomOpDomain* const domain = build_domain();
-  return domain;
+std::array<OrtCustomOpDomain*, 2> custom_op_domains() {
+  static const std::array domains{build_domain(kDomain), build_domain(kInternalDomain)};
+  return domains;
 }
 
 }  // namespace ortgrad::ort

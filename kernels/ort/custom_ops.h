@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
+
 #include "ort/abi.h"
 
 namespace ortgrad::ort {
 
 // The domain ai.ortgrad with every operator in it. It lives as long as the process.
-OrtCustomOpDomain* custom_op_domain();
+std::array<OrtCustomOpDomain*, 2> custom_op_domains();
 
 }  // namespace ortgrad::ort

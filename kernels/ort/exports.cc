@@ -14,7 +14,9 @@ ORTGRAD_EXPORT OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
   if (OrtStatus* status = ort::bind_api(*base)) return status;
   return ort::guarded("ortgrad", [&] {
     cpu::select_microkernels();  // Reports a bad ORTGRAD_ISA before any model is blamed for it.
-    ort::check(ort::api().AddCustomOpDomain(options, ort::custom_op_domain()));
+    for (OrtCustomOpDomain* domain : ort::custom_op_domains()) {
+      ort::check(ort::api().AddCustomOpDomain(options, domain));
+    }
   });
 }
 

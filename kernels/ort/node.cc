@@ -9,7 +9,9 @@ const std::vector<Operator>& operators() {
   // Never freed: sessions may be destroyed after this library's static objects.
   static const auto* const table = [] {
     auto* all = new std::vector<Operator>;
-    for (const auto family : {conv_operators, nearest_operators, batch_norm_operators}) {
+    for (const auto family :
+         {conv_operators, nearest_operators, batch_norm_operators, linear_operators,
+          noise_operators, pointwise_operators, pool_operators}) {
       for (Operator& op : family()) all->push_back(std::move(op));
     }
     return all;

@@ -10,6 +10,7 @@
 namespace ortgrad::ort {
 
 constexpr const char* kDomain = "ai.ortgrad";
+constexpr const char* kInternalDomain = "ai.ortgrad.internal";
 constexpr int kOpsetVersion = 1;
 
 class Call;
@@ -41,6 +42,7 @@ struct Operator {
   const char* name;
   std::vector<Port> inputs, outputs;
   std::unique_ptr<Kernel> (*create)(Attributes&);
+  const char* domain = kDomain;
 };
 
 template <class Concrete>
@@ -51,5 +53,9 @@ std::unique_ptr<Kernel> create(Attributes& attributes) {
 std::vector<Operator> conv_operators();
 std::vector<Operator> nearest_operators();
 std::vector<Operator> batch_norm_operators();
+std::vector<Operator> linear_operators();
+std::vector<Operator> noise_operators();
+std::vector<Operator> pointwise_operators();
+std::vector<Operator> pool_operators();
 
 }  // namespace ortgrad::ort

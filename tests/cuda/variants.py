@@ -8,7 +8,7 @@ import pytest
 
 import simulator
 from ortgrad.kernels.cuda.plan import Launch, Struct
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.table import ALL_OPERATORS
 from ortgrad.tools.compare import compare
 from simulator.memory import Allocation, Pointer
 from simulator.plans import execute
@@ -31,7 +31,7 @@ class Problem:
     def check(self, *, exact=False, **options):
         """Simulates the node. `exact` demands float64 rounded once, not just the bound."""
         result = simulator.run(self.op_type, self.attributes, self.inputs, self.outputs, **options)
-        operator = OPERATORS[self.op_type]
+        operator = ALL_OPERATORS[self.op_type]
         expected = operator.reference(self.attributes, self.inputs)
         bounds = operator.bounds(self.attributes, self.inputs, expected)
         for port, value, bound in zip(operator.outputs, expected, bounds, strict=True):
@@ -72,7 +72,7 @@ def assert_strides_are_64_bit(problem, outer, stride_field, folder):
     first = result.plan.steps[0]
     arguments = (widened(first.arguments[0]), *first.arguments[1:])
     result.plan.steps[0] = dataclasses.replace(first, arguments=arguments)
-    operator = OPERATORS[problem.op_type]
+    operator = ALL_OPERATORS[problem.op_type]
     slots = {0: Allocation("spread", 0)}
     slots[0].address, slots[0].size, slots[0].writable = spread.ctypes.data, spread.nbytes, False
     for slot, array in enumerate(problem.inputs[1:], 1):

@@ -10,7 +10,7 @@ from ortgrad.kernels.cuda.plan import Argument, Buffer, Hardware, Launch, Plan, 
 from ortgrad.kernels.cuda.planners import Layout, make_plan
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.table import ALL_OPERATORS
 from simulator.memory import Allocation, Pointer
 from simulator.twin import H100, Counters, twin_of
 
@@ -40,7 +40,7 @@ def plan_for(
     hardware: Hardware = H100,
 ) -> Plan:
     """Reads no tensor's data, so an input may be a broadcast view of any size."""
-    return _plan(OPERATORS[op_type], attributes, inputs, outputs, hardware, True)[0]
+    return _plan(ALL_OPERATORS[op_type], attributes, inputs, outputs, hardware, True)[0]
 
 
 def run(
@@ -54,7 +54,7 @@ def run(
     hardware: Hardware = H100,
 ) -> Result:
     """With `misalign`, every input and output starts one element past an aligned address."""
-    operator = OPERATORS[op_type]
+    operator = ALL_OPERATORS[op_type]
     plan, layouts = _plan(operator, attributes, inputs, outputs, hardware, not misalign)
     ports = (*operator.inputs, *operator.outputs)
     slots = {}

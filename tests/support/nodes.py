@@ -11,7 +11,7 @@ from onnx import helper
 import ortgrad
 from ortgrad.graphs.single_node import by_port, single_node_model
 from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.table import ALL_OPERATORS
 from ortgrad.tools.compare import compare
 from support.models import bare_session, run_stock
 
@@ -48,7 +48,7 @@ class Node:
 
     @property
     def operator(self):
-        return OPERATORS[self.op_type]
+        return ALL_OPERATORS[self.op_type]
 
     def model(self):
         """Every size of the data is dynamic."""

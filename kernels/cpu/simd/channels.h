@@ -2,8 +2,8 @@
 // for a variance that survives a large mean.
 #pragma once
 
-#include "cpu/microkernels.h"
 #include "cpu/simd/vector.h"
+#include "cpu/streaming_kernels.h"
 
 namespace ortgrad::cpu {
 namespace {

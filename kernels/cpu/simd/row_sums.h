@@ -1,8 +1,8 @@
 // The sums of a nearest gradient: whole rows at a time, in a fixed order.
 #pragma once
 
-#include "cpu/microkernels.h"
 #include "cpu/simd/vector.h"
+#include "cpu/streaming_kernels.h"
 
 namespace ortgrad::cpu {
 namespace {

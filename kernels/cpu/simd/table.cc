@@ -1,13 +1,15 @@
 // Compiled once for each instruction set; CMakeLists.txt gives the name and the tile sizes.
-#include "cpu/simd/channels.h"
 #include "cpu/simd/copy.h"
 #include "cpu/simd/product.h"
-#include "cpu/simd/row_sums.h"
 
 #define ORTGRAD_QUOTE(word) #word
 #define ORTGRAD_NAME(isa) ORTGRAD_QUOTE(isa)
 
 namespace ortgrad::cpu::ORTGRAD_ISA {
+
+extern const PointwiseKernels kPointwiseKernels;
+extern const StreamingKernels kStreamingKernels;
+extern const WinogradKernels kWinogradKernels;
 
 extern const Microkernels kMicrokernels;
 const Microkernels kMicrokernels{
@@ -20,10 +22,9 @@ const Microkernels kMicrokernels{
     all_finite,
     multiply<false>,
     multiply<true>,
-    channel_sums,
-    channel_map,
-    sum_rows,
-    sum_pairs,
+    kPointwiseKernels,
+    kStreamingKernels,
+    kWinogradKernels,
 };
 
 }  // namespace ortgrad::cpu::ORTGRAD_ISA

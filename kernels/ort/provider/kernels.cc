@@ -131,7 +131,7 @@ ProviderKernels::ProviderKernels(int32_t device) {
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       if (op.inputs[i].on_host()) host_inputs.push_back(i);
     }
-    add({kDomain, op.name, host_inputs, false, [&op, device](const OrtKernelInfo* info) {
+    add({op.domain, op.name, host_inputs, false, [&op, device](const OrtKernelInfo* info) {
            const auto node = std::make_shared<const Node>(op, info);
            return Runnable{node->subject, [node, device](OrtKernelContext* context) {
                              compute_on_device(*node, device, context);

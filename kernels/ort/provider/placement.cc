@@ -38,7 +38,7 @@ void claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) {
   for (const OrtNode* node : list(graph, api().Graph_GetNumNodes, api().Graph_GetNodes)) {
     const std::string_view domain = text(node, api().Node_GetDomain);
     if (domain.empty() && text(node, api().Node_GetOperatorType) == "Shape") shapes.push_back(node);
-    if (domain != kDomain) continue;
+    if (domain != kDomain && domain != kInternalDomain) continue;
     check(provider_api().EpGraphSupportInfo_AddSingleNode(claims, node));
     for (const auto& values :
          {inputs_of(node), list(node, api().Node_GetNumOutputs, api().Node_GetOutputs)}) {

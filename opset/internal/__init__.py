@@ -1,0 +1,1 @@
+"""The fused and supporting operators of `ai.ortgrad.internal`."""

@@ -1,0 +1,3 @@
+from ortgrad.opset.operator import Operator
+
+OPERATORS: tuple[Operator, ...] = ()
