@@ -45,8 +45,9 @@ def convert(
 
 
 def convert_model(
-    source: ModelSource, *, precision: str | None = None, math: str | None = None
+    source: ModelSource | ir.Model, *, precision: str | None = None, math: str | None = None
 ) -> Conversion:
+    """An `ir.Model` is used up."""
     conversion = map_model(source, precision=precision, math=math)
     model = conversion.model
     if precision is not None:
@@ -58,7 +59,9 @@ def convert_model(
     return dataclasses.replace(conversion, model=model)
 
 
-def map_model(source: ModelSource, *, precision: str | None, math: str | None) -> Conversion:
+def map_model(
+    source: ModelSource | ir.Model, *, precision: str | None, math: str | None
+) -> Conversion:
     """The first half of conversion: our operators, on the file's own types, with no Cast added."""
     known = precision is None or (isinstance(precision, str) and precision in PRECISIONS)
     require(known, f"precision must be one of {list(PRECISIONS)}, not {precision!r}")

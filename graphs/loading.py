@@ -11,9 +11,12 @@ from ortgrad.opset.operator import DOMAIN, DOMAINS, VERSION
 from ortgrad.opset.table import check_node, describe
 
 
-def load_model(source: ModelSource) -> ir.Model:
-    """No functions, nodes in order and uniquely named, ours well formed, and no stale shapes."""
-    model = read_model(source)
+def load_model(source: ModelSource | ir.Model) -> ir.Model:
+    """No functions, nodes in order and uniquely named, ours well formed, and no stale shapes.
+
+    An `ir.Model` is used up.
+    """
+    model = source if isinstance(source, ir.Model) else read_model(source)
     version = model.opset_imports.get(DOMAIN, VERSION)
     require(version == VERSION, f"the model needs {DOMAIN} version {version}; this is {VERSION}")
     if "ai.onnx" in model.opset_imports:
