@@ -44,7 +44,7 @@ def _data_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
     problem = ConvProblem.of(node.attributes, rank)
     expect_shape("dY", node["dY"], problem.output_shape("x_shape", x, w))
     batch, channels, sizes = problem.split("x_shape", x)
-    if isinstance(per_group := problem.split("W", w)[1], int):
+    if isinstance(per_group := problem.for_filter.split("W", w)[1], int):
         channels = per_group * problem.groups
     expect_shape("B", node.get("B"), (channels,))
     return [problem.join(firmer(problem.split("dY", dy)[0], batch), channels, sizes)]
@@ -54,7 +54,8 @@ def _weight_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
     x, dy, kernel = node["X"].shape, node["dY"].shape, node.attributes["kernel_shape"]
     problem = ConvProblem.of(node.attributes, len(kernel) if x is None else len(x) - 2)
     filters = problem.split("dY", dy)[1]
-    w = problem.join(filters, problem.per_group("input", problem.split("X", x)[1]), kernel)
+    per_group = problem.per_group("input", problem.split("X", x)[1])
+    w = problem.for_filter.join(filters, per_group, kernel)
     expect_shape("dY", node["dY"], problem.output_shape("X", x, w))
     return [w, (filters,)]
 

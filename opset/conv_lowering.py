@@ -61,7 +61,17 @@ def weight_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
         dilations=conv.attributes["strides"],
     )
     taps = op("Slice", products, [0] * len(kernel), kernel, conv.spatial_axes)
-    return [conv.own_layout(conv.flip(op.transpose(taps, swap))), bias_gradient]
+    return [conv.filter_layout(conv.flip(op.transpose(taps, swap))), bias_gradient]
+
+
+def _to_channels_first(problem: ConvProblem) -> list[int]:
+    last = problem.rank - 1
+    return [0, last, *range(1, last)] if problem.channels_last else list(range(problem.rank))
+
+
+def _from_channels_first(problem: ConvProblem) -> list[int]:
+    order = _to_channels_first(problem)
+    return [order.index(axis) for axis in range(problem.rank)]
 
 
 class _Lowering:
@@ -76,9 +86,7 @@ class _Lowering:
         self.problem = ConvProblem.of(node.attributes, rank)
         self.pads_to_same = node.attributes["auto_pad"] in SAME_MODES
         self.spatial_axes = list(range(2, rank + 2))
-        self.to_channels_first = list(range(rank + 2))
-        if self.problem.channels_last:
-            self.to_channels_first.insert(1, self.to_channels_first.pop())
+        self.to_channels_first = _to_channels_first(self.problem)
         self.attributes: dict[str, list[int] | int] = {
             "strides": [axis.stride for axis in self.problem.axes],
             "dilations": [axis.dilation for axis in self.problem.axes],
@@ -89,11 +97,14 @@ class _Lowering:
         return self.op.transpose(self.op.cast(value), self.to_channels_first)
 
     def own_layout(self, value: ir.Value) -> ir.Value:
-        order = self.to_channels_first
-        return self.op.transpose(value, [order.index(axis) for axis in range(len(order))])
+        return self.op.transpose(value, _from_channels_first(self.problem))
+
+    def filter_layout(self, value: ir.Value) -> ir.Value:
+        return self.op.transpose(value, _from_channels_first(self.problem.for_filter))
 
     def filter(self, w: ir.Value, data: ir.Value) -> ir.Value:
-        return self.flip(self.channels_first(self.op.cast(w, data.dtype or FLOAT32)))
+        rounded = self.op.cast(self.op.cast(w, data.dtype or FLOAT32))
+        return self.flip(self.op.transpose(rounded, _to_channels_first(self.problem.for_filter)))
 
     def flip(self, w: ir.Value) -> ir.Value:
         if not self.problem.flips_filter:

@@ -51,6 +51,7 @@ class ConvProblem:
     kernel_shape: tuple[int, ...] | None
     groups: int
     channels_last: bool
+    filter_channels_last: bool
     flips_filter: bool
 
     @classmethod
@@ -76,12 +77,18 @@ class ConvProblem:
             attributes["kernel_shape"] or None,
             attributes["group"],
             bool(attributes["channels_last"]),
+            bool(attributes.get("filter_channels_last", attributes["channels_last"])),
             attributes["mode"] == "convolution",
         )
 
     @property
     def rank(self) -> int:
         return len(self.axes) + 2
+
+    @property
+    def for_filter(self) -> "ConvProblem":
+        """The problem whose `split` and `join` follow the filter's layout."""
+        return dataclasses.replace(self, channels_last=self.filter_channels_last)
 
     def split(self, name: str, shape: Shape | None) -> tuple[Dim, Dim, Shape]:
         """The leading, channel and spatial sizes of data or of a filter."""
@@ -98,7 +105,7 @@ class ConvProblem:
 
     def output_shape(self, x_name: str, x: Shape | None, w: Shape | None) -> Shape:
         batch, channels, sizes = self.split(x_name, x)
-        filters, per_group, kernel = self.split("W", w)
+        filters, per_group, kernel = self.for_filter.split("W", w)
         if isinstance(per_group, int):
             require(
                 agree(channels, per_group * self.groups),

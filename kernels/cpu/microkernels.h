@@ -18,6 +18,14 @@ struct MatrixView {
   int64_t row_stride, column_stride;
 };
 
+// What happens to a matrix of sums as it is stored: + bias, + addend, then the clamp.
+struct Finish {
+  const float* bias;  // Null, or column j's is `bias[j * bias_step]`. Padded by a panel.
+  int64_t bias_step;
+  const void* addend;  // Null, or a matrix with the type and strides of the one being stored.
+  float lowest, highest;
+};
+
 // A stretch of the reduction: `length` steps, which start at offsets `a` and `b`.
 struct Segment {
   int64_t a, b, length;
@@ -56,6 +64,9 @@ struct Microkernels {
   void (*load)(const MatrixView& from, float* to, int64_t to_stride);
   // Rounds such rows into a matrix.
   void (*store)(const float* from, int64_t from_stride, const MatrixView& to);
+  // The same, after a convolution's epilogue.
+  void (*finish)(const float* from, int64_t from_stride, const Finish& finish,
+                 const MatrixView& to);
   // Rounds a whole number of vectors to the values that `type` can hold.
   void (*round)(float* values, int64_t count, DType type);
   bool (*all_finite)(const void* values, int64_t count, DType type);

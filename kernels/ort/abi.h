@@ -91,6 +91,8 @@ struct CustomOp {
   ROW(163, KernelInfoGetAttributeArray_int64, OrtStatus*, \
       (const OrtKernelInfo*, const char*, int64_t*, size_t*)) \
   ROW(244, KernelInfo_GetNodeName, OrtStatus*, (const OrtKernelInfo*, char*, size_t*)) \
+  ROW(249, KernelInfoGetConstantInput_tensor, OrtStatus*, \
+      (const OrtKernelInfo*, size_t, int*, const OrtValue**)) \
   ROW(274, KernelContext_ParallelFor, OrtStatus*, \
       (const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)) \
   ROW(278, KernelInfoGetAllocator, OrtStatus*, (const OrtKernelInfo*, MemoryType, OrtAllocator**)) \

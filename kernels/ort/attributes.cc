@@ -60,6 +60,13 @@ Shape Attributes::integers(const char* name) {
   return values;
 }
 
+bool Attributes::input_is_constant(size_t index) const {
+  int constant = 0;
+  const OrtValue* value = nullptr;
+  check(api().KernelInfoGetConstantInput_tensor(info_, index, &constant, &value));
+  return constant != 0;
+}
+
 int Attributes::find_word(const char* name, std::initializer_list<const char*> words) {
   const auto get = [&](char* buffer, size_t* size) {
     return api().KernelInfoGetAttribute_string(info_, name, buffer, size);

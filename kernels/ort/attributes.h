@@ -24,6 +24,9 @@ class Attributes {
     return static_cast<Enum>(find_word(name, words));
   }
 
+  // True for an initializer that no run can override.
+  bool input_is_constant(size_t index) const;
+
   // Those that have been read, as a JSON object.
   std::string json() const { return '{' + fields_ + '}'; }
 

@@ -5,9 +5,10 @@
 namespace ortgrad::ort {
 namespace {
 
+// Each class serves a public operator and its fused form, which has more attributes and inputs.
 class ConvKernel : public Kernel {
  public:
-  explicit ConvKernel(Attributes& node) {
+  ConvKernel(Attributes& node, bool fused) {
     attributes_.strides = node.integers("strides");
     attributes_.pads = node.integers("pads");
     attributes_.dilations = node.integers("dilations");
@@ -16,6 +17,8 @@ class ConvKernel : public Kernel {
         node.choice<AutoPad>("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"});
     attributes_.group = node.integer("group", 1);
     attributes_.channels_last = node.flag("channels_last");
+    attributes_.filter_channels_last =
+        fused ? node.flag("filter_channels_last") : attributes_.channels_last;
     attributes_.flip_filter = node.choice<bool>("mode", {"cross_correlation", "convolution"});
     attributes_.math = node.choice<Math>("math", {"fast", "strict", "tf32"});
     attributes_.check();
@@ -25,19 +28,50 @@ class ConvKernel : public Kernel {
   ConvAttributes attributes_;
 };
 
-class ConvFprop final : public ConvKernel {
+// The source and W come first. B is input `bias_index`, and Z follows it.
+class CorrelateKernel : public ConvKernel {
+ protected:
+  CorrelateKernel(Attributes& node, bool fused, size_t bias_index)
+      : ConvKernel(node, fused),
+        fused_(fused),
+        bias_index_(bias_index),
+        clamp_(fused ? read_clamp(node) : Clamp{}),
+        cache_(node.input_is_constant(1) ? std::make_unique<cpu::FilterCache>() : nullptr) {}
+
+  void check_epilogue(const Call& call, int64_t channels, const Shape& result) const {
+    call.expect_shape(bias_index_, {channels});
+    if (fused_) call.expect_shape(bias_index_ + 1, result);
+  }
+
+  cpu::CorrelateOperands operands_of(const Call& call) const {
+    const Tensor& addend = fused_ ? call.input(bias_index_ + 1) : absent_;
+    return {call.input(0),
+            call.input(1),
+            call.output(0),
+            {call.input(bias_index_), addend, clamp_},
+            cache_.get()};
+  }
+
+ private:
+  bool fused_;
+  size_t bias_index_;
+  Clamp clamp_;
+  Tensor absent_;
+  std::unique_ptr<cpu::FilterCache> cache_;
+};
+
+class ConvFprop final : public CorrelateKernel {
  public:
-  using ConvKernel::ConvKernel;
+  ConvFprop(Attributes& node, bool fused) : CorrelateKernel(node, fused, 2) {}
 
   std::vector<Shape> output_shapes(const Call& call) const override {
     const ConvProblem problem = problem_of(call);
-    call.expect_shape(2, {problem.out_channels});
+    check_epilogue(call, problem.out_channels, problem.y_shape());
     return {problem.y_shape()};
   }
 
   void run_on_cpu(cpu::Runtime& runtime, const Call& call) const override {
-    cpu::conv_fprop(runtime, problem_of(call), call.input(0), call.input(1), call.input(2),
-                    call.output(0));
+    cpu::conv_fprop(runtime, problem_of(call), operands_of(call));
   }
 
  private:
@@ -46,20 +80,19 @@ class ConvFprop final : public ConvKernel {
   }
 };
 
-class ConvDgrad final : public ConvKernel {
+class ConvDgrad final : public CorrelateKernel {
  public:
-  using ConvKernel::ConvKernel;
+  ConvDgrad(Attributes& node, bool fused) : CorrelateKernel(node, fused, 3) {}
 
   std::vector<Shape> output_shapes(const Call& call) const override {
     const ConvProblem problem = problem_of(call);
     call.expect_shape(0, problem.y_shape());
-    call.expect_shape(3, {problem.in_channels});
+    check_epilogue(call, problem.in_channels, call.list<int64_t>(2));
     return {call.list<int64_t>(2)};
   }
 
   void run_on_cpu(cpu::Runtime& runtime, const Call& call) const override {
-    cpu::conv_dgrad(runtime, problem_of(call), call.input(0), call.input(1), call.input(3),
-                    call.output(0));
+    cpu::conv_dgrad(runtime, problem_of(call), operands_of(call));
   }
 
  private:
@@ -70,7 +103,8 @@ class ConvDgrad final : public ConvKernel {
 
 class ConvWgrad final : public ConvKernel {
  public:
-  explicit ConvWgrad(Attributes& node) : ConvKernel(node), split_k_(node.integer("split_k", 0)) {
+  ConvWgrad(Attributes& node, bool fused)
+      : ConvKernel(node, fused), split_k_(node.integer("split_k", 0)) {
     require(!attributes_.kernel_shape.empty(), "attribute kernel_shape is required");
     require(split_k_ >= 0, "split_k must be at least 0, not ", split_k_);
   }
@@ -85,29 +119,38 @@ class ConvWgrad final : public ConvKernel {
 
   void run_on_cpu(cpu::Runtime& runtime, const Call& call) const override {
     const Tensor &x = call.input(1), &dw = call.output(0);
-    cpu::conv_wgrad(runtime, make_conv_problem(attributes_, "X", x.shape, dw.shape), split_k_,
-                    call.input(0), x, dw, call.output(1));
+    cpu::conv_wgrad(runtime, make_conv_problem(attributes_, "X", x.shape, dw.shape),
+                    {call.input(0), x, dw, split_k_}, call.output(1));
   }
 
  private:
   int64_t split_k_;
 };
 
+template <class Concrete, bool kFused>
+std::unique_ptr<Kernel> create_conv(Attributes& attributes) {
+  return std::make_unique<Concrete>(attributes, kFused);
+}
+
 }  // namespace
 
 std::vector<Operator> conv_operators() {
-  const Port x{"X", PortType::kData}, dy{"dY", PortType::kData};
+  const Port x{"X", PortType::kData}, y{"Y", PortType::kData}, x_shape{"x_shape", PortType::kSizes};
+  const Port dx{"dX", PortType::kData}, dy{"dY", PortType::kData};
   const Port w{"W", PortType::kDataOrFloat32}, bias{"B", PortType::kDataOrFloat32, kOptional};
+  const Port dw{"dW", PortType::kFloat32}, dbias{"dB", PortType::kFloat32, kOptional};
+  const Port z{"Z", PortType::kData, kOptional};
   return {
-      {"ConvFprop", {x, w, bias}, {{"Y", PortType::kData}}, create<ConvFprop>},
-      {"ConvDgrad",
-       {dy, w, {"x_shape", PortType::kSizes}, bias},
-       {{"dX", PortType::kData}},
-       create<ConvDgrad>},
-      {"ConvWgrad",
-       {dy, x},
-       {{"dW", PortType::kFloat32}, {"dB", PortType::kFloat32, kOptional}},
-       create<ConvWgrad>},
+      {"ConvFprop", {x, w, bias}, {y}, create_conv<ConvFprop, false>},
+      {"ConvDgrad", {dy, w, x_shape, bias}, {dx}, create_conv<ConvDgrad, false>},
+      {"ConvWgrad", {dy, x}, {dw, dbias}, create_conv<ConvWgrad, false>},
+      {"FusedConvFprop", {x, w, bias, z}, {y}, create_conv<ConvFprop, true>, kInternalDomain},
+      {"FusedConvDgrad",
+       {dy, w, x_shape, bias, z},
+       {dx},
+       create_conv<ConvDgrad, true>,
+       kInternalDomain},
+      {"FusedConvWgrad", {dy, x}, {dw, dbias}, create_conv<ConvWgrad, true>, kInternalDomain},
   };
 }
 

@@ -88,13 +88,14 @@ ConvProblem make_conv_problem(const ConvAttributes& attributes, const char* x_na
 
   ConvProblem problem;
   problem.channels_last = attributes.channels_last;
+  problem.filter_channels_last = attributes.filter_channels_last;
   problem.flip_filter = attributes.flip_filter;
   problem.math = attributes.math;
   problem.groups = attributes.group;
   problem.batch = x[0];
   problem.in_channels = channels_of(x, problem.channels_last);
   problem.out_channels = w[0];
-  const int64_t per_group = channels_of(w, problem.channels_last);
+  const int64_t per_group = channels_of(w, problem.filter_channels_last);
   require(problem.in_channels % problem.groups == 0 &&
               problem.in_channels / problem.groups == per_group,
           x_name, " ", x, " has ", problem.in_channels, " channels, but W ", w, " expects ",
@@ -103,7 +104,7 @@ ConvProblem make_conv_problem(const ConvAttributes& attributes, const char* x_na
           " output channels do not divide into ", problem.groups, " groups");
 
   const Shape input = spatial_of(x, problem.channels_last);
-  const Shape kernel = spatial_of(w, problem.channels_last);
+  const Shape kernel = spatial_of(w, problem.filter_channels_last);
   check_range("the filter size of W", kernel, 1);
   require(attributes.kernel_shape.empty() || attributes.kernel_shape == kernel, "kernel_shape ",
           attributes.kernel_shape, " does not match W ", w);
@@ -134,7 +135,7 @@ Shape filter_shape(const ConvAttributes& attributes, const Shape& dy, const Shap
   require(channels % attributes.group == 0, channels, " input channels do not divide into ",
           attributes.group, " groups");
   return join(channels_of(dy, attributes.channels_last), channels / attributes.group, kernel,
-              attributes.channels_last);
+              attributes.filter_channels_last);
 }
 
 }  // namespace ortgrad

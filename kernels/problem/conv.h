@@ -17,7 +17,7 @@ struct ConvAttributes {
   Shape strides, pads, dilations, kernel_shape;
   AutoPad auto_pad = AutoPad::kNotSet;
   int64_t group = 1;
-  bool channels_last = false;
+  bool channels_last = false, filter_channels_last = false;
   bool flip_filter = false;
   Math math = Math::kFast;
 
@@ -36,7 +36,7 @@ struct ConvProblem {
   int64_t batch = 0, in_channels = 0, out_channels = 0, groups = 1;
   int spatial_rank = 0;
   std::array<ConvAxis, kSpatialAxes> axes;  // A lower rank has leading axes of size one.
-  bool channels_last = false;
+  bool channels_last = false, filter_channels_last = false;
   bool flip_filter = false;
   Math math = Math::kFast;
 

@@ -6,8 +6,8 @@ Contraction Contraction::within_groups(const ConvProblem& problem, Direction dir
   const int64_t inputs = problem.in_channels / problem.groups;
   const int64_t outputs = problem.out_channels / problem.groups;
   const int64_t taps = problem.taps();
-  const int64_t tap_stride = problem.channels_last ? inputs : 1;
-  const int64_t input_stride = problem.channels_last ? 1 : taps;
+  const int64_t tap_stride = problem.filter_channels_last ? inputs : 1;
+  const int64_t input_stride = problem.filter_channels_last ? 1 : taps;
   const int64_t output_stride = inputs * taps, group_stride = outputs * output_stride;
   if (direction == Direction::kForward) {
     return {{problem.groups, inputs, outputs, group_stride},

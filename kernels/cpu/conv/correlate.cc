@@ -1,6 +1,7 @@
 #include "cpu/conv/correlate.h"
 
 #include "cpu/conv/packed_filter.h"
+#include "cpu/conv/results.h"
 #include "cpu/conv/tiling.h"
 
 namespace ortgrad::cpu {
@@ -67,8 +68,8 @@ struct Job {
   const Blocks& depth;
   const Plan& plan;
   const PackedFilter& filter;
-  const Tensor& bias;
-  Images source, result;
+  Images source;
+  Results result;
 };
 
 class Worker {
@@ -91,10 +92,9 @@ class Worker {
     window_.cover(job_.problem, job_.direction, tile);
     sums_pitch_ = pixel_pitch(simd_, columns.count);
     list_rows(tile);
-    load_bias(part);
 
     sums_ = sums_memory_.reserve(tile.pixels() * sums_pitch_);
-    // Without source channels there is still one pass, which writes the bias.
+    // Without source channels there is still one pass, which writes zeros.
     for (int64_t block = 0; block == 0 || block < job_.depth.count(); ++block) {
       part.depth = job_.depth[block];
       patch_ = patch_memory_.reserve(window_.pixels() * patch_pitch_);
@@ -151,15 +151,6 @@ class Worker {
         }
       }
     }
-  }
-
-  void load_bias(const ChannelPart& part) {
-    const Tensor& bias = job_.bias;
-    if (!bias) return;
-    const Channels channels = contraction_.result_channels(part);
-    simd_.load({bias.at(channels.first), bias.at(bias.size()), bias.type, 1, channels.count, 0,
-                channels.step},
-               start_.data(), 0);
   }
 
   // The inner loop runs along the channels or along a filter row, whichever is longer.
@@ -227,10 +218,10 @@ class Worker {
 }  // namespace
 
 void correlate(Runtime& runtime, const ConvProblem& problem, Direction direction,
-               const Contraction& contraction, const CorrelateTensors& tensors) {
+               const Contraction& contraction, const CorrelateOperands& operands) {
   const Microkernels& simd = runtime.simd();
   const Blocks depth = plan_depth(contraction, simd.lanes);
-  const PackedFilter filter(runtime, contraction, depth, tensors.filter, tensors.source.type);
+  const PackedFilter filter(runtime, contraction, depth, operands);
   Plan plan = plan_tasks(simd, problem, direction, contraction, depth);
   if (problem.math == Math::kStrict && !filter.all_finite()) {
     plan.tiling = Tiling::by_position(problem, direction);
@@ -242,9 +233,8 @@ void correlate(Runtime& runtime, const ConvProblem& problem, Direction direction
                 depth,
                 plan,
                 filter,
-                tensors.bias,
-                Images(simd, tensors.source, problem.channels_last),
-                Images(simd, tensors.result, problem.channels_last)};
+                Images(simd, operands.source, problem.channels_last),
+                Results(simd, operands, problem.channels_last)};
   runtime.run_workers(plan.tasks(contraction), [&](TaskQueue& queue) {
     Worker worker(runtime, job);
     for (int64_t task; queue.take(task);) worker.run(task);

@@ -3,15 +3,11 @@
 #pragma once
 
 #include "cpu/conv/contraction.h"
-#include "cpu/runtime.h"
+#include "cpu/conv/operands.h"
 
 namespace ortgrad::cpu {
 
-struct CorrelateTensors {
-  const Tensor &source, &filter, &bias, &result;
-};
-
 void correlate(Runtime& runtime, const ConvProblem& problem, Direction direction,
-               const Contraction& contraction, const CorrelateTensors& tensors);
+               const Contraction& contraction, const CorrelateOperands& operands);
 
 }  // namespace ortgrad::cpu

@@ -115,9 +115,11 @@ void Images::load_patch(const Window& window, Channels channels, float* to, int6
   }
 }
 
-template <class Move>
-void Images::move_tile(const Tile& tile, Move move) const {
-  LineJoiner<Move> lines(move);
+void Images::for_each_line(const Tile& tile, Channels channels, const LineVisitor& visit) const {
+  const auto move = [&](const Line& line) {
+    visit(view(line, channels), line.offset + channels.first * channel_stride_, line.staged);
+  };
+  LineJoiner<decltype(move)> lines(move);
   const auto& [depths, rows, columns] = tile.axes;
   int64_t staged = 0;
   for (int64_t image = tile.images.first; image < tile.images.end(); ++image) {
@@ -130,15 +132,8 @@ void Images::move_tile(const Tile& tile, Move move) const {
 }
 
 void Images::load_tile(const Tile& tile, Channels channels, float* to, int64_t pitch) const {
-  move_tile(tile, [&](const Line& line) {
-    simd_.load(view(line, channels), to + line.staged * pitch, pitch);
-  });
-}
-
-void Images::store_tile(const Tile& tile, Channels channels, const float* from,
-                        int64_t pitch) const {
-  move_tile(tile, [&](const Line& line) {
-    simd_.store(from + line.staged * pitch, pitch, view(line, channels));
+  for_each_line(tile, channels, [&](const MatrixView& line, int64_t, int64_t staged) {
+    simd_.load(line, to + staged * pitch, pitch);
   });
 }
 

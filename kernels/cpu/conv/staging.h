@@ -2,6 +2,8 @@
 // channels-last, so element types and layouts end here.
 #pragma once
 
+#include <functional>
+
 #include "cpu/conv/window.h"
 #include "cpu/microkernels.h"
 
@@ -22,7 +24,10 @@ class Images {
 
   void load_patch(const Window& window, Channels channels, float* to, int64_t pitch) const;
   void load_tile(const Tile& tile, Channels channels, float* to, int64_t pitch) const;
-  void store_tile(const Tile& tile, Channels channels, const float* from, int64_t pitch) const;
+
+  // Takes evenly spaced pixels, their offset in the tensor, and the first one's number in the tile.
+  using LineVisitor = std::function<void(const MatrixView&, int64_t offset, int64_t staged)>;
+  void for_each_line(const Tile& tile, Channels channels, const LineVisitor& visit) const;
 
  private:
   // Evenly spaced pixels of the tensor, and the staged pixel at which they start.
@@ -32,8 +37,6 @@ class Images {
   template <class Move>
   class LineJoiner;
 
-  template <class Move>
-  void move_tile(const Tile& tile, Move move) const;
   int64_t offset(int64_t image, int64_t depth, int64_t row, int64_t column) const;
   MatrixView view(const Line& line, Channels channels) const;
 

@@ -175,9 +175,10 @@ class Worker {
 }  // namespace
 
 void weight_gradient(Runtime& runtime, const ConvProblem& problem, const Contraction& contraction,
-                     int64_t split_k, const Tensor& dy, const Tensor& x, const Tensor& dw) {
+                     const WeightGradientOperands& operands) {
+  const Tensor &dy = operands.dy, &x = operands.x, &dw = operands.dw;
   const Microkernels& simd = runtime.simd();
-  const Plan plan = make_plan(simd, problem, contraction, split_k, dy);
+  const Plan plan = make_plan(simd, problem, contraction, operands.split_k, dy);
   const Job job{problem, contraction, plan, Images(simd, x, problem.channels_last),
                 Images(simd, dy, problem.channels_last)};
   const auto store = [&](int64_t block, const float* total) {

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "cpu/conv/contraction.h"
-#include "cpu/runtime.h"
+#include "cpu/conv/operands.h"
 
 namespace ortgrad::cpu {
 
 // `contraction` is the forward one: X is its source and dY its result.
 void weight_gradient(Runtime& runtime, const ConvProblem& problem, const Contraction& contraction,
-                     int64_t split_k, const Tensor& dy, const Tensor& x, const Tensor& dw);
+                     const WeightGradientOperands& operands);
 
 }  // namespace ortgrad::cpu

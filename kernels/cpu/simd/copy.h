@@ -1,8 +1,7 @@
 // Moves matrices between tensors of any type and layout and rows of floats.
 #pragma once
 
-#include "cpu/microkernels.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/finish.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -32,11 +31,12 @@ void load_rows(const MatrixView view, float* to, int64_t to_stride) {
 }
 
 template <class T>
-void store_rows(const float* from, int64_t from_stride, const MatrixView view) {
+void store_rows(const float* from, int64_t from_stride, const Finish finish,
+                const MatrixView view) {
   for (int64_t row = 0; row < view.rows; ++row, from += from_stride) {
-    T* to = static_cast<T*>(view.data) + row * view.row_stride;
     for_each_vector(view.columns, [&](int64_t column, int64_t count) ORTGRAD_INLINE_LAMBDA {
-      store_some(to + column, load(from + column), count);
+      finish_some(finish, add_bias(finish, load(from + column), column, count),
+                  static_cast<T*>(view.data), row * view.row_stride + column, count);
     });
   }
 }
@@ -77,19 +77,21 @@ void load_columns(const MatrixView view, float* to, int64_t to_stride) {
 }
 
 template <class T>
-void store_columns(const float* from, int64_t from_stride, const MatrixView view) {
+void store_columns(const float* from, int64_t from_stride, const Finish finish,
+                   const MatrixView view) {
   for_each_square(
       view, [&](int64_t row, int64_t column, int64_t rows, int64_t columns) ORTGRAD_INLINE_LAMBDA {
+        const Floats bias = add_bias(finish, splat(-0.0f), column, columns);
         Floats square[kLanes];
         ORTGRAD_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          square[i] = i < rows ? load(from + (row + i) * from_stride + column) : Floats{};
+          square[i] = i < rows ? load(from + (row + i) * from_stride + column) + bias : Floats{};
         }
         transpose(square, LaneIndices{});
-        T* to = static_cast<T*>(view.data) + column * view.column_stride + row;
         ORTGRAD_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          if (i < columns) store_some(to + i * view.column_stride, square[i], rows);
+          const int64_t offset = (column + i) * view.column_stride + row;
+          if (i < columns) finish_some(finish, square[i], static_cast<T*>(view.data), offset, rows);
         }
       });
 }
@@ -101,22 +103,25 @@ void load_scattered(const MatrixView view, float* to, int64_t to_stride) {
     for (int64_t row = 0; row < view.rows; ++row) {
       const T* from =
           static_cast<const T*>(view.data) + row * view.row_stride + column * view.column_stride;
-      T gathered[kLanes];
-      ORTGRAD_UNROLL
-      for (int i = 0; i < kLanes; ++i) gathered[i] = i < count ? from[i * view.column_stride] : T{};
-      store(to + row * to_stride + column, load(gathered));
+      store(to + row * to_stride + column, gather(from, view.column_stride, count));
     }
   }
 }
 
 template <class T>
-void store_scattered(const float* from, int64_t from_stride, const MatrixView view) {
+void store_scattered(const float* from, int64_t from_stride, const Finish finish,
+                     const MatrixView view) {
   for (int64_t column = 0; column < view.columns; column += kLanes) {
     const int64_t count = smaller(kLanes, view.columns - column);
     for (int64_t row = 0; row < view.rows; ++row) {
+      const int64_t offset = row * view.row_stride + column * view.column_stride;
+      Floats values = add_bias(finish, load(from + row * from_stride + column), column, count);
+      if (finish.addend) {
+        values += gather(static_cast<const T*>(finish.addend) + offset, view.column_stride, count);
+      }
       T rounded[kLanes];
-      store(rounded, load(from + row * from_stride + column));
-      T* to = static_cast<T*>(view.data) + row * view.row_stride + column * view.column_stride;
+      store(rounded, clamped(finish, values));
+      T* to = static_cast<T*>(view.data) + offset;
       for (int64_t i = 0; i < count; ++i) to[i * view.column_stride] = rounded[i];
     }
   }
@@ -131,13 +136,18 @@ void load_matrix(const MatrixView& from, float* to, int64_t to_stride) {
   });
 }
 
-void store_matrix(const float* from, int64_t from_stride, const MatrixView& to) {
+void finish_matrix(const float* from, int64_t from_stride, const Finish& finish,
+                   const MatrixView& to) {
   with_type(to.type, [&](auto element) {
     using T = decltype(element);
-    if (to.column_stride == 1) return store_rows<T>(from, from_stride, to);
-    if (to.row_stride == 1) return store_columns<T>(from, from_stride, to);
-    store_scattered<T>(from, from_stride, to);
+    if (to.column_stride == 1) return store_rows<T>(from, from_stride, finish, to);
+    if (to.row_stride == 1) return store_columns<T>(from, from_stride, finish, to);
+    store_scattered<T>(from, from_stride, finish, to);
   });
+}
+
+void store_matrix(const float* from, int64_t from_stride, const MatrixView& to) {
+  finish_matrix(from, from_stride, {nullptr, 0, nullptr, -__builtin_inff(), __builtin_inff()}, to);
 }
 
 void round_values(float* values, int64_t count, DType type) {

@@ -18,6 +18,7 @@ const Microkernels kMicrokernels{
     kLanes * kTileVectors,
     load_matrix,
     store_matrix,
+    finish_matrix,
     round_values,
     all_finite,
     multiply<false>,

@@ -1,0 +1,51 @@
+// Lets a constant filter be packed once for the life of its node, and any other on each run.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "cpu/runtime.h"
+
+namespace ortgrad::cpu {
+
+// All that a packing depends on, besides the node's own filter, attributes and instruction set.
+struct PackingForm {
+  std::string algorithm;
+  Shape sizes;
+};
+
+using Packer = std::function<void(float* to)>;
+
+// Keeps the few forms that were used last, since the form may change with the data's shape.
+// Several runs may use it at once.
+class FilterCache {
+ public:
+  std::shared_ptr<const float> find_or_pack(const PackingForm& form, int64_t count,
+                                            const Packer& pack);
+
+ private:
+  struct Entry {
+    PackingForm form;
+    std::shared_ptr<const float> values;
+  };
+
+  std::mutex mutex_;
+  std::vector<Entry> entries_;  // The latest first.
+};
+
+// `count` floats on a cache line, from `cache` or, without one, packed into a workspace.
+class PackedFloats {
+ public:
+  PackedFloats(Runtime& runtime, FilterCache* cache, const PackingForm& form, int64_t count,
+               const Packer& pack);
+
+  const float* data() const { return values_; }
+
+ private:
+  Workspace workspace_;
+  std::shared_ptr<const float> cached_;  // Outlives its entry, if another run evicts that.
+  const float* values_;
+};
+
+}  // namespace ortgrad::cpu

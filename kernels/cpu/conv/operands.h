@@ -1,0 +1,28 @@
+// What a node hands to a convolution algorithm, besides the problem.
+#pragma once
+
+#include "cpu/conv/filter_cache.h"
+#include "problem/clamp.h"
+
+namespace ortgrad::cpu {
+
+// What follows the sum, in this order, before it is rounded. Either tensor may be absent.
+struct Epilogue {
+  const Tensor& bias;
+  const Tensor& addend;  // Of the result's shape and type.
+  Clamp clamp;
+};
+
+// The forward convolution reads X to make Y, and the data gradient reads dY to make dX.
+struct CorrelateOperands {
+  const Tensor &source, &filter, &result;
+  Epilogue epilogue;
+  FilterCache* cache;  // Null unless the filter is a constant.
+};
+
+struct WeightGradientOperands {
+  const Tensor &dy, &x, &dw;
+  int64_t split_k;  // Zero lets the algorithm choose.
+};
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,26 @@
+// The result of a convolution. Sums pass through the epilogue on their way into it.
+#pragma once
+
+#include "cpu/conv/operands.h"
+#include "cpu/conv/staging.h"
+
+namespace ortgrad::cpu {
+
+class Results {
+ public:
+  Results(const Microkernels& simd, const CorrelateOperands& operands, bool channels_last);
+
+  // `sums` has a row for each pixel of the tile, and rows are `pitch` apart.
+  void store_tile(const Tile& tile, Channels channels, const float* sums, int64_t pitch) const;
+
+  // The epilogue of a matrix that starts at element `offset` of the result, in `channel`.
+  Finish finish_at(int64_t offset, int64_t channel, int64_t channel_step = 1) const;
+
+ private:
+  const Microkernels& simd_;
+  const Epilogue& epilogue_;
+  Images images_;
+  std::vector<float> bias_;  // Widened, and followed by a panel of zeros.
+};
+
+}  // namespace ortgrad::cpu
