@@ -12,7 +12,7 @@ from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import InputError, blame
 from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.operator import DOMAINS, Operator, Role
+from ortgrad.opset.operator import DOMAINS, Operator
 from ortgrad.opset.table import attributes_of, describe, operator_of
 
 # The first with every Resize mode of ours, and a ScatterElements that adds.
@@ -47,18 +47,20 @@ def lower_model(model: ir.Model, domains: Collection[str] = DOMAINS) -> ir.Model
 def _lower_node(node: ir.Node, operator: Operator, names: Names) -> None:
     graph, data = node.graph, node.inputs[0]
     assert graph is not None and data is not None
-    if data.dtype is None:
+    attributes = attributes_of(node)
+    types = operator.output_types(attributes, data.dtype)
+    if None in types:
         raise InputError(f"the type of its input {data.name!r} is unknown")
     op = Builder(node, names)
-    results = operator.lowering_rule(op, operator.bind(attributes_of(node), node.inputs))
+    results = operator.lowering_rule(op, operator.bind(attributes, node.inputs))
 
     finals: list[ir.Value] = []
-    for port, result, output in zip(operator.outputs, results, node.outputs, strict=False):
+    for dtype, result, output in zip(types, results, node.outputs, strict=False):
         if not output.name:
             continue
-        if port.role is Role.DATA and data.dtype != FLOAT32:
-            result = op.cast(result, data.dtype)
-        elif result in node.inputs or result in finals:
+        if dtype is not None and dtype != FLOAT32:
+            result = op.cast(op.cast(result, dtype), output.dtype or dtype)
+        if result in node.inputs or result in finals:
             result = op("Identity", result)
         result.name, result.type, result.shape = output.name, output.type, output.shape
         output.replace_all_uses_with(result, replace_graph_outputs=True)

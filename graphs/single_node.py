@@ -25,7 +25,7 @@ def single_node_model(
     ]
     results = [
         _value(port.name if outputs is None or port.name in outputs else "", known)
-        for port, known in zip(operator.outputs, operator.infer(attributes, inputs), strict=True)
+        for port, known in zip(operator.outputs, operator.infer(attributes, inputs), strict=False)
     ]
     node = ir.Node(
         operator.domain,

@@ -23,16 +23,24 @@ VERSION = 1
 Attributes = Mapping[str, Any]
 Item = TypeVar("Item")
 
+# float32 is last, because a value of another type is cast to the last type that a port allows.
+READABLE_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, *DATA_TYPES[::-1])
+
 
 class Role(enum.Enum):
-    """The types that a port takes. The first input sets T."""
+    """The types that a port takes. The first input sets T, if the operator has one."""
 
     DATA = "T"
     PARAMETER = "T or float32"
     FLOAT32 = "float32"
     INT64 = "int64"
+    ANY = "any of READABLE_TYPES"
+    RESULT = "what the attribute `types` says"
 
     def allowed(self, data_type: ir.DataType) -> tuple[ir.DataType, ...]:
+        """For an input."""
+        if self is Role.ANY:
+            return READABLE_TYPES
         if self is Role.INT64:
             return (ir.DataType.INT64,)
         if self is Role.FLOAT32 or data_type == FLOAT32:
@@ -108,7 +116,7 @@ class Operands(Generic[Item]):
 
 @dataclasses.dataclass(frozen=True)
 class Operator:
-    """One operator. Each of its four rules returns one item for every output port."""
+    """One operator. Each of its four rules returns one item for each of its `output_types`."""
 
     name: str
     summary: str
@@ -156,16 +164,22 @@ class Operator:
         defaults = {attribute.name: attribute.default for attribute in self.attributes}
         return Operands(defaults | self.parse_attributes(attributes), named)
 
+    def output_types(
+        self, attributes: Attributes, data_type: ir.DataType | None
+    ) -> list[ir.DataType | None]:
+        """The type of each output that a node can have, given that of its first input."""
+        if self.outputs[0].role is Role.RESULT:
+            return [ir.DataType(code) for code in attributes["types"]]
+        return [data_type if port.role is Role.DATA else FLOAT32 for port in self.outputs]
+
     def infer(self, attributes: Attributes, inputs: Sequence[Known | None]) -> list[Known]:
         """Check types and shapes as far as they are known, and derive those of the outputs."""
         operands = self.bind(attributes, inputs)
         data_type = operands[self.inputs[0].name].dtype
         if data_type is not None:
             self._check_types(operands, data_type)
-        return [
-            Known(data_type if port.role is Role.DATA else FLOAT32, shape)
-            for port, shape in zip(self.outputs, self.shape_rule(operands), strict=True)
-        ]
+        shapes, types = self.shape_rule(operands), self.output_types(attributes, data_type)
+        return [Known(dtype, shape) for dtype, shape in zip(types, shapes, strict=True)]
 
     def reference(self, attributes: Attributes, inputs: Sequence[Array | None]) -> list[Array]:
         """Every output in float64. Float64 inputs are accepted too."""
@@ -184,20 +198,22 @@ class Operator:
         self, attributes: Attributes, inputs: Sequence[Array | None], expected: Sequence[Array]
     ) -> list[Array]:
         """How far each element of a correct result may lie from `expected`, the reference."""
-        operands = self.bind(attributes, inputs)
-        data_type = operands[self.inputs[0].name].dtype
+        first = self.bind(attributes, inputs)[self.inputs[0].name]
+        types = self.output_types(attributes, Known.of_array(first).dtype)
         bounds = []
         with np.errstate(all="ignore"):
             errors = self.arithmetic_errors(attributes, inputs)
-            for port, error, value in zip(self.outputs, errors, expected, strict=True):
-                dtype = data_type if port.role is Role.DATA else np.dtype(np.float32)
-                bounds.append(error + rounding_error(np.abs(value) + error, dtype))
+            for dtype, error, value in zip(types, errors, expected, strict=True):
+                assert dtype is not None
+                size, exact = np.abs(value) + error, dtype == ir.DataType.BOOL
+                bounds.append(error if exact else error + rounding_error(size, dtype.numpy()))
         return bounds
 
     def _check_types(self, operands: Operands[Known], data_type: ir.DataType) -> None:
         for index, port in enumerate(self.inputs):
             given = operands.get(port.name)
-            allowed = DATA_TYPES if index == 0 else port.role.allowed(data_type)
+            sets_type = index == 0 and port.role is Role.DATA
+            allowed = DATA_TYPES if sets_type else port.role.allowed(data_type)
             if given is not None and given.dtype is not None and given.dtype not in allowed:
                 wanted = " or ".join(map(type_name, allowed))
                 raise InputError(f"{port.name} must be {wanted}, not {type_name(given.dtype)}")

@@ -9,12 +9,18 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from ortgrad.opset.errors import InputError
+from ortgrad.opset.internal.program import RESULT_TYPES
 from ortgrad.opset.numerics import DATA_TYPES
-from ortgrad.opset.operator import VERSION, Attribute, Operator, Port, Role
+from ortgrad.opset.operator import READABLE_TYPES, VERSION, Attribute, Operator, Port, Role
 from ortgrad.opset.shapes import Known, Shape
 from ortgrad.opset.table import ALL_OPERATORS
 
-_FLOAT_TYPES = [f"tensor({dtype.name.lower()})" for dtype in DATA_TYPES]
+_TYPE_VARIABLES = {
+    Role.DATA: DATA_TYPES,
+    Role.PARAMETER: DATA_TYPES,
+    Role.ANY: READABLE_TYPES,
+    Role.RESULT: RESULT_TYPES,
+}
 
 
 def register_schemas() -> None:
@@ -28,7 +34,8 @@ def register_schemas() -> None:
 
 
 def _schema(operator: Operator) -> OpSchema:
-    variables = {_type_string(port) for port in operator.inputs if port.role is Role.PARAMETER}
+    ports = (*operator.inputs, *operator.outputs)
+    variables = {_type_string(port): port.role for port in ports if port.role in _TYPE_VARIABLES}
     schema = OpSchema(
         operator.name,
         operator.domain,
@@ -37,8 +44,8 @@ def _schema(operator: Operator) -> OpSchema:
         inputs=[_parameter(port) for port in operator.inputs],
         outputs=[_parameter(port) for port in operator.outputs],
         type_constraints=[
-            ("T", _FLOAT_TYPES, "The type of the data."),
-            *((name, _FLOAT_TYPES, "T or float32.") for name in sorted(variables)),
+            (name, [f"tensor({dtype.name.lower()})" for dtype in _TYPE_VARIABLES[role]], role.value)
+            for name, role in variables.items()
         ],
         attributes=[_attribute(attribute) for attribute in operator.attributes],
     )

@@ -112,7 +112,7 @@ class Node:
         return runs["ortgrad"]
 
     def _wanted(self, items):
-        pairs = zip(self.operator.outputs, items, strict=True)
+        pairs = zip(self.operator.outputs, items, strict=False)
         return [pair for pair in pairs if self.outputs is None or pair[0].name in self.outputs]
 
 
