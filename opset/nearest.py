@@ -73,19 +73,26 @@ def _gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
     return [x if x is not None or dy is None else (None,) * len(dy)]
 
 
-def _scales(node: Operands[Array]) -> Array | None:
+def given_scales(node: Operands[Array]) -> Array | None:
     return node["scales"] if "scales" in node.inputs and node["scales"].size else None
 
 
+def output_shape(node: Operands[Array]) -> list[int]:
+    if (scales := given_scales(node)) is None:
+        return [int(size) for size in node["sizes"]]
+    return list(map(scaled_size, node["X"].shape, scales))
+
+
 def _forward(node: Operands[Array]) -> list[Array]:
-    x, scales = node["X"], _scales(node)
-    y_shape = node["sizes"].tolist() if scales is None else list(map(scaled_size, x.shape, scales))
+    x, y_shape, scales = node["X"], output_shape(node), given_scales(node)
     return [widen(x)[np.ix_(*source_indices(node.attributes, x.shape, y_shape, scales))]]
 
 
 def _gradient(node: Operands[Array]) -> list[Array]:
     dy, dx = widen(node["dY"]), np.zeros(node["x_shape"])
-    np.add.at(dx, np.ix_(*source_indices(node.attributes, dx.shape, dy.shape, _scales(node))), dy)
+    np.add.at(
+        dx, np.ix_(*source_indices(node.attributes, dx.shape, dy.shape, given_scales(node))), dy
+    )
     return [dx]
 
 
@@ -101,18 +108,18 @@ def _gradient_error(node: Operands[Array]) -> list[Array]:
     return [sum_roundoff(terms) * gradient_of(np.abs(node["dY"]))]
 
 
-def _unless_empty(value: ir.Value | None) -> ir.Value | None:
+def unless_empty(value: ir.Value | None) -> ir.Value | None:
     return None if value is None or shape_of(value) == (0,) else value
 
 
 def _lower_forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
-    scales, sizes = _unless_empty(node.get("scales")), _unless_empty(node.get("sizes"))
+    scales, sizes = unless_empty(node.get("scales")), unless_empty(node.get("sizes"))
     return [op("Resize", op.cast(node["X"]), None, scales, sizes, **node.attributes)]
 
 
 def _lower_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     """Resizing the flat index of every input tells where each dY goes, by ORT's own rule."""
-    dy, x_shape, scales = op.cast(node["dY"]), node["x_shape"], _unless_empty(node.get("scales"))
+    dy, x_shape, scales = op.cast(node["dY"]), node["x_shape"], unless_empty(node.get("scales"))
     count = op("ReduceProd", x_shape)
     ramp = op.cast(op("Range", 0, op("Squeeze", count), 1), ir.DataType.INT32)
     sizes = op("Shape", dy) if scales is None else None

@@ -51,18 +51,30 @@ def scaled_size(size: int, scale: float) -> int:
     return int(np.float32(scale) * np.float32(size))
 
 
-def source_indices(
+def source_coordinates(
     attributes: Attributes, x_shape: Sequence[int], y_shape: Sequence[int], scales: Array | None
-) -> list[Array]:
-    """For each axis, the input index of each output index. Without scales, the shapes give them."""
+) -> list[Array | None]:
+    """For each axis, where in the input each output lies, or None if the axis is copied.
+
+    Without scales, the shapes give them.
+    """
     coordinate = COORDINATE_MODES[attributes["coordinate_transformation_mode"]]
-    rounded = ROUNDING_MODES[attributes["nearest_mode"]]
     tables = []
     for axis, (size, out) in enumerate(zip(x_shape, y_shape, strict=True)):
         scale = np.float32(out) / np.float32(size) if scales is None else np.float32(scales[axis])
-        indices = np.arange(out)
-        if out > 0 and scale != 1 and tuple(x_shape) != tuple(y_shape):
-            at = coordinate(indices.astype(np.float32), scale, np.float32(size), np.float32(out))
-            indices = rounded(at).astype(np.int64)
-        tables.append(np.clip(indices, 0, size - 1))
+        moves = out > 0 and scale != 1 and tuple(x_shape) != tuple(y_shape)
+        j = np.arange(out).astype(np.float32)
+        tables.append(coordinate(j, scale, np.float32(size), np.float32(out)) if moves else None)
     return tables
+
+
+def source_indices(
+    attributes: Attributes, x_shape: Sequence[int], y_shape: Sequence[int], scales: Array | None
+) -> list[Array]:
+    """For each axis, the input index of each output index."""
+    rounded = ROUNDING_MODES[attributes["nearest_mode"]]
+    coordinates = source_coordinates(attributes, x_shape, y_shape, scales)
+    return [
+        np.clip(np.arange(out) if at is None else rounded(at).astype(np.int64), 0, size - 1)
+        for at, size, out in zip(coordinates, x_shape, y_shape, strict=True)
+    ]

@@ -1,3 +1,59 @@
-from ortgrad.opset.operator import Operator
+"""Pool and PoolGrad: max and average pooling over one to three axes, in either layout.
 
-OPERATORS: tuple[Operator, ...] = ()
+A NaN is the maximum of its window. The first maximum, in the order of memory, takes the gradient.
+"""
+
+import onnx_ir as ir
+
+from ortgrad.opset.conv_problem import SAME_MODES
+from ortgrad.opset.internal import pool_lowering, pool_reference
+from ortgrad.opset.internal.pool_problem import pooled_shape
+from ortgrad.opset.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
+from ortgrad.opset.shapes import Known, Shape, expect_shape
+
+_ATTRIBUTES = (
+    Attribute.choice("kind", "max", "average"),
+    Attribute("kernel_shape", ir.AttributeType.INTS, least=1, required=True),
+    Attribute("strides", ir.AttributeType.INTS, least=1),
+    Attribute("pads", ir.AttributeType.INTS, least=0),
+    Attribute.choice("auto_pad", "NOTSET", "VALID", *SAME_MODES),
+    Attribute("dilations", ir.AttributeType.INTS, least=1),
+    Attribute.flag("ceil_mode"),
+    Attribute.flag("count_include_pad"),
+    Attribute.flag("channels_last"),
+)
+
+
+def _gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+    x, y = node["X"].shape, pooled_shape(node.attributes, node["X"].shape)
+    expect_shape("dY", node["dY"], y)
+    return [y if x is None else x]
+
+
+POOL = Operator(
+    name="Pool",
+    summary="ONNX's MaxPool or AveragePool, in either layout.",
+    inputs=(Port("X", Role.DATA),),
+    outputs=(Port("Y", Role.DATA),),
+    attributes=_ATTRIBUTES,
+    shape_rule=lambda node: [pooled_shape(node.attributes, node["X"].shape)],
+    reference_rule=pool_reference.forward,
+    error_rule=pool_reference.forward_error,
+    lowering_rule=pool_lowering.forward,
+    domain=INTERNAL_DOMAIN,
+)
+
+POOL_GRAD = Operator(
+    name="PoolGrad",
+    summary="The gradient of Pool. An average reads only the shape of X.",
+    inputs=(Port("dY", Role.DATA), Port("X", Role.DATA)),
+    outputs=(Port("dX", Role.DATA),),
+    attributes=_ATTRIBUTES,
+    shape_rule=_gradient_shapes,
+    reference_rule=pool_reference.gradient,
+    error_rule=pool_reference.gradient_error,
+    lowering_rule=pool_lowering.gradient,
+    domain=INTERNAL_DOMAIN,
+)
+
+OPERATORS = (POOL, POOL_GRAD)
