@@ -1,0 +1,106 @@
+"""`ortgrad.gradient` and `ortgrad.register_gradient`."""
+
+from collections.abc import Iterable
+
+import onnx
+import onnx_ir as ir
+
+from ortgrad.graphs.convert import map_model
+from ortgrad.graphs.files import ModelSource, to_proto
+from ortgrad.graphs.gradient.backward import add_backward
+from ortgrad.graphs.gradient.prepare import prepare
+from ortgrad.graphs.gradient.rule import Rule
+from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.lower import lower_model
+from ortgrad.graphs.onnx_tools import infer_shapes
+from ortgrad.graphs.parameters import trainable
+from ortgrad.opset.builder import Names
+from ortgrad.opset.errors import require
+from ortgrad.opset.operator import INTERNAL_DOMAIN
+
+
+def gradient(
+    model: ModelSource, wrt: Iterable[str] | None = None, *, batch_norm: str = "file"
+) -> onnx.ModelProto:
+    """Return the model with its backward pass, for stock ORT with the library loaded.
+
+    It has one more input, `<name>_grad`, for each float output, and one more output,
+    `<name>_grad`, for each name in `wrt`, in that tensor's own type and shape. `wrt` names
+    initializers or inputs; None means every trainable parameter.
+
+    `batch_norm` is "batch" for the batch's statistics, "frozen" for the running ones, or "file"
+    for what each node says.
+    """
+    return to_proto(gradient_model(model, wrt, batch_norm))
+
+
+def register_gradient(op_type: str, rule: Rule, *, domain: str = "") -> None:
+    """Use `rule` for every node of this operator from now on, in place of any earlier rule.
+
+    It is called as `rule(op, node, dy)`, with one `dy` for each output; that of an output which no
+    gradient reaches is None. It returns a list with the gradient of each input, or None for zero.
+    `node` has `inputs`, `outputs` and `attributes`. `op` adds nodes:
+
+        op("Mul", dy, 2.0)                      the output of a new node; keywords are attributes
+        op.several(2, "Split", dy, [1, 3])      the outputs of a node that has more than one
+        op.sum_to(dy, node.inputs[0])           undoes broadcasting to the node's first output
+    """
+    require(isinstance(op_type, str) and bool(op_type), f"op_type must be a name, not {op_type!r}")
+    require(isinstance(domain, str), f"domain must be a string, not {domain!r}")
+    require(callable(rule), f"rule must be a function, not {rule!r}")
+    RULES["" if domain == "ai.onnx" else domain, op_type] = rule
+
+
+def gradient_name(value: ir.Value) -> str:
+    return f"{value.name}_grad"
+
+
+def gradient_model(source: ModelSource, wrt: Iterable[str] | None, batch_norm: str) -> ir.Model:
+    model = prepare(map_model(source, precision=None, math=None).model, batch_norm)
+    graph = model.graph
+    variables = _variables(model, wrt)
+    outputs = list(dict.fromkeys(value for value in graph.outputs if _is_float_tensor(value)))
+    require(bool(outputs), "the model has no float output to differentiate")
+    _check_names(model, outputs, variables)
+
+    seeds = {
+        value: ir.Value(name=gradient_name(value), type=value.type, shape=value.shape)
+        for value in outputs
+    }
+    graph.inputs.extend(seeds.values())
+    for value, result in add_backward(model, seeds, variables).items():
+        result.name = gradient_name(value)
+        graph.outputs.append(result)
+    model = lower_model(model, [INTERNAL_DOMAIN])
+    infer_shapes(model)
+    return model
+
+
+def _is_float_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def _variables(model: ir.Model, wrt: Iterable[str] | None) -> list[ir.Value]:
+    if wrt is None:
+        parameters = trainable(model)
+        require(bool(parameters), "the model has no trainable parameter; name some tensors in wrt")
+        return parameters
+    listed = isinstance(wrt, Iterable) and not isinstance(wrt, str | bytes)
+    require(listed, f"wrt must be a list of names, or None, not {wrt!r}")
+    known = {value.name: value for value in model.graph.inputs} | dict(model.graph.initializers)
+    variables = {}
+    for name in wrt:
+        found = isinstance(name, str) and name in known
+        require(found, f"wrt names {name!r}, which is neither an initializer nor an input")
+        require(_is_float_tensor(known[name]), f"wrt names {name!r}, which is not a float tensor")
+        variables[name] = known[name]
+    require(bool(variables), "wrt is empty")
+    return list(variables.values())
+
+
+def _check_names(model: ir.Model, outputs: list[ir.Value], variables: list[ir.Value]) -> None:
+    names = Names(model)
+    for value in (*outputs, *variables):
+        name = gradient_name(value)
+        free = names.fresh(name) == name
+        require(free, f"the gradient of {value.name!r} would be named {name!r}, which is taken")

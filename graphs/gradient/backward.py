@@ -1,0 +1,164 @@
+"""The reverse walk, which visits only the nodes between `wrt` and the seeds."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from ortgrad.graphs.gradient.emitter import Emitter
+from ortgrad.graphs.gradient.facts import Facts
+from ortgrad.graphs.gradient.rule import Forward, Gradients
+from ortgrad.graphs.gradient.rules.table import rule_for
+from ortgrad.graphs.onnx_tools import check_attributes, infer_shapes
+from ortgrad.opset.builder import Names
+from ortgrad.opset.errors import blame, require
+from ortgrad.opset.numerics import NARROW_TYPES
+from ortgrad.opset.operator import DOMAINS, Role
+from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
+
+
+def add_backward(
+    model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
+) -> dict[ir.Value, ir.Value]:
+    """Append the nodes that compute the gradient of each value in `wrt`, and return those.
+
+    The model must have been through `prepare`. `seeds` holds the gradients that the walk starts
+    from, each in the shape of its value. Every result is a new value of its own, in the type and
+    shape of the value that it belongs to. It is zero if no seed depends on that value.
+    """
+    infer_shapes(model)
+    forward = list(model.graph)
+    op = Emitter(model, Names(model), Facts(model, wrt))
+    data = {v for v in model.graph.inputs if not v.is_initializer() and not _is_discrete(v)}
+    walk = _Walk(op, _downstream(forward, wrt), _downstream(forward, data - set(wrt)))
+    for value, seed in seeds.items():
+        walk.contribute(value, seed)
+    for node in reversed(forward):
+        walk.visit(node)
+    results = {value: walk.result(value) for value in wrt}
+    _prune(model, op.nodes, set(results.values()))
+    return results
+
+
+class _Walk:
+    """`active` values depend on `wrt`, and `activations` on the other inputs."""
+
+    def __init__(self, op: Emitter, active: set[ir.Value], activations: set[ir.Value]) -> None:
+        self._op = op
+        self._active = active
+        self._activations = activations
+        self._sums: dict[ir.Value, ir.Value] = {}
+        self._typed: set[ir.Value] = set()  # The new values that stand for a whole gradient.
+
+    def contribute(self, value: ir.Value, part: ir.Value) -> None:
+        if value in self._active:
+            self._op.turn_to(value)
+            earlier = self._sums.get(value)
+            self._sums[value] = part if earlier is None else self._op("Add", earlier, part)
+
+    def visit(self, node: ir.Node) -> None:
+        wanted = [value in self._active for value in node.inputs]
+        captures = not self._active.isdisjoint(_captured(node))
+        if not (any(wanted) or captures) or not any(v in self._sums for v in node.outputs):
+            return
+        with blame(describe(node)):
+            require(not captures, "a gradient must pass through its subgraph, which cannot be done")
+            rule = rule_for(node)
+            self._check_attributes(node)
+            arriving = [self._total(value) for value in node.outputs]
+            self._op.turn_to(next((value for value in node.outputs if value.name), node.outputs[0]))
+            forward = Forward(node, node.inputs, node.outputs, attributes_of(node), wanted)
+            made = len(self._op.nodes)
+            parts = _checked(rule(self._op, forward, *arriving), node)
+        _label_float32_ports(self._op.nodes[made:])
+        for value, part in zip(node.inputs, parts, strict=False):
+            if value is not None and part is not None:
+                self.contribute(value, part)
+
+    def result(self, value: ir.Value) -> ir.Value:
+        op = self._op
+        op.turn_to(value)
+        total = self._sums[value] if value in self._sums else op.expand_like(0.0, value)
+        total = self._as_type(total, value.dtype or op.wide_type)
+        if total in self._typed or total.producer() is None or total.uses():
+            total = op("Identity", total)
+        total.type, total.shape = value.type, value.shape and value.shape.copy()
+        self._typed.add(total)
+        return total
+
+    def _check_attributes(self, node: ir.Node) -> None:
+        if node.domain == "" and onnx.defs.has(node.op_type, self._op.opset):
+            schema = onnx.defs.get_schema(node.op_type, self._op.opset)
+            check_attributes(node, schema, self._op.opset)
+            for name, attribute in schema.attributes.items():
+                present = name in node.attributes or not attribute.required
+                require(present, f"attribute {name} is required")
+
+    def _total(self, value: ir.Value) -> ir.Value | None:
+        """Only an activation's gradient is narrow: that of a weight's bf16 copy stays float32."""
+        if value not in self._sums:
+            return None
+        self._op.turn_to(value)
+        narrow = value.dtype if value.dtype in NARROW_TYPES else None
+        dtype = narrow if narrow and value in self._activations else self._op.wide_type
+        total = self._as_type(self._sums[value], dtype)
+        if total.type is None or (total.shape is None and total.producer() is not None):
+            total.dtype, total.shape = dtype, value.shape and value.shape.copy()
+        return total
+
+    def _as_type(self, total: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if total.dtype is None and dtype not in NARROW_TYPES:
+            return total
+        return self._op.cast(total, dtype)
+
+
+def _checked(parts: object, node: ir.Node) -> Gradients:
+    listed = list(parts) if isinstance(parts, list | tuple) else [NotImplemented]
+    valid = all(part is None or isinstance(part, ir.Value) for part in listed)
+    require(valid, f"its gradient rule must return a list of values or None, not {parts!r}")
+    extra = sum(part is not None for part in listed[len(node.inputs) :])
+    require(not extra, f"its gradient rule returned more gradients than {len(node.inputs)} inputs")
+    return listed
+
+
+def _label_float32_ports(nodes: Iterable[ir.Node]) -> None:
+    for node in nodes:
+        if operator := operator_of(node):
+            for port, value in zip(operator.outputs, node.outputs, strict=False):
+                if port.role is Role.FLOAT32:
+                    value.dtype = ir.DataType.FLOAT
+
+
+def _is_discrete(value: ir.Value) -> bool:
+    return value.dtype is not None and not value.dtype.is_floating_point()
+
+
+def _captured(node: ir.Node) -> Iterator[ir.Value | None]:
+    for graph in subgraphs_of(node):
+        yield from graph.outputs
+        for inner in graph.all_nodes():
+            yield from inner.inputs
+
+
+def _downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """The sources, and the float values that are computed from their elements."""
+    found = set(sources)
+    for node in nodes:
+        inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        if not (found.isdisjoint(inputs) and found.isdisjoint(_captured(node))):
+            found.update(value for value in node.outputs if not _is_discrete(value))
+    return found
+
+
+def _prune(model: ir.Model, nodes: Sequence[ir.Node], results: set[ir.Value]) -> None:
+    for node in reversed(nodes):
+        used = [bool(value.uses()) or value in results for value in node.outputs]
+        if not any(used):
+            model.graph.remove(node, safe=True)
+        elif operator := operator_of(node):
+            for port, value, is_used in zip(operator.outputs, node.outputs, used, strict=False):
+                if port.optional and not is_used:
+                    value.name, value.type, value.shape = "", None, None
+    present = {node.domain for node in model.graph.all_nodes()}
+    for domain in set(DOMAINS) - present:
+        model.opset_imports.pop(domain, None)

@@ -1,0 +1,115 @@
+"""Brings a mapped model into the state that is differentiated: opset, batch norm and dropout."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.gradient.facts import Facts
+from ortgrad.graphs.lower import LOWERED_OPSET
+from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
+from ortgrad.graphs.parameters import origin
+from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
+from ortgrad.opset.builder import Builder, Names
+from ortgrad.opset.errors import require
+from ortgrad.opset.numerics import FLOAT32
+from ortgrad.opset.table import attributes_of, operator_of
+
+BATCH_NORM_MODES = ("file", "batch", "frozen")
+
+# Given a builder, a shape and the Dropout's number, emits float32 noise that is uniform in [0, 1).
+Noise = Callable[[Builder, ir.Value, int], ir.Value]
+
+
+def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
+    """The argument, a model from `map_model`, is used up: look its values up again by name.
+
+    Afterwards each batch norm has its saved statistics, and each Dropout its mask.
+    """
+    known = isinstance(batch_norm, str) and batch_norm in BATCH_NORM_MODES
+    require(known, f"batch_norm must be one of {list(BATCH_NORM_MODES)}, not {batch_norm!r}")
+    model = raise_opset(model, LOWERED_OPSET)
+    names = Names(model)
+    for node in model.graph.all_nodes():
+        node.name = node.name or names.fresh(node.op_type)
+        if operator_of(node) is BATCH_NORM_MIXED:
+            if batch_norm != "file":
+                node.attributes.add(ir.AttrInt64("training_mode", int(batch_norm == "batch")))
+            _output(node, 3, "saved_mean", FLOAT32, names)
+            _output(node, 4, "saved_inv_std", FLOAT32, names)
+        elif _is_dropout(node) and node.inputs[2:] and node.inputs[2] is not None:
+            _output(node, 1, "mask", ir.DataType.BOOL, names)
+    infer_shapes(model)
+    return model
+
+
+def running_statistics(model: ir.Model) -> dict[ir.Value, ir.Value]:
+    """The float32 value after a step, for each initializer that a batch norm in training updates.
+
+    Call it once, while they are still initializers. A layer that is applied twice updates twice.
+    """
+    names, updated = Names(model), dict[ir.Value, ir.Value]()
+    for node in model.graph:
+        if operator_of(node) is BATCH_NORM_MIXED and attributes_of(node).get("training_mode"):
+            for index, label in ((3, "running_mean"), (4, "running_var")):
+                old = node.inputs[index]
+                initializer = old and origin(old)
+                if old is None or initializer is None or initializer.shape != old.shape:
+                    continue
+                node.replace_input_with(index, updated.get(initializer, initializer))
+                updated[initializer] = _output(node, index - 2, label, FLOAT32, names)
+                updated[initializer].shape = old.shape
+    return updated
+
+
+def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
+    """Draw the masks of the Dropouts in training mode from `noise`. Without it, drop nothing."""
+    dropouts = [node for node in model.graph if _is_dropout(node)]
+    if not dropouts:
+        return
+    names, facts = Names(model), Facts(model, ())
+    for number, node in enumerate(dropouts):
+        op = Builder(node, names)
+        x, ratio, training = (*node.inputs, None, None)[:3]
+        assert x is not None
+        fixed = training and facts.constant(training)
+        if noise is None or training is None or (fixed is not None and not fixed):
+            results = [op("Identity", x), op("Expand", np.array(True), op("Shape", x))]
+        else:
+            share = op.value(0.5) if ratio is None else op.cast(ratio)
+            share = op("Where", training, share, 0.0) if fixed is None else share
+            kept = op("GreaterOrEqual", noise(op, op("Shape", x), number), share)
+            y = op("Where", kept, op("Div", op.cast(x), op("Sub", 1.0, share)), 0.0)
+            y.dtype = FLOAT32
+            results = [op.cast(y, x.dtype or FLOAT32), kept]
+        _substitute(node, results, op)
+
+
+def _substitute(node: ir.Node, results: list[ir.Value], op: Builder) -> None:
+    graph = node.graph
+    assert graph is not None
+    for output, result in zip(node.outputs, results, strict=False):
+        if output.name:
+            result.name, result.type, result.shape = output.name, output.type, output.shape
+            output.replace_all_uses_with(result, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+    for helper in reversed(op.nodes):
+        (output, *_) = helper.outputs
+        if output is not results[0] and not output.uses() and not output.is_graph_output():
+            graph.remove(helper, safe=True)
+
+
+def _is_dropout(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == ("", "Dropout")
+
+
+def _output(node: ir.Node, index: int, label: str, dtype: ir.DataType, names: Names) -> ir.Value:
+    present = len(node.outputs)
+    node.resize_outputs(max(present, index + 1))
+    for value in node.outputs[present:]:
+        value.name = ""
+    value = node.outputs[index]
+    value.name = value.name or names.fresh(f"{node.name}/{label}")
+    if not value.uses() and not value.is_graph_output():
+        value.type = ir.TensorType(dtype)
+    return value

@@ -1,0 +1,213 @@
+"""Tells trainable parameters from constants and running statistics, by the role that they play.
+
+Everything here works on standard nodes and on ours, in the main graph.
+"""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ortgrad.graphs.files import tensor_array
+from ortgrad.opset.builder import Names
+from ortgrad.opset.numerics import is_float
+
+
+class Kind(enum.Enum):
+    """An initializer of several kinds counts as the first of them."""
+
+    PARAMETER = "parameter"
+    STATISTIC = "running statistic"
+    CONSTANT = "constant"
+
+
+# These hand on their first input, so an initializer plays the role of what comes out.
+_TRANSPARENT = frozenset(
+    {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
+    | {"Tile", "Transpose", "Unsqueeze"}
+)
+_BATCH_NORMS = ("BatchNormalization", "BatchNormMixed")
+_NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", *_BATCH_NORMS)
+# The role of each input of a layer.
+_LAYERS: dict[str, dict[int, str]] = {
+    **dict.fromkeys(("Conv", "ConvFprop", "ConvTranspose"), {1: "weight", 2: "bias"}),  # noqa: RUF024
+    **{name: {1: "scale", 2: "shift"} for name in _NORMS},
+    **{name: {1: "scale", 2: "shift", 3: "mean", 4: "variance"} for name in _BATCH_NORMS},
+    **{name: {1: "weight", 2: "weight", 3: "bias"} for name in ("GRU", "LSTM", "RNN")},
+    "ConvDgrad": {1: "weight", 3: "bias"},
+    "Einsum": {0: "weight", 1: "weight"},
+    "Gemm": {0: "weight", 1: "weight", 2: "bias"},
+    "MatMul": {0: "weight", 1: "weight"},
+    "PRelu": {1: "slope"},
+    "RMSNormalization": {1: "scale"},
+}
+_KINDS = {"mean": Kind.STATISTIC, "variance": Kind.STATISTIC, "constant": Kind.CONSTANT}
+_FOLDED_CONSTANT = re.compile(r"val_\d+")  # What PyTorch's dynamo exporter names them.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Use:
+    node: ir.Node
+    index: int
+    role: str
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS.get(self.role, Kind.PARAMETER)
+
+
+def classify(model: ir.Model) -> dict[ir.Value, Kind]:
+    """The kind of every float initializer, in the model's order."""
+    return {value: _first_kind(uses) for value, uses in _uses(model).items()}
+
+
+def trainable(model: ir.Model) -> list[ir.Value]:
+    return [value for value, kind in classify(model).items() if kind is Kind.PARAMETER]
+
+
+def origin(value: ir.Value) -> ir.Value | None:
+    """The initializer of which a value is only a cast, a copy or a rearrangement."""
+    while (node := value.producer()) is not None and _is_transparent(node) and node.inputs[0]:
+        value = node.inputs[0]
+    return value if value.is_initializer() else None
+
+
+def untie(model: ir.Model) -> dict[str, str]:
+    """Part the initializers that an exporter merged because their values were equal.
+
+    Each role gets its own copy. So does each layer, if all the tensor's elements are equal, as in
+    fresh scales and biases. Any other tensor that layers share in one role stays shared.
+    Returns the name of each copy's original, by the copy's name.
+    """
+    names, originals = Names(model), {}
+    for value, uses in _uses(model).items():
+        kind = _first_kind(uses)
+        if len(uses) < 2 or kind is Kind.CONSTANT:
+            continue
+        groups: dict[object, list[_Use]] = {}
+        uniform = _is_uniform(value)
+        for use in uses:
+            apart = uniform and use.kind is not Kind.CONSTANT
+            groups.setdefault(_layer(use) if apart else use.role, []).append(use)
+        keeper = next(group for group in groups.values() if group[0].kind is kind)
+        for group in groups.values():
+            if group is not keeper:
+                originals[_give_copy(value, group, names)] = value.name or ""
+    return originals
+
+
+def _first_kind(uses: list[_Use]) -> Kind:
+    kinds = {use.kind for use in uses}
+    return next((kind for kind in Kind if kind in kinds), Kind.CONSTANT)
+
+
+def _is_transparent(node: ir.Node) -> bool:
+    return node.domain == "" and node.op_type in _TRANSPARENT and bool(node.inputs)
+
+
+def _is_uniform(value: ir.Value) -> bool:
+    assert value.const_value is not None
+    flat = tensor_array(value.const_value).ravel()
+    return bool((flat == flat[:1]).all())
+
+
+def _uses(model: ir.Model) -> dict[ir.Value, list[_Use]]:
+    uses: dict[ir.Value, list[_Use]] = {
+        value: []
+        for value in model.graph.initializers.values()
+        if value.const_value is not None and is_float(value.const_value.dtype.numpy())
+    }
+    origins = {value: value for value in uses}
+    for node in model.graph:
+        for index, value in enumerate(node.inputs):
+            if value is None or value not in origins or _reads_no_values(node, index):
+                continue
+            if index == 0 and _is_transparent(node):
+                origins.update(dict.fromkeys(node.outputs, origins[value]))
+            else:
+                uses[origins[value]].append(_Use(node, index, _role(node, index, origins[value])))
+    return uses
+
+
+def _reads_no_values(node: ir.Node, index: int) -> bool:
+    return (node.op_type, index) in (("Shape", 0), ("Size", 0), ("CastLike", 1))
+
+
+def _role(node: ir.Node, index: int, initializer: ir.Value) -> str:
+    assert initializer.const_value is not None
+    rank, size = len(initializer.const_value.shape), initializer.const_value.size
+    if rank == 0 or size == 0 or _stands_for_no_affine(node, initializer):
+        return "constant"
+    if node.op_type in _LAYERS:
+        return _LAYERS[node.op_type].get(index, "constant")
+    if node.op_type == "Add" and (size > 1 or any(p.op_type == "MatMul" for p in _feeders(node))):
+        return "bias"
+    if size > 1 and (node.op_type == "Mul" or (node.op_type, index) == ("Div", 0)):
+        return "scale"
+    is_table = node.op_type == "Concat" or (node.op_type, index) == ("Gather", 0)
+    return "embedding" if is_table and rank > 1 else "constant"
+
+
+def _feeders(node: ir.Node) -> Iterator[ir.Node]:
+    return filter(None, (value.producer() for value in node.inputs if value is not None))
+
+
+def _stands_for_no_affine(node: ir.Node, initializer: ir.Value) -> bool:
+    """ONNX demands a scale and a bias even of a layer that has none, so exporters make them up."""
+    made_up = _FOLDED_CONSTANT.fullmatch(initializer.name or "") is not None
+    return node.op_type in _NORMS and made_up and _is_uniform(initializer)
+
+
+def _layer(use: _Use) -> object:
+    """Nodes that share a weight are one layer, applied several times."""
+    weight = use.node.inputs[1] if use.index > 1 else None
+    shared = weight and origin(weight)
+    return use.role, shared if shared is not None and not _is_uniform(shared) else use.node
+
+
+def _give_copy(initializer: ir.Value, uses: list[_Use], names: Names) -> str:
+    """The nodes between the initializer and its uses are copied too, unless they serve no other."""
+    graph, tensor = initializer.graph, initializer.const_value
+    assert graph is not None and tensor is not None
+    name = names.fresh(f"{initializer.name}.{uses[0].role}")
+    own = ir.Tensor(tensor_array(tensor).copy(), tensor.dtype, name=name)
+    copy = ir.Value(name=name, type=ir.TensorType(own.dtype), shape=own.shape, const_value=own)
+    aliases = [_reroute(use, copy, names) for use in uses]
+    if (alias := aliases[0]) is not None and not alias.is_graph_output() and _only_use(alias, copy):
+        _take_name(copy, alias)
+    graph.register_initializer(copy)
+    return copy.name or ""
+
+
+def _reroute(use: _Use, copy: ir.Value, names: Names) -> ir.Value | None:
+    """Returns the output of the Identity that now reads the copy, if there is one."""
+    node, index = use.node, use.index
+    while (value := node.inputs[index]) is not None and (step := value.producer()) is not None:
+        if sum(len(output.uses()) + output.is_graph_output() for output in step.outputs) > 1:
+            outputs = [
+                ir.Value(name=names.fresh(each.name or "copy"), type=each.type, shape=each.shape)
+                for each in step.outputs
+            ]
+            name = names.fresh(step.name or step.op_type)
+            twin = ir.node(step.op_type, step.inputs, step.attributes, outputs=outputs, name=name)
+            step.prepend(twin)
+            node.replace_input_with(index, outputs[step.outputs.index(value)])
+            step = twin
+        node, index = step, 0
+    node.replace_input_with(index, copy)
+    return node.outputs[0] if node.op_type == "Identity" else None
+
+
+def _only_use(alias: ir.Value, copy: ir.Value) -> bool:
+    return [use.node for use in copy.uses()] == [alias.producer()]
+
+
+def _take_name(copy: ir.Value, alias: ir.Value) -> None:
+    """PyTorch's legacy exporter keeps a merged tensor's name on an Identity."""
+    identity = alias.producer()
+    assert identity is not None and identity.graph is not None
+    alias.replace_all_uses_with(copy)
+    identity.graph.remove(identity, safe=True)
+    copy.name = alias.name
