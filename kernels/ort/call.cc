@@ -1,9 +1,21 @@
 #include "ort/call.h"
 
+#include <algorithm>
+
 #include "ort/api.h"
 #include "problem/error.h"
 
 namespace ortgrad::ort {
+namespace {
+
+void expect_type(const Port& port, DType given, std::initializer_list<DType> allowed) {
+  if (std::find(allowed.begin(), allowed.end(), given) != allowed.end()) return;
+  std::ostringstream wanted;
+  for (const DType& type : allowed) wanted << (&type == allowed.begin() ? "" : " or ") << type;
+  fail(port.name, " must be ", wanted.str(), ", not ", given);
+}
+
+}  // namespace
 
 Tensor view_of(const OrtValue* value) {
   Tensor tensor;
@@ -18,7 +30,7 @@ Tensor view_of(const OrtValue* value) {
 
 Call::Call(const Node& node, OrtKernelContext* context) : op_(node.op) {
   read_inputs(context);
-  allocate_outputs(context, node.kernel->output_shapes(*this));
+  allocate_outputs(context, *node.kernel);
 }
 
 void Call::read_inputs(OrtKernelContext* context) {
@@ -37,9 +49,11 @@ void Call::read_inputs(OrtKernelContext* context) {
   }
 }
 
-void Call::allocate_outputs(OrtKernelContext* context, const std::vector<Shape>& shapes) {
+void Call::allocate_outputs(OrtKernelContext* context, const Kernel& kernel) {
+  const std::vector<Shape> shapes = kernel.output_shapes(*this);
   size_t wanted = 0;
   check(api().KernelContext_GetOutputCount(context, &wanted));
+  require(wanted <= shapes.size(), "it has at most ", shapes.size(), " outputs, not ", wanted);
   outputs_.reserve(op_.outputs.size());
   for (const Port& port : op_.outputs) {
     const size_t i = outputs_.size();
@@ -49,20 +63,30 @@ void Call::allocate_outputs(OrtKernelContext* context, const std::vector<Shape>&
     }
     require(value || port.presence == kOptional, "output ", port.name, " is missing");
     outputs_.push_back(view_of(value));
-    if (value) check_type(port, outputs_.back().type);
+    if (!value) continue;
+    if (port.type == PortType::kResult) {
+      expect_type(port, outputs_.back().type, {kernel.result_type(i)});
+    } else {
+      check_type(port, outputs_.back().type);
+    }
   }
 }
 
 void Call::check_type(const Port& port, DType given) const {
   const DType data = inputs_[0].type;
-  if (port.type == PortType::kDataOrFloat32 && data != DType::kFloat32) {
-    return require(given == data || given == DType::kFloat32, port.name, " must be ", data,
-                   " or float32, not ", given);
+  if (port.type == PortType::kAny) {
+    return expect_type(port, given,
+                       {DType::kBool, DType::kInt32, DType::kInt64, DType::kFloat16,
+                        DType::kBFloat16, DType::kFloat32});
   }
-  const DType wanted = port.type == PortType::kData    ? data
-                       : port.type == PortType::kSizes ? DType::kInt64
-                                                       : DType::kFloat32;
-  require(given == wanted, port.name, " must be ", wanted, ", not ", given);
+  if (port.type == PortType::kDataOrFloat32 && data != DType::kFloat32) {
+    return expect_type(port, given, {data, DType::kFloat32});
+  }
+  const bool whole = port.type == PortType::kSizes || port.type == PortType::kInt64;
+  expect_type(port, given,
+              {port.type == PortType::kData ? data
+               : whole                      ? DType::kInt64
+                                            : DType::kFloat32});
 }
 
 void Call::expect_shape(size_t index, const Shape& shape) const {

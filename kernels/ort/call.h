@@ -16,6 +16,10 @@ class Call {
   const Tensor& input(size_t index) const { return inputs_[index]; }
   const Tensor& output(size_t index) const { return outputs_[index]; }
 
+  // One for each port.
+  const Tensor* inputs() const { return inputs_.data(); }
+  const Tensor* outputs() const { return outputs_.data(); }
+
   // Fails if the input is present with another shape.
   void expect_shape(size_t index, const Shape& shape) const;
 
@@ -28,7 +32,7 @@ class Call {
 
  private:
   void read_inputs(OrtKernelContext* context);
-  void allocate_outputs(OrtKernelContext* context, const std::vector<Shape>& shapes);
+  void allocate_outputs(OrtKernelContext* context, const Kernel& kernel);
   void check_type(const Port& port, DType given) const;
   int64_t list_length(size_t index) const;
 

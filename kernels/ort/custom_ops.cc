@@ -49,8 +49,16 @@ class OrtRuntime final : public cpu::Runtime {
 // and leaves it to Call to name any other input of a wrong type.
 struct Variant : abi::CustomOp {
   const Operator& op;
-  DType data_type;
+  DType data_type;  // kAny if the operator has no T.
+
+  // ORT derives the type of an output from the inputs, unless the outputs are one variadic list of
+  // mixed types. Those it takes from the model.
+  bool has_results() const { return op.outputs[0].type == PortType::kResult; }
 };
+
+// The presence of a variadic port, and the callbacks that describe a variadic output.
+constexpr auto kVariadic = static_cast<abi::Presence>(2);
+constexpr int kLeastOutputsSlot = 2, kOutputsAlikeSlot = 3;
 
 const Variant& variant(const abi::CustomOp* op) { return *static_cast<const Variant*>(op); }
 
@@ -81,16 +89,23 @@ abi::CustomOp callbacks() {
   table.get_name = [](Op op) { return variant(op).op.name; };
   table.get_provider = [](Op) { return "CPUExecutionProvider"; };
   table.get_input_count = [](Op op) { return variant(op).op.inputs.size(); };
-  table.get_output_count = [](Op op) { return variant(op).op.outputs.size(); };
+  table.get_output_count = [](Op op) {
+    return variant(op).has_results() ? 1 : variant(op).op.outputs.size();
+  };
   table.get_input_type = [](Op op, size_t i) {
     return i == 0 ? variant(op).data_type : DType::kAny;
   };
   table.get_output_type = [](Op op, size_t i) {
+    if (variant(op).has_results()) return DType::kAny;
     return variant(op).op.outputs[i].type == PortType::kData ? variant(op).data_type
                                                              : DType::kFloat32;
   };
   table.get_input_presence = [](Op op, size_t i) { return variant(op).op.inputs[i].presence; };
-  table.get_output_presence = [](Op op, size_t i) { return variant(op).op.outputs[i].presence; };
+  table.get_output_presence = [](Op op, size_t i) {
+    return variant(op).has_results() ? kVariadic : variant(op).op.outputs[i].presence;
+  };
+  table.unused_variadic[kLeastOutputsSlot] = reinterpret_cast<void*>(+[](Op) { return 1; });
+  table.unused_variadic[kOutputsAlikeSlot] = reinterpret_cast<void*>(+[](Op) { return 0; });
   table.get_input_memory = [](Op, size_t) { return abi::MemoryType::kDefault; };
   table.get_first_version = table.get_last_version = [](Op) { return kOpsetVersion; };
   table.create_kernel = create_node;
@@ -105,7 +120,8 @@ OrtCustomOpDomain* build_domain(const char* name) {
   check(api().CreateCustomOpDomain(name, &domain));
   for (const Operator& op : operators()) {
     if (std::strcmp(op.domain, name) != 0) continue;
-    for (DType type : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    const std::vector<DType> floats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+    for (DType type : op.inputs[0].type == PortType::kData ? floats : std::vector{DType::kAny}) {
       check(api().CustomOpDomain_Add(domain, new Variant{callbacks(), op, type}));
     }
   }

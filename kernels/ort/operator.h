@@ -15,16 +15,26 @@ constexpr int kOpsetVersion = 1;
 
 class Call;
 
-// `kData` is the operator's T, which its first input sets. Sizes are int64 and scales float32.
-enum class PortType { kData, kDataOrFloat32, kFloat32, kSizes, kScales };
+enum class PortType {
+  kData,  // The operator's T, which its first input sets.
+  kDataOrFloat32,
+  kFloat32,
+  kInt64,
+  kAny,      // An input of a float type, bool, int32 or int64.
+  kResult,   // An output of the kernel's `result_type`, which the model must declare.
+  kSizes,    // A list of int64 on the host, from which shapes follow.
+  kScales,   // The same in float32.
+  kScalars,  // A list of float32 on the host. Its values may change without changing a plan.
+};
 
 struct Port {
   const char* name;
   PortType type;
   abi::Presence presence = abi::Presence::kRequired;
 
-  // Shapes follow from these, so they never move to a device.
-  bool on_host() const { return type == PortType::kSizes || type == PortType::kScales; }
+  bool on_host() const {
+    return type == PortType::kSizes || type == PortType::kScales || type == PortType::kScalars;
+  }
 };
 
 constexpr abi::Presence kOptional = abi::Presence::kOptional;
@@ -33,8 +43,9 @@ constexpr abi::Presence kOptional = abi::Presence::kOptional;
 class Kernel {
  public:
   virtual ~Kernel() = default;
-  // Checks the inputs, on any device, and gives a shape for every output port.
+  // Checks the inputs, on any device, and gives a shape for every output that the node can have.
   virtual std::vector<Shape> output_shapes(const Call& call) const = 0;
+  virtual DType result_type(size_t /*output*/) const { return DType::kAny; }
   virtual void run_on_cpu(cpu::Runtime& runtime, const Call& call) const = 0;
 };
 

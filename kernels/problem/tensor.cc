@@ -23,7 +23,8 @@ int64_t element_count(const Shape& shape) {
 }
 
 int64_t element_bytes(DType type) {
-  return type == DType::kInt64 ? 8 : type == DType::kFloat32 ? 4 : 2;
+  if (type == DType::kFloat32 || type == DType::kInt32) return 4;
+  return type == DType::kInt64 ? 8 : type == DType::kBool ? 1 : 2;
 }
 
 std::ostream& operator<<(std::ostream& out, DType type) {

@@ -1,0 +1,71 @@
+// Cuts a program's broadcast shape into blocks that fit the first-level cache.
+//
+// A block is some rows of one axis, the split one, with the whole of every axis inside it. So each
+// operand's share of a block is contiguous, and a few repetitions turn that into the whole block.
+#pragma once
+
+#include "cpu/blocks.h"
+#include "cpu/pointwise_kernels.h"
+#include "problem/program.h"
+
+namespace ortgrad::cpu {
+
+// The inputs are operands 0 and up. The result follows them, and lacks the axes that are reduced.
+constexpr int kResult = kMostInputs;
+constexpr int kOperands = kResult + 1;
+using OperandSet = uint32_t;
+
+constexpr int64_t kLargestBlock = 2048;
+
+struct Block {
+  int64_t rows, size;
+  std::array<int64_t, kOperands> offsets;
+};
+
+// How an operand's share of a block becomes the whole block.
+struct Expansion {
+  int64_t share;
+  int count;
+  // Innermost first. Axes are at least 2 long, and every second one at most is a repetition.
+  std::array<Repetition, 8> repetitions;
+};
+
+class Grid {
+ public:
+  // The shape must not be empty.
+  Grid(const Program& program, const ProgramInputs& inputs, const Shape& result_shape);
+
+  // The blocks of a group have the same share of the result. Without a reduction there is one.
+  int64_t groups() const { return groups_; }
+  int64_t group_blocks() const { return group_blocks_; }
+  Block block(int64_t group, int64_t member) const;
+
+  int64_t most_rows() const { return std::min(rows_.size, rows_.extent); }
+  int64_t block_size() const { return most_rows() * row_size_; }
+  Expansion expansion(int operand, int64_t rows) const;
+
+  // Those that are broadcast along no axis, along no axis of a block, and along all of a block's.
+  OperandSet full() const { return full_; }
+  OperandSet dense() const { return dense_; }
+  OperandSet uniform() const { return ~varying_; }
+
+ private:
+  struct Axis {
+    int64_t extent;
+    OperandSet present;
+    std::array<int64_t, kOperands> strides;
+  };
+
+  void merge_axes(const Program& program, const ProgramInputs& inputs, const Shape& result_shape);
+  void split(int64_t most);
+
+  std::vector<Axis> axes_;  // Innermost first.
+  size_t split_ = 0;
+  Blocks rows_;
+  int64_t row_blocks_ = 1, row_size_ = 1, groups_ = 1, group_blocks_ = 1;
+  OperandSet full_ = ~0u, dense_ = ~0u, varying_ = 0;
+};
+
+constexpr bool has(OperandSet set, int operand) { return set >> operand & 1; }
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,91 @@
+#include "cpu/pointwise/interpreter.h"
+
+#include <cstring>
+#include <utility>
+
+namespace ortgrad::cpu {
+
+Interpreter::Interpreter(Runtime& runtime, const Schedule& schedule, const Grid& grid,
+                         const ProgramInputs& inputs, const Tensor* outputs, int spare_registers)
+    : kernels_(runtime.simd().pointwise),
+      schedule_(schedule),
+      grid_(grid),
+      inputs_(inputs),
+      outputs_(outputs),
+      workspace_(runtime),
+      memory_(
+          workspace_.reserve(schedule.floats() + spare_registers * schedule.register_floats())) {}
+
+void Interpreter::run(const Block& block) {
+  const OperandSet moved = moved_operands(block);
+  Source* value = values_.data();
+  for (const Instruction& next : schedule_.instructions()) {
+    if (next.home != Home::kNone && (next.sources & moved)) {
+      *value = next.operation                ? run_operation(next, block)
+               : next.home == Home::kUniform ? fill_uniform(next, block)
+                                             : read_input(next, block);
+    }
+    ++value;
+  }
+}
+
+const float* Interpreter::value(int place, const Block& block) {
+  if (values_[place].stride) return values_[place].data;
+  kernels_.repeat(values_[place].data, {1, block.size, 1}, memory_);
+  return memory_;
+}
+
+OperandSet Interpreter::moved_operands(const Block& block) {
+  OperandSet moved = std::exchange(started_, true) ? 0 : kFirstBlock;
+  for (int input = 0; input < kMostInputs; ++input) {
+    if (block.offsets[input] == held_offsets_[input] && block.rows <= held_rows_[input]) continue;
+    moved |= 1u << input;
+    held_offsets_[input] = block.offsets[input];
+    held_rows_[input] = block.rows;
+  }
+  return moved;
+}
+
+Source Interpreter::run_operation(const Instruction& instruction, const Block& block) const {
+  float* const to = instruction.home == Home::kOutput
+                        ? outputs_[instruction.where].as<float>() + block.offsets[kResult]
+                        : memory_ + instruction.where;
+  const bool uniform = instruction.home == Home::kUniform;
+  const auto& [a, b, c] = instruction.step.operands;
+  instruction.operation(values_[a], values_[b], values_[c], to,
+                        uniform ? kUniformFloats : block.size);
+  return {to, !uniform};
+}
+
+Source Interpreter::read_input(const Instruction& instruction, const Block& block) const {
+  const int input = instruction.step.literal;
+  const Tensor& tensor = inputs_.tensors[input];
+  const int64_t offset = block.offsets[input];
+  if (instruction.home == Home::kInput) return {tensor.as<float>() + offset, 1};
+  // The share moves to and fro between the scratch register and its own, and ends in its own.
+  const Expansion expansion = grid_.expansion(input, block.rows);
+  float *from = memory_ + instruction.where, *to = memory_;
+  if (expansion.count % 2) std::swap(from, to);
+  kernels_.widen(tensor.at(offset), tensor.type, expansion.share, from);
+  for (int i = 0; i < expansion.count; ++i, std::swap(from, to)) {
+    kernels_.repeat(from, expansion.repetitions[i], to);
+  }
+  return {from, 1};
+}
+
+Source Interpreter::fill_uniform(const Instruction& instruction, const Block& block) const {
+  const Step& step = instruction.step;
+  float value;
+  if (step.opcode == Opcode::kInput) {
+    const Tensor& tensor = inputs_.tensors[step.literal];
+    kernels_.widen(tensor.at(block.offsets[step.literal]), tensor.type, 1, &value);
+  } else if (step.opcode == Opcode::kScalar) {
+    value = inputs_.scalars[step.literal];
+  } else {
+    std::memcpy(&value, &step.literal, sizeof value);
+  }
+  std::fill_n(memory_ + instruction.where, kUniformFloats, value);
+  return {memory_ + instruction.where, 0};
+}
+
+}  // namespace ortgrad::cpu

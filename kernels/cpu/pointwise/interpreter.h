@@ -1,0 +1,45 @@
+// Runs a program on one block after another, on one thread.
+//
+// Each step is a vector loop over a block that stays in the cache, so a tensor crosses the memory
+// bus once however long the program is. A step whose inputs have not moved is not run again: that
+// is all it takes to hoist scalars, and to expand a vector of channels only once.
+#pragma once
+
+#include "cpu/pointwise/schedule.h"
+#include "cpu/runtime.h"
+
+namespace ortgrad::cpu {
+
+class Interpreter {
+ public:
+  // `spare_registers` are for the caller.
+  Interpreter(Runtime& runtime, const Schedule& schedule, const Grid& grid,
+              const ProgramInputs& inputs, const Tensor* outputs, int spare_registers = 0);
+
+  void run(const Block& block);
+  // A step's value for the whole block that ran last. It holds until the next call of either.
+  const float* value(int place, const Block& block);
+  float* spare(int index) const {
+    return memory_ + schedule_.floats() + index * schedule_.register_floats();
+  }
+
+ private:
+  OperandSet moved_operands(const Block& block);
+  Source run_operation(const Instruction& instruction, const Block& block) const;
+  Source read_input(const Instruction& instruction, const Block& block) const;
+  Source fill_uniform(const Instruction& instruction, const Block& block) const;
+
+  const PointwiseKernels& kernels_;
+  const Schedule& schedule_;
+  const Grid& grid_;
+  const ProgramInputs& inputs_;
+  const Tensor* outputs_;
+  Workspace workspace_;
+  float* memory_;
+  std::array<Source, kMostSteps> values_;
+  // Where each input stood, and for how many rows, when it was last read.
+  std::array<int64_t, kMostInputs> held_offsets_{}, held_rows_{};
+  bool started_ = false;
+};
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,40 @@
+#include "cpu/pointwise.h"
+#include "cpu/pointwise/interpreter.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+// Longer tasks let the hardware prefetch, and this many still keep every core busy.
+constexpr int64_t kEnoughTasks = 512;
+
+}  // namespace
+
+void pointwise(Runtime& runtime, const Program& program, const ProgramInputs& inputs,
+               const Tensor* outputs) {
+  if (element_count(inputs.shape) == 0) return;
+  const PointwiseKernels& kernels = runtime.simd().pointwise;
+  const Grid grid(program, inputs, inputs.shape);
+  const Schedule schedule(kernels, program, inputs, grid, outputs);
+  const Blocks tasks = Blocks::balanced(
+      grid.groups(), std::max(schedule.task_blocks(), grid.groups() / kEnoughTasks));
+
+  const auto run_block = [&](Interpreter& interpreter, const Block& block) {
+    interpreter.run(block);
+    for (size_t i = 0; i < program.results.size(); ++i) {
+      if (!outputs[i]) continue;
+      const float* values = interpreter.value(program.results[i], block);
+      void* to = outputs[i].at(block.offsets[kResult]);
+      if (values != to) kernels.narrow(values, block.size, outputs[i].type, to);
+    }
+  };
+  runtime.run_workers(tasks.count(), [&](TaskQueue& queue) {
+    Interpreter interpreter(runtime, schedule, grid, inputs, outputs);
+    for (int64_t task; queue.take(task);) {
+      for (int64_t group = tasks[task].first; group < tasks[task].end(); ++group) {
+        run_block(interpreter, grid.block(group, 0));
+      }
+    }
+  });
+}
+
+}  // namespace ortgrad::cpu

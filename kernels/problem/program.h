@@ -1,0 +1,41 @@
+// The straight-line programs of Pointwise and Reduce. opset/internal/program.py defines them.
+#pragma once
+
+#include <array>
+
+#include "problem/opcode.h"
+#include "problem/tensor.h"
+
+namespace ortgrad {
+
+constexpr int kMostInputs = 12;
+constexpr int kMostResults = 6;
+constexpr int kMostSteps = 256;
+
+struct Step {
+  Opcode opcode;
+  int arity;                    // Zero for a leaf.
+  std::array<int, 3> operands;  // Earlier steps. Those beyond the arity repeat the first.
+  uint32_t literal;             // Which input or scalar, or the bits of a constant.
+};
+
+struct Program {
+  // Decodes the three attributes, and fails on anything that could not run.
+  Program(const Shape& encoded_steps, const Shape& result_steps, const Shape& result_types);
+
+  std::vector<Step> steps;
+  std::vector<int> results;
+  std::vector<DType> types;
+};
+
+// What a program runs on.
+struct ProgramInputs {
+  const Tensor* tensors;  // kMostInputs of them, of which some are omitted.
+  const float* scalars;
+  Shape shape;  // To which they all broadcast.
+};
+
+// Fails if the program reads what is missing, or if the tensors do not broadcast.
+ProgramInputs bind_inputs(const Program& program, const Tensor* tensors, const Tensor& scalars);
+
+}  // namespace ortgrad
