@@ -63,10 +63,15 @@ ORTGRAD_MMA(mma_f16, "m16n8k16", "f16")
 ORTGRAD_MMA(mma_tf32, "m16n8k8", "tf32")
 #undef ORTGRAD_MMA
 
-// The bits of the nearest TF32. The tensor cores would otherwise truncate.
+// Bits that the tensor cores, which ignore the lowest 13, take for the nearest TF32. Ties go to even,
+// or before sm_90 away from zero.
 __device__ __forceinline__ unsigned round_to_tf32(float value) {
-  unsigned bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  unsigned bits = __float_as_uint(value);
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  if (isfinite(value)) bits += 0x1000;
+#endif
   return bits;
 }
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import numpy as np
 from variants import Problem
 
 import simulator
+from ortgrad.opset.table import ALL_OPERATORS
 from support.data import ints
 from support.nodes import conv_nodes
 
@@ -25,6 +27,18 @@ def directions(x_shape, w_shape, dtype, *, make=ints, w_dtype=None, **attributes
         Problem(dgrad.op_type, [*dgrad.inputs, biases[1]], dgrad.attributes),
         Problem(wgrad.op_type, wgrad.inputs, wgrad.attributes, ["dW"]),
     )
+
+
+def fused(problem, **clamp):
+    """One of `directions` as its internal operator: with Z, and the other layout of filter."""
+    inputs, last = list(problem.inputs), problem.attributes.get("channels_last", 0)
+    attributes = problem.attributes | {"filter_channels_last": 1 - last}
+    if problem.op_type != "ConvWgrad":
+        (result,) = ALL_OPERATORS[problem.op_type].reference(problem.attributes, inputs)
+        inputs[1] = np.ascontiguousarray(np.moveaxis(inputs[1], *((-1, 1) if last else (1, -1))))
+        inputs.append(ints(result.shape, inputs[0].dtype, seed=2))
+        attributes |= clamp
+    return Problem(f"Fused{problem.op_type}", inputs, attributes, problem.outputs)
 
 
 def counters_of(result, prefix):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from convolutions import SMALL_GPU, counters_of, directions
+from convolutions import SMALL_GPU, counters_of, directions, fused
 from variants import Problem, families
 
 from ortgrad.kernels.cuda.conv import problems
@@ -28,7 +28,13 @@ def sector_ratio(counters):
 
 @pytest.mark.parametrize(
     ("dtype", "math", "width"),
-    [(BF16, "fast", 64), (BF16, "fast", 128), (F32, "fast", 64), (F32, "tf32", 64)],
+    [
+        (BF16, "fast", 64),
+        (BF16, "fast", 128),
+        (F32, "fast", 64),
+        (F32, "tf32", 64),
+        (F32, "tf32", 128),
+    ],
     ids=str,
 )
 @both_layouts
@@ -139,7 +145,52 @@ def test_misaligned_buffers_keep_their_path(path, dtype):
 def test_a_batch_beyond_the_largest_index_is_split(monkeypatch, path, channels_last):
     monkeypatch.setattr(problems, "LARGEST_INDEX", 2 * 6 * 7 * PATHS[path][1][0] // 8)
     for problem in on_path(path, BF16, channels_last=channels_last, math="strict", split_k=6):
-        assert sum(name.startswith(path) for name in families(problem.check(exact=True))) == 3
+        result = fused(problem).check(exact=True)
+        assert sum(name.startswith(path) for name in families(result)) == 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "math"), [(BF16, "fast"), (F16, "fast"), (F32, "fast"), (F32, "tf32")], ids=str
+)
+@pytest.mark.parametrize("path", PATHS)
+@both_layouts
+def test_a_fused_node_adds_and_clamps_with_a_filter_of_the_other_layout(
+    path, dtype, math, channels_last
+):
+    for problem in on_path(path, dtype, channels_last=channels_last, strides=[2, 1], math=math):
+        result = fused(problem, lowest=-3.0, highest=5.5).check(exact=True)
+        assert any(name.startswith(path) for name in families(result))
+        (values,) = result.outputs.values()
+        assert "dW" in result.outputs or {-3, 0, 5.5} < set(values.astype(F32).flat)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_clamp_hides_no_product_with_the_padding_from_strict_math(path):
+    for problem in on_path(path, BF16, make=with_infinities, math="strict", channels_last=1)[:2]:
+        (values,) = fused(problem, highest=1024.0).check(exact=True).outputs.values()
+        assert values.min() < values.max() == 1024
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_nan_passes_through_a_clamp(path):
+    forward = fused(on_path(path, BF16, channels_last=1)[0], lowest=0.0, highest=6.0)
+    forward.inputs[-1].flat[3] = np.nan
+    assert np.flatnonzero(np.isnan(forward.check(exact=True).outputs["Y"])).tolist() == [3]
+
+
+@pytest.mark.parametrize("path", ["gemm", "depthwise"])
+def test_an_addend_that_alone_is_misaligned_is_read_by_elements(path):
+    problem = fused(on_path(path, BF16, channels_last=1)[0], lowest=0.0)
+    problem.check(exact=True, misalign={"Z"})
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(130, 72, 10), (1, 19, 136)])
+@both_layouts
+def test_a_matrix_product_is_a_convolution_of_one_cell(rows, inputs, outputs, dtype, channels_last):
+    shapes = (rows, inputs, 1), (outputs, inputs, 1)
+    for problem in directions(*shapes, dtype, channels_last=channels_last):
+        assert "gemm" in " ".join(families(fused(problem, lowest=0.0).check(exact=True)))
 
 
 @pytest.mark.parametrize("path", ["gemm", "depthwise"])

@@ -15,8 +15,7 @@ from support.data import BF16, F16, F32, TYPES
 
 NARROW = ("bf16", "f16")
 GEMM_TILES = [
-    *(f"{name}, TensorCores, {width}" for name in NARROW for width in (64, 128)),
-    "float, TensorCores, 64",
+    *(f"{name}, TensorCores, {width}" for name in (*NARROW, "float") for width in (64, 128)),
     "float, FloatCores, 64",
 ]
 GEMMS = [f"gemm_{name}<{tile}>" for name in ("correlate", "weight_gradient") for tile in GEMM_TILES]
@@ -130,14 +129,18 @@ def test_it_compiles_without_spills_to_the_right_instructions(variant, arch):
 
 
 @pytest.mark.parametrize("arch", simulator.sass.ARCHITECTURES)
-@pytest.mark.parametrize("variant", [variant for variant in GEMMS if "float" not in variant])
+@pytest.mark.parametrize("variant", [variant for variant in GEMMS if "TensorCores" in variant])
 def test_the_main_loop_keeps_the_tensor_cores_fed(variant, arch):
     """A warp issues one instruction a clock, and an m16n8k16 takes an H100's tensor core four.
 
-    Every instruction of the innermost loop counts, the HMMAs included.
+    Every instruction of the innermost loop counts, the HMMAs included. An m16n8k8 of TF32 takes
+    as long, but the narrow tile has too few of them for each word that it must round.
     """
+    budget = 360
+    if variant.endswith("<float, TensorCores, 64>"):
+        budget = 500 if arch == "sm_80" else 440
     loop = main_loop(simulator.sass.compile_launch(example_launches()[variant], arch), "HMMA")
-    assert len(loop) * 256 / (4 * count_opcodes(loop, "HMMA")) <= 360
+    assert len(loop) * 256 / (4 * count_opcodes(loop, "HMMA")) <= budget
 
 
 @pytest.mark.parametrize("arch", simulator.sass.ARCHITECTURES)

@@ -16,7 +16,7 @@ KERNELS = {
     "load_matrices": r"LDSM\.16\.M88\.4 ",
     "load_matrices_transposed": r"LDSM\.16\.MT88\.4 ",
     "copy_async": r"LDGSTS\.E\.BYPASS\.128",
-    "round_to_tf32": r"LOP3.*0xffffe000",
+    "round_to_tf32": r"F2FP\.TF32|IADD3.* 0x1000",
     "pack_bf16": r"F2FP\.BF16.*PACK_AB",
     "pack_f16": r"F2FP\.(F16.*)?PACK_AB",
     "widen_f16": r"HADD2\.F32",

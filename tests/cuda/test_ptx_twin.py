@@ -115,8 +115,8 @@ def test_conversions_round_as_specified():
     finite = np.abs(values) < 3e38
     exact = values[finite].astype(np.float64)
     unit = 2.0 ** (np.maximum(np.frexp(exact)[1], -125) - 11)
-    away = np.copysign(np.floor(np.abs(exact) / unit + 0.5) * unit, exact)
-    assert np.array_equal(tf32.view(F32)[finite], away)
+    assert np.array_equal(tf32.view(F32)[finite], np.rint(exact / unit) * unit)
+    assert np.array_equal(np.isnan(tf32.view(F32)), ~numbers)
 
 
 def test_every_half_is_widened_exactly():

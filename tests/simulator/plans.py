@@ -40,7 +40,7 @@ def plan_for(
     hardware: Hardware = H100,
 ) -> Plan:
     """Reads no tensor's data, so an input may be a broadcast view of any size."""
-    return _plan(ALL_OPERATORS[op_type], attributes, inputs, outputs, hardware, True)[0]
+    return _plan(ALL_OPERATORS[op_type], attributes, inputs, outputs, hardware, ())[0]
 
 
 def run(
@@ -50,18 +50,21 @@ def run(
     outputs: Collection[str] | None = None,
     *,
     count: bool = False,
-    misalign: bool = False,
+    misalign: bool | Collection[str] = False,
     hardware: Hardware = H100,
 ) -> Result:
-    """With `misalign`, every input and output starts one element past an aligned address."""
+    """The ports in `misalign`, or all if it is True, start one element past an aligned address."""
     operator = ALL_OPERATORS[op_type]
-    plan, layouts = _plan(operator, attributes, inputs, outputs, hardware, not misalign)
     ports = (*operator.inputs, *operator.outputs)
+    shifted = [port.name for port in ports] if misalign is True else misalign or ()
+    plan, layouts = _plan(operator, attributes, inputs, outputs, hardware, shifted)
     slots = {}
     for slot, (port, layout) in enumerate(zip(ports, layouts, strict=True)):
         if layout is not None and layout.values is None:
             size = _size(Buffer(slot, layout.dtype, layout.shape))
-            slots[slot] = Allocation(port.name, size, layout.dtype.itemsize if misalign else 0)
+            slots[slot] = Allocation(
+                port.name, size, 0 if layout.aligned else layout.dtype.itemsize
+            )
             if slot < len(operator.inputs):
                 _make_constant(slots[slot], inputs[slot])
     launches = execute(plan, slots, count)
@@ -108,7 +111,7 @@ def _plan(
     inputs: Inputs,
     outputs: Collection[str] | None,
     hardware: Hardware,
-    aligned: bool,
+    misaligned: Collection[str],
 ) -> tuple[Plan, list[Layout | None]]:
     known = [None if array is None else Known.of_array(array) for array in inputs]
     inferred = operator.infer(attributes, known)
@@ -116,10 +119,12 @@ def _plan(
     for slot, (port, array) in enumerate(zip(operator.inputs, inputs, strict=False)):
         if array is not None:
             values = tuple(array.tolist()) if port.name in _HOST_LISTS else None
-            layouts[slot] = Layout(array.dtype, array.shape, aligned, values)
+            layouts[slot] = Layout(array.dtype, array.shape, port.name not in misaligned, values)
     for port, output in zip(operator.outputs, inferred, strict=True):
         wanted = outputs is None or port.name in outputs
-        layout = Layout(np.dtype(output.dtype.numpy()), tuple(output.shape), aligned)
+        layout = Layout(
+            np.dtype(output.dtype.numpy()), tuple(output.shape), port.name not in misaligned
+        )
         layouts.append(layout if wanted else None)
     return make_plan(hardware, operator, attributes, layouts), layouts
 

@@ -1,6 +1,6 @@
 // Depthwise convolution, and other groups too thin for a matrix product. Tensors are packed as
 // [image][cell][channel][group], so a thread works on a pack of groups.
-#include "tensor.cuh"
+#include "epilogue.cuh"
 #include "window.cuh"
 
 constexpr int kThreads = 128;
@@ -14,17 +14,6 @@ struct Seating {
   Divisor across;
   unsigned rows, packs, groups;
 };
-
-// Copied as words, or the compiler would take the elements apart one by one.
-using Words = Pack<unsigned>;
-
-template <class T>
-DEVICE float element(const Words& words, int e) {
-  if constexpr (kSame<T, float>) return __uint_as_float(words.items[e]);
-  const unsigned word = words.items[e / 2];
-  if constexpr (kSame<T, bf16>) return __uint_as_float(e % 2 ? word & 0xffff0000u : word << 16);
-  return ptx::widen_f16(static_cast<unsigned short>(e % 2 ? word >> 16 : word));
-}
 
 // Zeros in the padding, so that the products need no branch.
 DEVICE Words load_if(bool inside, const Words* source, unsigned offset) {
@@ -52,6 +41,7 @@ struct DepthwiseCorrelation {
   Divisor in_channels;
   unsigned images, filter_row_pitch, filter_tap_pitch;
   Strides target;
+  Clamp clamp;
   bool whole_packs;
 };
 
@@ -61,7 +51,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     depthwise_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                         const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                        T* __restrict__ target, const unsigned* __restrict__ phases,
+                        T* __restrict__ target, const T* __restrict__ addend, const unsigned* __restrict__ phases,
                         const __grid_constant__ DepthwiseCorrelation problem) {
   constexpr int kSize = kPackSize<T>;
   const Seating& seating = problem.seating;
@@ -108,13 +98,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kThreadPixels; ++i) sums[i][e] += value;
   }
-  target += group * strides.group + out_channel * strides.channel;
+  const Epilogue<T> epilogue{target, addend, problem.clamp};
+  const i64 corner = group * strides.group + out_channel * strides.channel;
 #pragma unroll
   for (int i = 0; i < kThreadPixels; ++i) {
     const unsigned pixel = first + i * seating.rows;
     if (pixel >= pixels) return;
-    T* to = target + window.target_offset(pixel, strides.outer, strides.cell);
-    store_pack(to, sums[i], problem.whole_packs, strides.group, count);
+    const i64 at = corner + window.target_offset(pixel, strides.outer, strides.cell);
+    epilogue.store_pack(at, sums[i], problem.whole_packs, strides.group, count);
   }
 }
 

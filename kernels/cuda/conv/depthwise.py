@@ -60,8 +60,8 @@ def correlate(plan: Plan, problem: Correlation) -> None:
     seating = _Seating(problem.source, _SECTOR_PACKS if planar else _MOST_ACROSS)
     filters, phases = packed(plan, problem.filter, dtype, GROUP), window.phase_table(plan)
     for images in batch_parts(GROUP, problem.source, problem.target):
-        source = packed(plan, problem.source.images(images), dtype, GROUP)
-        target = problem.target.images(images)
+        part = problem.images(images)
+        source = packed(plan, part.source, dtype, GROUP)
         pixel_tiles = ceil_div(len(images) * window.phase_pixels, seating.rows * _THREAD_PIXELS)
         grid, divisors = flat_grid(pixel_tiles, window.phases, out_channels, seating.tiles)
         argument = Struct(
@@ -73,8 +73,9 @@ def correlate(plan: Plan, problem: Correlation) -> None:
             images=np.uint32(len(images)),
             filter_row_pitch=np.uint32(filters.pitch(OUTER)),
             filter_tap_pitch=np.uint32(filters.pitch(CELL)),
-            target=target.strides_struct(),
-            whole_packs=np.bool_(target.has_whole_packs(GROUP)),
+            target=part.target.strides_struct(),
+            clamp=part.clamp,
+            whole_packs=np.bool_(part.stores_whole_packs(GROUP)),
         )
         plan.launch(
             Kernel("conv/depthwise.cu", f"depthwise_correlate<{cpp_type(dtype)}>"),
@@ -82,8 +83,7 @@ def correlate(plan: Plan, problem: Correlation) -> None:
             [_THREADS],
             source.buffer,
             filters.buffer,
-            *problem.bias_arguments(),
-            target.buffer,
+            *part.epilogue_arguments(),
             phases,
             argument,
         )

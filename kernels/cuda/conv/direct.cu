@@ -1,7 +1,7 @@
 // Plain sums that skip padding, with 64-bit indices and any strides. They serve problems with a
 // handful of channels and those beyond 32 bits. With `repair` set, they recompute only the results
 // that another kernel left as NaN or Inf, which may have come from multiplying its padding.
-#include "tensor.cuh"
+#include "epilogue.cuh"
 
 constexpr int kThreads = 128;
 constexpr int kChannels = 4;  // That one thread takes at once.
@@ -39,6 +39,7 @@ struct DirectCorrelation {
   Channels channels;
   i64 images;
   Strides source, filter, target;
+  Clamp clamp;
   bool repair;
 };
 
@@ -90,7 +91,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     direct_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                      const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                     T* __restrict__ target, const i64* __restrict__ phases,
+                     T* __restrict__ target, const T* __restrict__ addend, const i64* __restrict__ phases,
                      const __grid_constant__ DirectCorrelation problem) {
   const Channels& channels = problem.channels;
   const Strides& strides = problem.target;
@@ -104,12 +105,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   const i64 image = index, count = channels.outputs - first;
   if (image >= problem.images) return;
 
-  target +=
+  const i64 at =
       image * strides.outer + cell * strides.cell + group * strides.group + first * strides.channel;
   unsigned wanted = 0;
 #pragma unroll
   for (int k = 0; k < kChannels; ++k) {
-    if (k < count && !(problem.repair && isfinite(widen(target[k * strides.channel])))) {
+    if (k < count && !(problem.repair && isfinite(widen(target[at + k * strides.channel])))) {
       wanted |= 1 << k;
     }
   }
@@ -120,9 +121,10 @@ __global__ void __launch_bounds__(kThreads, 4)
            filter + first * problem.filter.outer + group * problem.filter.group, cell,
            reinterpret_cast<const DirectPhase*>(phases), problem);
   const auto bias = Bias<T>{typed_bias, single_bias}.from(group * channels.outputs + first);
+  const Epilogue<T> epilogue{target, addend, problem.clamp};
 #pragma unroll
   for (int k = 0; k < kChannels; ++k) {
-    if (wanted >> k & 1) target[k * strides.channel] = narrow<T>(sums[k] + bias[k]);
+    if (wanted >> k & 1) epilogue.store(at + k * strides.channel, sums[k] + bias[k]);
   }
 }
 

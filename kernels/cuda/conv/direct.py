@@ -33,6 +33,7 @@ def correlate(plan: Plan, problem: Correlation, *, repair: bool = False) -> None
         source=source.strides_struct(),
         filter=filters.strides_struct(),
         target=target.strides_struct(),
+        clamp=problem.clamp,
         repair=np.bool_(repair),
     )
     plan.launch(
@@ -41,8 +42,7 @@ def correlate(plan: Plan, problem: Correlation, *, repair: bool = False) -> None
         [_THREADS],
         source.buffer,
         filters.buffer,
-        *problem.bias_arguments(),
-        target.buffer,
+        *problem.epilogue_arguments(),
         plan.constant(np.array(phases, np.int64)),
         argument,
     )

@@ -7,8 +7,10 @@
 
 #include "tiles.cuh"
 
-template <class T, int kTileWidth, Reduce kReduce>
+// A thread's rows come in runs of kRun.
+template <class T, int kTileWidth, Reduce kReduce, int kRowRun>
 struct WarpTile {
+  static constexpr int kRun = kReduce == Reduce::kDownColumns ? kRowRun : 1;
   static constexpr int kWidth = kTileWidth, kWarpHeight = kHeight / 2, kWarpWidth = kWidth / 2;
   static constexpr bool kDown = kReduce == Reduce::kDownColumns;
   using Left = OperandTile<T, kHeight, kReduce>;
@@ -19,12 +21,14 @@ struct WarpTile {
   static DEVICE unsigned warp_row() { return threadIdx.x / 32 % 2 * kWarpHeight; }
   static DEVICE unsigned warp_column() { return threadIdx.x / 64 % 2 * kWarpWidth; }
   static DEVICE unsigned own_column() { return warp_column() + lane() % 4 * 2; }
+  static DEVICE unsigned own_row() { return warp_row() + lane() / 4 * kRun; }
+  static DEVICE unsigned row(int i) { return i / kRun * 8 * kRun + i % kRun; }
 };
 
 // mma.sync, on bf16 or fp16 as they are and on float32 rounded to TF32.
 template <class T, int kWidth, Reduce kReduce>
-struct TensorCores : WarpTile<T, kWidth, kReduce> {
-  using Warp = WarpTile<T, kWidth, kReduce>;
+struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
+  using Warp = typename TensorCores::WarpTile;
   static constexpr int kParts = 2;
   // Tensor cores truncate, so their error grows with the length of a sum and not with its root.
   // Products of bf16 are short, and lose the least.
@@ -33,9 +37,6 @@ struct TensorCores : WarpTile<T, kWidth, kReduce> {
   struct Fragments {
     unsigned left[Warp::kWarpHeight / 16][4], right[Warp::kWarpWidth / 16][4];
   };
-
-  static DEVICE unsigned own_row() { return Warp::warp_row() + Warp::lane() / 4; }
-  static DEVICE unsigned row(int i) { return 8 * i; }
 
   static DEVICE void load(Fragments& to, char* left, char* right, int part) {
     load_side<typename Warp::Left, true>(to.left, left, Warp::warp_row(), part);
@@ -73,18 +74,25 @@ struct TensorCores : WarpTile<T, kWidth, kReduce> {
     for (int i = 0; i < kCount; ++i) {
       if constexpr (!Warp::kDown) {
         const unsigned own = Tile::offset(first + side + lane % 8, depth);
-        ptx::load_matrices<false>(to[i], address + moved<Tile>(own, 16 * i, 2 * part));
+        ptx::load_matrices<false>(to[i], moved<Tile>(address, own, 16 * i, 2 * part));
       } else if constexpr (!kSame<T, float>) {
         const unsigned own = Tile::offset(8 * depth + lane % 8, (first + side) / 8);
-        ptx::load_matrices<true>(to[i], address + moved<Tile>(own, 16 * part, 2 * i));
+        ptx::load_matrices<true>(to[i], moved<Tile>(address, own, 16 * part, 2 * i));
+      } else if constexpr (kLeft) {
+        // ldmatrix cannot transpose words.
+        const unsigned own = Tile::offset(lane % 4, first / 4 + lane / 8) + lane / 4 % 2 * 8;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const auto pair = shared_at<Pack<unsigned, 2>>(moved<Tile>(tile, own, 8 * part + 4 * half, 4 * i));
+          to[i][2 * half] = pair.items[0];
+          to[i][2 * half + 1] = pair.items[1];
+        }
       } else {
-        // ldmatrix cannot transpose words. Taking even rows, then odd ones, avoids bank conflicts.
-        const unsigned own = Tile::offset(lane % 4 * 2, first / 4 + lane / 16) + lane / 4 % 4 * 4;
+        const unsigned own = Tile::offset(lane % 4, first / 4 + lane / 16) + lane / 4 % 4 * 4;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           const Quarter at = quarter<kLeft>(e);
-          const unsigned offset = moved<Tile>(own, 8 * part + at.depth, 4 * i + at.side / 4);
-          to[i][e] = shared_at<unsigned>(tile, offset);
+          to[i][e] = shared_at<unsigned>(moved<Tile>(tile, own, 8 * part + 4 * at.depth, 4 * i + at.side / 4));
         }
       }
       if constexpr (kSame<T, float>) {
@@ -97,8 +105,8 @@ struct TensorCores : WarpTile<T, kWidth, kReduce> {
 
 // True float32: each thread keeps an outer product of 8 rows by kWidth / 8 columns.
 template <class T, int kWidth, Reduce kReduce>
-struct FloatCores : WarpTile<T, kWidth, kReduce> {
-  using Warp = WarpTile<T, kWidth, kReduce>;
+struct FloatCores : WarpTile<T, kWidth, kReduce, 4> {
+  using Warp = typename FloatCores::WarpTile;
   static constexpr int kParts = 4, kChainSteps = 32;
   static constexpr int kDepth = 4, kRows = 8, kColumns = kWidth / 8;
 
@@ -106,13 +114,8 @@ struct FloatCores : WarpTile<T, kWidth, kReduce> {
     float left[kRows][kDepth], right[kColumns][kDepth];
   };
 
-  // Where a pack runs across results, a thread owns all four of them.
-  static constexpr int kRun = Warp::kDown ? 4 : 1;
-  static DEVICE unsigned own_row() { return Warp::warp_row() + Warp::lane() / 4 * kRun; }
-  static DEVICE unsigned row(int i) { return i / kRun * 8 * kRun + i % kRun; }
-
   static DEVICE void load(Fragments& to, char* left, char* right, int part) {
-    load_side<typename Warp::Left, kRun, 8 * kRun>(to.left, left, own_row(), part);
+    load_side<typename Warp::Left, Warp::kRun, 8 * Warp::kRun>(to.left, left, Warp::own_row(), part);
     load_side<typename Warp::Right, 2, 8>(to.right, right, Warp::own_column(), part);
   }
 
@@ -138,16 +141,16 @@ struct FloatCores : WarpTile<T, kWidth, kReduce> {
     for (int i = 0; i < kCount; ++i) {
       const int run = i / kLength * kApart;
       if constexpr (!Warp::kDown) {
-        const unsigned offset = moved<Tile>(Tile::offset(first, 0), run + i % kLength, part);
-        const auto pack = shared_at<Pack<float>>(tile, offset);
+        char* from = moved<Tile>(tile, Tile::offset(first, 0), run + i % kLength, part);
+        const auto pack = shared_at<Pack<float>>(from);
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) to[i][k] = pack.items[k];
       } else if (i % kLength == 0) {
         const unsigned own = Tile::offset(0, first / 4) + first % 4 * 4;
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {
-          const unsigned offset = moved<Tile>(own, kDepth * part + k, run / 4);
-          const auto pack = shared_at<Pack<float, kLength>>(tile, offset);
+          char* from = moved<Tile>(tile, own, kDepth * part + k, run / 4);
+          const auto pack = shared_at<Pack<float, kLength>>(from);
 #pragma unroll
           for (int e = 0; e < kLength; ++e) to[i + e][k] = pack.items[e];
         }

@@ -1,4 +1,5 @@
 // Convolution as an implicit GEMM, on tensors packed as [image][cell][group][channel].
+#include "epilogue.cuh"
 #include "main_loop.cuh"
 
 // How many blocks the registers must leave room for. `Tile.resident` in tiling.py agrees.
@@ -6,25 +7,24 @@ template <class T, int kWidth>
 constexpr int kResident = sizeof(T) == 2 && kWidth == 64 ? 3 : 2;
 
 // Stores the totals with a thread for each row, for a result in which rows are adjacent.
-template <int kWidth, class T>
-DEVICE void store_by_rows(T* target, i64 column_stride, int columns, Bias<T> bias) {
-  const i64 offset = SharedTiles<kWidth>::row_offsets()[threadIdx.x];
-  if (offset < 0) return;
-  target += offset;
+template <int kWidth, class Store>
+DEVICE void store_by_rows(i64 column_stride, int columns, Store store) {
+  i64 at = SharedTiles<kWidth>::row_offsets()[threadIdx.x];
+  if (at < 0) return;
 #pragma unroll 2
   for (int column = 0; column < columns; column += 4) {
     const unsigned from = TotalsTile<kWidth>::offset(threadIdx.x, column / 4);
-    const auto totals = shared_at<Pack<float>>(SharedTiles<kWidth>::totals(), from);
+    const auto totals = shared_at<Pack<float>>(SharedTiles<kWidth>::totals() + from);
 #pragma unroll
-    for (int e = 0; e < 4; ++e, target += column_stride) {
-      if (column + e < columns) *target = narrow<T>(totals.items[e] + bias[column + e]);
+    for (int e = 0; e < 4; ++e, at += column_stride) {
+      if (column + e < columns) store(at, column + e, totals.items[e]);
     }
   }
 }
 
 // Stores the totals with a thread for each pack, for a result in which columns are adjacent.
 template <int kWidth, class T>
-DEVICE void store_by_packs(T* target, bool whole_packs, int columns, Bias<T> bias) {
+DEVICE void store_by_packs(const Epilogue<T>& epilogue, bool whole_packs, int columns, Bias<T> bias) {
   constexpr int kSize = kPackSize<T>, kAcross = kWidth / kSize;
   const int column = threadIdx.x % kAcross * kSize, count = columns - column;
   if (count <= 0) return;
@@ -39,11 +39,11 @@ DEVICE void store_by_packs(T* target, bool whole_packs, int columns, Bias<T> bia
 #pragma unroll
     for (int first = 0; first < kSize; first += 4) {
       const unsigned from = TotalsTile<kWidth>::offset(row, (column + first) / 4);
-      const auto totals = shared_at<Pack<float>>(SharedTiles<kWidth>::totals(), from);
+      const auto totals = shared_at<Pack<float>>(SharedTiles<kWidth>::totals() + from);
 #pragma unroll
       for (int e = 0; e < 4; ++e) values[first + e] = totals.items[e] + biases[first + e];
     }
-    store_pack(target + offset + column, values, whole_packs, 1, count);
+    epilogue.store_pack(offset + column, values, whole_packs, 1, count);
   }
 }
 
@@ -53,6 +53,7 @@ struct GemmCorrelation {
   Divisor tap_packs;
   unsigned images, out_channels, filter_row_pitch, filter_tap_pitch;
   Strides target;
+  Clamp clamp;
   bool whole_packs;
 };
 
@@ -62,7 +63,7 @@ template <class T, template <class, int, Reduce> class Cores, int kWidth>
 __global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
     gemm_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                    const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                   T* __restrict__ target, const unsigned* __restrict__ phases,
+                   T* __restrict__ target, const T* __restrict__ addend, const unsigned* __restrict__ phases,
                    const __grid_constant__ GemmCorrelation problem) {
   const Digits block = block_digits(problem.grid);
   const unsigned group = block.rest, group_packs = group * problem.tap_packs.value;
@@ -90,10 +91,13 @@ __global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
 
   const int columns = min(channels.end - channels.first, static_cast<unsigned>(kWidth));
   const auto bias = Bias<T>{typed_bias, single_bias}.from(group * channels.end + channels.first);
+  const Epilogue<T> epilogue{target, addend, problem.clamp};
   if (strides.channel == 1) {
-    store_by_packs<kWidth>(target, problem.whole_packs, columns, bias);
+    store_by_packs<kWidth>(epilogue, problem.whole_packs, columns, bias);
   } else {
-    store_by_rows<kWidth>(target, strides.channel, columns, bias);
+    store_by_rows<kWidth>(strides.channel, columns, [&](i64 at, int column, float total) {
+ epilogue.store(at, total + bias[column]);
+});
   }
 }
 
@@ -135,5 +139,5 @@ __global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
 
   dw += slice * problem.slice_stride + group * strides.group + first_channel * strides.outer;
   const int columns = min(problem.out_channels - first_channel, static_cast<unsigned>(kWidth));
-  store_by_rows<kWidth>(dw, strides.outer, columns, Bias<float>{});
+  store_by_rows<kWidth>(strides.outer, columns, [&](i64 at, int, float total) { dw[at] = total; });
 }

@@ -30,8 +30,8 @@ def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
     tile = min(tiles, key=time)
     filters, phases = packed(plan, problem.filter, dtype, CHANNEL), window.phase_table(plan)
     for images in parts:
-        source = packed(plan, problem.source.images(images), dtype, CHANNEL)
-        target = problem.target.images(images)
+        part = problem.images(images)
+        source = packed(plan, part.source, dtype, CHANNEL)
         grid, divisors = grid_for(tile, images)
         argument = Struct(
             "GemmCorrelation",
@@ -42,8 +42,9 @@ def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
             out_channels=np.uint32(out_channels),
             filter_row_pitch=np.uint32(filters.pitch(OUTER)),
             filter_tap_pitch=np.uint32(filters.pitch(CELL)),
-            target=target.strides_struct(),
-            whole_packs=np.bool_(target.has_whole_packs(CHANNEL)),
+            target=part.target.strides_struct(),
+            clamp=part.clamp,
+            whole_packs=np.bool_(part.stores_whole_packs(CHANNEL)),
         )
         plan.launch(
             tile.kernel("gemm_correlate"),
@@ -51,8 +52,7 @@ def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
             [THREADS],
             source.buffer,
             filters.buffer,
-            *problem.bias_arguments(),
-            target.buffer,
+            *part.epilogue_arguments(),
             phases,
             argument,
             shared_bytes=tile.shared_bytes,

@@ -24,14 +24,14 @@ template <class Engine>
 DEVICE void add_to_totals(const typename Engine::Sums& sums, bool first) {
   using Totals = TotalsTile<Engine::kWidth>;
   using Pair = Pack<float, 2>;
+  char* totals = SharedTiles<Engine::kWidth>::totals();
   const unsigned column = Engine::own_column();
   const unsigned own = Totals::offset(Engine::own_row(), column / 4) + column % 4 * 4;
 #pragma unroll
   for (int i = 0; i < Engine::kWarpHeight / 8; ++i) {
 #pragma unroll
     for (int j = 0; j < Engine::kWarpWidth / 8; ++j) {
-      const unsigned offset = moved<Totals>(own, Engine::row(i), 2 * j);
-      Pair& total = shared_at<Pair>(SharedTiles<Engine::kWidth>::totals(), offset);
+      Pair& total = shared_at<Pair>(moved<Totals>(totals, own, Engine::row(i), 2 * j));
       Pair sum{{sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]}};
       if (!first) {
         const Pair before = total;

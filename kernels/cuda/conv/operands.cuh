@@ -88,8 +88,8 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < kKept; ++i) {
         const bool valid = operand_.holds(fresh, kept_[i]) && index < depth.end;
-        const unsigned to = moved<Tile>(own, (kDown ? j : i) * kRows, (kDown ? i : j) * kPacks);
-        ptx::copy_async(tile + to, packs + (fresh.offset + kept_[i].offset), valid);
+        const unsigned to = moved<Tile>(tile, own, (kDown ? j : i) * kRows, (kDown ? i : j) * kPacks);
+        ptx::copy_async(to, packs + (fresh.offset + kept_[i].offset), valid);
       }
     }
   }

@@ -1,8 +1,10 @@
 """From a node to its computation, and from that to one of three paths."""
 
+import dataclasses
 import enum
 
 from ortgrad.kernels.cuda.channel_sums import plan_channel_totals
+from ortgrad.kernels.cuda.clamp import clamp_struct
 from ortgrad.kernels.cuda.conv import depthwise, direct, gemm
 from ortgrad.kernels.cuda.conv.geometry import Window
 from ortgrad.kernels.cuda.conv.problems import Correlation, WeightGradient, images_per_launch
@@ -32,7 +34,7 @@ def plan_fprop(plan: Plan, request: Request) -> None:
         window, x, w, y = _operands(
             request, request.inputs["X"], request.inputs["W"], request.outputs["Y"]
         )
-        _correlate(plan, request, Correlation(window, x, w, request.inputs.get("B"), y))
+        _correlate(plan, request, _correlation(request, window, x, w, y))
 
 
 def plan_dgrad(plan: Plan, request: Request) -> None:
@@ -40,8 +42,9 @@ def plan_dgrad(plan: Plan, request: Request) -> None:
         window, dx, w, dy = _operands(
             request, request.outputs["dX"], request.inputs["W"], request.inputs["dY"]
         )
-        bias = request.inputs.get("B")
-        _correlate(plan, request, Correlation(window.transposed(), dy, w.transposed(), bias, dx))
+        _correlate(
+            plan, request, _correlation(request, window.transposed(), dy, w.transposed(), dx)
+        )
 
 
 def plan_wgrad(plan: Plan, request: Request) -> None:
@@ -64,12 +67,22 @@ def _operands(
     """Those of the forward convolution, whichever of them the node computes."""
     problem = ConvProblem.of(request.attributes, len(x.shape) - 2)
     groups, last = problem.groups, problem.channels_last
+    filter_last = problem.filter_channels_last
     return (
-        Window.forward(problem, spatial_sizes(x, last), spatial_sizes(w, last)),
+        Window.forward(problem, spatial_sizes(x, last), spatial_sizes(w, filter_last)),
         Tensor.of_data(x, groups, last),
-        Tensor.of_filter(w, groups, last),
+        Tensor.of_filter(w, groups, filter_last),
         Tensor.of_data(y, groups, last),
     )
+
+
+def _correlation(
+    request: Request, window: Window, source: Tensor, filters: Tensor, target: Tensor
+) -> Correlation:
+    bias, z = request.inputs.get("B"), request.inputs.get("Z")
+    addend = z and dataclasses.replace(target, buffer=z)
+    clamp = clamp_struct(request.attributes)
+    return Correlation(window, source, filters, bias, target, addend, clamp)
 
 
 def _path(window: Window, source: Tensor, filters: Tensor, target: Tensor) -> _Path:
@@ -89,7 +102,7 @@ def _tiles(plan: Plan, request: Request, data: Tensor) -> list[Tile]:
 
 
 def _needs_repair(request: Request, path: _Path, window: Window) -> bool:
-    """The fast paths multiply their padding, and zero times Inf or NaN is NaN."""
+    """The fast paths multiply their padding, and zero times Inf is a NaN, which no clamp hides."""
     return request.attributes["math"] == "strict" and path != _Path.DIRECT and window.meets_padding
 
 

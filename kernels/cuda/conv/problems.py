@@ -16,20 +16,39 @@ LARGEST_INDEX = 2**30
 
 @dataclasses.dataclass(frozen=True)
 class Correlation:
-    """The forward or the data gradient: `target` is `source` seen through `filter`, plus `bias`."""
+    """The forward or the data gradient.
+
+    `target` is `source` seen through `filter`, plus `bias`, plus `addend`, and then clamped.
+    """
 
     window: Window
     source: Tensor
     filter: Tensor
     bias: Buffer | None
     target: Tensor
+    addend: Tensor | None
+    clamp: Struct
 
-    def bias_arguments(self) -> tuple[Buffer, Buffer]:
-        """The two pointers of a `Bias`."""
-        typed, single = null(self.target.dtype), null(np.float32)
-        if self.bias is None:
-            return typed, single
-        return (typed, self.bias) if self.bias.dtype == np.float32 else (self.bias, single)
+    def images(self, part: range) -> "Correlation":
+        return dataclasses.replace(
+            self,
+            source=self.source.images(part),
+            target=self.target.images(part),
+            addend=self.addend and self.addend.images(part),
+        )
+
+    def stores_whole_packs(self, axis: int) -> bool:
+        return all(each.has_whole_packs(axis) for each in (self.target, self.addend) if each)
+
+    def epilogue_arguments(self) -> tuple[Buffer, ...]:
+        """The two pointers of a `Bias`, and the two of an `Epilogue`."""
+        absent = typed = null(self.target.dtype)
+        single = null(np.float32)
+        if self.bias is not None:
+            typed, single = (
+                (typed, self.bias) if self.bias.dtype == np.float32 else (self.bias, single)
+            )
+        return typed, single, self.target.buffer, self.addend.buffer if self.addend else absent
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-// How the kernels address a tensor that may have either layout, and the bias.
+// How the kernels address a tensor that may have either layout, and read its packs.
 #pragma once
 
 #include "common.cuh"
@@ -12,39 +12,13 @@ struct Strides {
   i64 outer, cell, group, channel;
 };
 
-// A bias has the type of the data or is float32, so at most one pointer is set.
-template <class T>
-struct Bias {
-  const T* typed;
-  const float* single;
+// Copied as words, or the compiler would take the elements apart one by one.
+using Words = Pack<unsigned>;
 
-  DEVICE float operator[](i64 channel) const {
-    return typed ? widen(typed[channel]) : single ? single[channel] : 0.0f;
-  }
-  DEVICE Bias from(i64 channel) const {
-    return {typed ? typed + channel : nullptr, single ? single + channel : nullptr};
-  }
-};
-
-// Rounds and stores the first `count` values, `stride` apart, or all in one access if `whole`.
 template <class T>
-DEVICE void store_pack(T* to, const float (&values)[kPackSize<T>], bool whole, i64 stride,
-                       int count) {
-  if (whole) {
-    Pack<unsigned> words;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kSame<T, float>) {
-        words.items[i] = __float_as_uint(values[i]);
-      } else {
-        words.items[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-      }
-    }
-    *reinterpret_cast<Pack<unsigned>*>(to) = words;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) {
-    if (i < count) to[i * stride] = narrow<T>(values[i]);
-  }
+DEVICE float element(const Words& words, int e) {
+  if constexpr (kSame<T, float>) return __uint_as_float(words.items[e]);
+  const unsigned word = words.items[e / 2];
+  if constexpr (kSame<T, bf16>) return __uint_as_float(e % 2 ? word & 0xffff0000u : word << 16);
+  return ptx::widen_f16(static_cast<unsigned short>(e % 2 ? word >> 16 : word));
 }

@@ -13,14 +13,15 @@ enum class Reduce { kAlongRows, kDownColumns };
 
 // Layout::offset(row, pack) is linear under XOR. So given a thread's own offset, a move by
 // constants whose bits it does not use costs an XOR in the swizzled bits and an immediate.
-template <class Layout>
-DEVICE unsigned moved(unsigned offset, unsigned rows, unsigned packs) {
+template <class Layout, class Address>
+DEVICE Address moved(Address tile, unsigned offset, unsigned rows, unsigned packs) {
   const unsigned move = Layout::offset(rows, packs);
-  return (offset ^ (move & Layout::kSwizzled)) + (move & ~Layout::kSwizzled);
+  return tile + (offset ^ (move & Layout::kSwizzled)) + (move & ~Layout::kSwizzled);
 }
 
 // One stage of one operand, which spans kSide results. It is cut into panels of kPanel packs a row,
-// swizzled so that eight consecutive rows of one pack lie in different banks.
+// swizzled so that eight consecutive rows of one pack lie in different banks. Words that are summed
+// down columns are read as two packs of four rows, which needs fewer different addresses.
 template <class T, int kSide, Reduce kReduce>
 struct OperandTile {
   static constexpr bool kDown = kReduce == Reduce::kDownColumns;
@@ -32,7 +33,8 @@ struct OperandTile {
   static constexpr unsigned kSwizzled = (kPanel - 1) * 16;
 
   static DEVICE unsigned offset(unsigned row, unsigned pack) {
-    const unsigned swizzled = (pack ^ (row / (8 / kPanel))) % kPanel;
+    const unsigned swizzle = !kDown ? row / 2 : kSame<T, float> ? row * 2 : row;
+    const unsigned swizzled = (pack ^ swizzle) % kPanel;
     return ((pack / kPanel * kRows + row) * kPanel + swizzled) * 16;
   }
 };
@@ -51,6 +53,6 @@ struct TotalsTile {
 };
 
 template <class Value>
-DEVICE Value& shared_at(char* base, unsigned offset) {
-  return *reinterpret_cast<Value*>(base + offset);
+DEVICE Value& shared_at(char* address) {
+  return *reinterpret_cast<Value*>(address);
 }

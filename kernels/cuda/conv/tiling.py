@@ -42,8 +42,8 @@ class Tile:
 
 
 def tiles_for(hardware: Hardware, dtype: np.dtype[Any], tf32: bool) -> list[Tile]:
-    if dtype == np.float32:  # A wider tile would not fit the registers.
-        return [Tile(dtype, "TensorCores" if tf32 else "FloatCores", 64)]
+    if dtype == np.float32 and not tf32:  # A wider tile would not fit the registers.
+        return [Tile(dtype, "FloatCores", 64)]
     narrow, wide = Tile(dtype, "TensorCores", 64), Tile(dtype, "TensorCores", 128)
     # A block that is alone has nothing to hide its barriers behind.
     return [narrow, wide] if wide.resident(hardware) >= 2 else [narrow]

@@ -42,12 +42,6 @@ SIMULATOR_MMA(mma_f16, kF16)
 SIMULATOR_MMA(mma_tf32, kTf32)
 #undef SIMULATOR_MMA
 
-// Ties go away from zero. A NaN is only cut short, so one with a low payload becomes infinite.
-__forceinline__ unsigned round_to_tf32(float value) {
-  const unsigned bits = __float_as_uint(value);
-  return ((bits & 0x7fffffff) < 0x7f800000 ? bits + 0x1000 : bits) & ~0x1fffu;
-}
-
 namespace twin {
 
 constexpr unsigned kNan = 0x7fff;
@@ -71,6 +65,12 @@ inline __attribute__((noinline, const)) unsigned to_f16(unsigned bits) {
 }
 
 }  // namespace twin
+
+// As from sm_90 on.
+__forceinline__ unsigned round_to_tf32(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return isnan(value) ? 0x7fffe000 : twin::shift_to_nearest_even(bits, 13) << 13;
+}
 
 __forceinline__ unsigned pack_bf16(float low, float high) {
   return twin::to_bf16(__float_as_uint(low)) | twin::to_bf16(__float_as_uint(high)) << 16;

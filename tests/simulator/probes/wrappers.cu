@@ -2,7 +2,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cutlass/cutlass.h>
-#include <mma.h>
 
 // CuPy's copy of libcu++ is not in the folder where CUDA 13 keeps it.
 #undef CUDA_STD_HEADER
@@ -10,6 +9,7 @@
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
+#include <cutlass/numeric_conversion.h>
 #include <cute/arch/mma_sm80.hpp>
 
 #include "common.cuh"
@@ -92,7 +92,10 @@ __global__ void copy_async(const cute::uint128_t* from, unsigned count) {
 
 template <Side kSide>
 __global__ void round_to_tf32(unsigned* out, float value, float other) {
-  *out = kSide == kNvidia ? __float_as_uint(nvcuda::wmma::__float_to_tf32(value))
+  constexpr auto kStyle = __CUDA_ARCH__ >= 900 ? cutlass::FloatRoundStyle::round_to_nearest
+                                               : cutlass::FloatRoundStyle::round_half_ulp_truncate;
+  using Converter = cutlass::NumericConverter<cutlass::tfloat32_t, float, kStyle>;
+  *out = kSide == kNvidia ? Converter::convert(value).storage
                           : ptx::round_to_tf32(kSide == kOurs ? value : other);
 }
 

@@ -1,0 +1,61 @@
+// The last steps of a forward or data gradient: the bias, the addend, the clamp and the rounding.
+#pragma once
+
+#include "clamp.cuh"
+#include "tensor.cuh"
+
+// A bias has the type of the data or is float32, so at most one pointer is set.
+template <class T>
+struct Bias {
+  const T* typed;
+  const float* single;
+
+  DEVICE float operator[](i64 channel) const {
+    return typed ? widen(typed[channel]) : single ? single[channel] : 0.0f;
+  }
+  DEVICE Bias from(i64 channel) const {
+    return {typed ? typed + channel : nullptr, single ? single + channel : nullptr};
+  }
+};
+
+// Where sums go once they have their bias. The addend is null, or laid out as the target is.
+template <class T>
+struct Epilogue {
+  static constexpr int kSize = kPackSize<T>;
+
+  T* target;
+  const T* addend;
+  Clamp clamp;
+
+  DEVICE void store(i64 at, float sum) const {
+    target[at] = narrow<T>(clamp(addend ? sum + widen(addend[at]) : sum));
+  }
+
+  // The first `count` sums, `stride` apart, or all in one access if `whole`.
+  DEVICE void store_pack(i64 at, float (&sums)[kSize], bool whole, i64 stride, int count) const {
+    if (whole) return store_whole(at, sums);
+#pragma unroll
+    for (int e = 0; e < kSize; ++e) {
+      if (e < count) store(at + e * stride, sums[e]);
+    }
+  }
+
+ private:
+  DEVICE void store_whole(i64 at, float (&sums)[kSize]) const {
+    if (addend) {
+      const Words words = *reinterpret_cast<const Words*>(addend + at);
+#pragma unroll
+      for (int e = 0; e < kSize; ++e) sums[e] += element<T>(words, e);
+    }
+    Words words;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kSame<T, float>) {
+        words.items[i] = __float_as_uint(clamp(sums[i]));
+      } else {
+        words.items[i] = pack_pair<T>(clamp(sums[2 * i]), clamp(sums[2 * i + 1]));
+      }
+    }
+    *reinterpret_cast<Words*>(target + at) = words;
+  }
+};
