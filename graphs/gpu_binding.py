@@ -11,15 +11,11 @@ from ortgrad.kernels.cuda.provider import get_device
 from ortgrad.opset.errors import require
 
 
-def run_on_arrays(
-    session: onnxruntime.InferenceSession,
-    gpu: int,
-    names: Sequence[str],
-    feeds: Mapping[str, Any],
-    run_options: onnxruntime.RunOptions | None,
-) -> list[Any]:
-    device, binding = get_device(gpu), session.io_binding()
-    device.wait_for_caller()  # Binding already downloads an input that a CPU node reads.
+def bind_feeds(
+    binding: onnxruntime.IOBinding, gpu: int, feeds: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Binds NumPy and CuPy arrays. The result holds their memory."""
+    get_device(gpu).wait_for_caller()  # Binding already downloads an input that a CPU node reads.
     held = {name: to_feed(value, as_ort_value=True) for name, value in feeds.items()}
     for name, value in held.items():
         if not is_cupy(value):
@@ -32,6 +28,18 @@ def run_on_arrays(
         dtype = int(ir.DataType.from_numpy(value.dtype))
         # An empty array has no address, and ORT refuses a null one.
         binding.bind_input(name, "cuda", gpu, dtype, value.shape, value.data.ptr or 256)
+    return held
+
+
+def run_on_arrays(
+    session: onnxruntime.InferenceSession,
+    gpu: int,
+    names: Sequence[str],
+    feeds: Mapping[str, Any],
+    run_options: onnxruntime.RunOptions | None,
+) -> list[Any]:
+    device, binding = get_device(gpu), session.io_binding()
+    held = bind_feeds(binding, gpu, feeds)
     for name in names:
         binding.bind_output(name, "cuda", gpu)
     session.run_with_iobinding(binding, run_options)

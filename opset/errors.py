@@ -20,6 +20,10 @@ class ConversionWarning(UserWarning):
     """A node that resembles one of ortgrad's operators was left to ONNX Runtime."""
 
 
+class TrainingWarning(UserWarning):
+    """A step was skipped, or something about the model is likely to spoil its training."""
+
+
 def require(condition: bool, cause: str) -> None:
     if not condition:
         raise InputError(cause)

@@ -4,32 +4,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ortgrad.kernels.library import get_ep_name, get_ep_names, get_library_path
-from ortgrad.opset.errors import ConversionWarning, DeviceError, InputError, OrtGradError
+from ortgrad.opset.errors import (
+    ConversionWarning,
+    DeviceError,
+    InputError,
+    OrtGradError,
+    TrainingWarning,
+)
 
 if TYPE_CHECKING:
     from ortgrad import ops, testing
     from ortgrad.graphs.convert import convert
+    from ortgrad.graphs.gradient.api import gradient, register_gradient
     from ortgrad.graphs.lower import lower
     from ortgrad.graphs.session import InferenceSession
+    from ortgrad.graphs.training.optimizers import SGD, AdamW
+    from ortgrad.graphs.training.trainer import Trainer
     from ortgrad.kernels.devices import register
     from ortgrad.opset.schema import register_schemas
     from ortgrad.tools.report import Report
     from ortgrad.tools.validate import validate
 
 __all__ = [
+    "SGD",
+    "AdamW",
     "ConversionWarning",
     "DeviceError",
     "InferenceSession",
     "InputError",
     "OrtGradError",
     "Report",
+    "Trainer",
+    "TrainingWarning",
     "convert",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
+    "gradient",
     "lower",
     "ops",
     "register",
+    "register_gradient",
     "register_schemas",
     "testing",
     "validate",
@@ -37,11 +52,16 @@ __all__ = [
 
 # Imported on first use, so that `get_library_path` costs no onnx, ORT or NumPy.
 _HOMES = {
+    "AdamW": "graphs.training.optimizers",
     "InferenceSession": "graphs.session",
     "Report": "tools.report",
+    "SGD": "graphs.training.optimizers",
+    "Trainer": "graphs.training.trainer",
     "convert": "graphs.convert",
+    "gradient": "graphs.gradient.api",
     "lower": "graphs.lower",
     "register": "kernels.devices",
+    "register_gradient": "graphs.gradient.api",
     "register_schemas": "opset.schema",
     "validate": "tools.validate",
 }

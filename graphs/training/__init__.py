@@ -1,0 +1,1 @@
+"""Fine-tunes a model inside ONNX Runtime."""

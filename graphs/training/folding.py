@@ -1,0 +1,42 @@
+"""Notices that an exporter folded batch norm into the convolutions."""
+
+import re
+
+import onnx_ir as ir
+
+# What PyTorch's two exporters, ORT's optimizer and tf2onnx call a folded weight or its result.
+_FOLDED_WEIGHT = re.compile(r"onnx::Conv_\d+|.*ConvBnFusion.*|.*fused_bn.*")
+_FOLDED_OUTPUT = re.compile(r"getitem(_\d+)?")
+# Hardly any network this deep is designed without normalisation.
+_DEEP = 20
+
+ADVICE = (
+    "batch norm seems to be folded into the convolutions, and such a model diverges at usual "
+    "learning rates. Export it in training mode without optimisation, or use a far lower rate"
+)
+
+
+def has_folded_batch_norm(model: ir.Model) -> bool:
+    convolutions = [node for node in model.graph if node.op_type in ("Conv", "ConvFprop")]
+    bare = [node for node in convolutions if not _is_normalised(node)]
+    no_norms = not any("Norm" in node.op_type for node in model.graph)
+    return any(map(_has_folded_names, bare)) or (no_norms and len(bare) >= _DEEP)
+
+
+def _is_normalised(convolution: ir.Node) -> bool:
+    return any("Norm" in user.op_type for user in convolution.successors())
+
+
+def _has_folded_names(convolution: ir.Node) -> bool:
+    if _FOLDED_OUTPUT.fullmatch(convolution.outputs[0].name or ""):
+        return True
+    weights = [value for value in convolution.inputs[1:] if value is not None]
+    # Under autocast the older exporter names every cast weight so, but those are not float32.
+    cast = any(value.dtype != ir.DataType.FLOAT for value in weights) and any(
+        node.op_type == "Cast" for node in convolution.graph or ()
+    )
+    return (
+        not cast
+        and len(weights) == 2
+        and all(_FOLDED_WEIGHT.fullmatch(value.name or "") for value in weights)
+    )

@@ -1,0 +1,68 @@
+"""The forward pass that training and evaluation share, and the graph for evaluation."""
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from ortgrad.graphs.casts import is_tensor
+from ortgrad.graphs.convert import convert_model, map_model
+from ortgrad.graphs.gradient.prepare import replace_dropout
+from ortgrad.graphs.lower import LOWERED_OPSET
+from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
+from ortgrad.graphs.precision import set_precision
+from ortgrad.graphs.training.batch_axis import fixed_batch, free_batch
+from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, make_masters
+from ortgrad.graphs.training.export import switch_to_inference
+from ortgrad.opset.numerics import PRECISIONS
+from ortgrad.opset.table import subgraphs_of
+
+
+def forward_model(
+    source: Callable[[], ir.Model], precision: str | None, opset: int = LOWERED_OPSET
+) -> ir.Model:
+    """The model on our operators, in the file's types, for any batch size if that can be had."""
+
+    def mapped() -> ir.Model:
+        model = raise_opset(map_model(source(), precision=precision, math=None).model, opset)
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+        return model
+
+    model = mapped()
+    if fixed_batch(model) is not None and not free_batch(model):
+        model = mapped()
+    infer_shapes(model)
+    return model
+
+
+def evaluation_graph(blueprint: Blueprint, weights: Weights, precision: str | None) -> ir.Model:
+    """The weights are inputs, under their own names."""
+
+    def source() -> ir.Model:
+        model = blueprint.model(weights)
+        switch_to_inference(model)
+        return model
+
+    model = forward_model(source, precision)
+    make_masters(model, blueprint.weight_names, weights)
+    if precision is not None:
+        set_precision(model, PRECISIONS[precision])
+    replace_dropout(model, None)
+    for value in [value for value in model.graph.outputs if not is_tensor(value)]:
+        model.graph.outputs.remove(value)
+    make_inputs(model, blueprint.weight_names)
+    return convert_model(model).model
+
+
+def keep_only(graph: ir.Graph, results: Iterable[ir.Value]) -> None:
+    """Remove the graph's outputs, and every node that the results do not need."""
+    graph.outputs.clear()
+    needed: set[ir.Value | None] = set(results)
+    for node in reversed(list(graph)):
+        if needed.isdisjoint(node.outputs):
+            node.resize_inputs(0)
+            graph.remove(node)
+            continue
+        needed.update(node.inputs)
+        for body in subgraphs_of(node):
+            needed.update(body.outputs, *(inner.inputs for inner in body.all_nodes()))

@@ -1,0 +1,59 @@
+"""Reads the user's model and loss for a new trainer."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ortgrad.graphs.files import ModelSource, read_model, tensor_array, to_proto
+from ortgrad.graphs.loading import load_model
+from ortgrad.graphs.training.blueprint import Blueprint
+from ortgrad.graphs.training.folding import ADVICE, has_folded_batch_norm
+from ortgrad.graphs.training.head import replace_head
+from ortgrad.graphs.training.losses import LOSSES
+from ortgrad.opset.errors import InputError, TrainingWarning, blame, require
+from ortgrad.opset.numerics import DATA_TYPES, Array
+
+_CALLER = 3  # Counted from `take_in`: whoever made the Trainer.
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    blueprint: Blueprint
+    tensors: Mapping[str, ir.TensorProtocol]
+    output: str
+    new_head: list[str]
+
+    def weight(self, name: str) -> Array:
+        return tensor_array(self.tensors[name])
+
+
+def read_loss(loss: ModelSource) -> str | bytes:
+    """A built-in's name, or a model that holds all its data."""
+    if isinstance(loss, str) and loss in LOSSES:
+        return loss
+    is_word = isinstance(loss, str) and not Path(loss).suffix and not Path(loss).is_file()
+    if is_word or callable(loss) or loss is None:
+        raise InputError(f"loss must be one of {list(LOSSES)} or an ONNX model, not {loss!r}")
+    with blame("the loss"):
+        return to_proto(read_model(loss)).SerializeToString()
+
+
+def take_in(
+    source: ModelSource, output: str | None, classes: int | None, seed: int, *, quiet_outputs: bool
+) -> Intake:
+    model = load_model(source)
+    floats = {v.name or "": v for v in model.graph.outputs if v.dtype in (None, *DATA_TYPES)}
+    require(bool(floats), "the model has no float32, bf16 or fp16 output")
+    chosen = next(iter(floats)) if output is None else output
+    known = isinstance(chosen, str) and chosen in floats
+    require(known, f"output must be one of {list(floats)}, not {output!r}")
+    if output is None and len(floats) > 1 and not quiet_outputs:
+        message = f"the loss receives only {chosen!r} of {list(floats)}; choose one with output="
+        warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
+    if has_folded_batch_norm(model):
+        warnings.warn(ADVICE, TrainingWarning, stacklevel=_CALLER)
+    new_head = [] if classes is None else replace_head(model, floats[chosen], classes, seed)
+    return Intake(*Blueprint.of(model), chosen, new_head)

@@ -1,0 +1,216 @@
+"""Builds the one graph that is a training step: forward, loss, backward and update."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.casts import is_tensor
+from ortgrad.graphs.convert import convert_model, map_model
+from ortgrad.graphs.gradient.backward import add_backward
+from ortgrad.graphs.gradient.prepare import prepare, replace_dropout, running_statistics
+from ortgrad.graphs.lower import LOWERED_OPSET
+from ortgrad.graphs.onnx_tools import raise_opset, standard_opset
+from ortgrad.graphs.parameters import origin
+from ortgrad.graphs.precision import set_precision
+from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, make_masters
+from ortgrad.graphs.training.custom_loss import CustomLoss, describe_tensor
+from ortgrad.graphs.training.export import switch_to_inference
+from ortgrad.graphs.training.forward import forward_model, keep_only
+from ortgrad.graphs.training.losses import BuiltinLoss, Objective, total
+from ortgrad.graphs.training.optimizers import begin_updates
+from ortgrad.graphs.training.settings import Settings
+from ortgrad.graphs.training.targets import Contract, TensorInfo
+from ortgrad.graphs.training.writer import StateShapes, StepWriter
+from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
+from ortgrad.opset.builder import Builder
+from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.internal.noise import NOISE
+from ortgrad.opset.numerics import FLOAT32, PRECISIONS
+from ortgrad.opset.operator import VERSION
+from ortgrad.opset.table import operator_of
+
+LEARNING_RATE = "train/learning_rate"
+LOSS_SCALE = "train/loss_scale"
+DROPOUT_KEY = "train/dropout_key"
+STATUS = "train/status"
+
+_INT64 = ir.DataType.INT64
+_CLIP_MARGIN = 1e-6  # As in PyTorch's clip_grad_norm_.
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """What the caller of a step must know."""
+
+    inputs: tuple[TensorInfo, ...]  # The user's model's, as are the outputs.
+    outputs: tuple[TensorInfo, ...]
+    contract: Contract
+    ranks: Mapping[str, int]  # Of the outputs that the loss receives.
+    trained: tuple[str, ...]
+    state: StateShapes
+    controls: frozenset[str]
+
+
+def shape_output(name: str) -> str:
+    return f"train/shape/{name}"
+
+
+def step_graph(
+    blueprint: Blueprint, weights: Weights, settings: Settings
+) -> tuple[ir.Model, Signature]:
+    """Weights and optimizer state are inputs, and those that change are outputs too."""
+    custom = _loss_model(settings.loss) if isinstance(settings.loss, bytes) else None
+    opset = max(LOWERED_OPSET, standard_opset(custom) if custom else 0)
+    model = forward_model(functools.partial(blueprint.model, weights), settings.precision, opset)
+    model = prepare(model, settings.batch_norm)
+    graph = model.graph
+    inputs = tuple(map(describe_tensor, graph.inputs))
+    outputs = tuple(describe_tensor(value) for value in graph.outputs if is_tensor(value))
+
+    make_masters(model, blueprint.weight_names, weights)
+    _set_precision(model, settings.precision)
+    _freeze_statistics(model, settings.frozen)
+    writer = StepWriter(model)
+    _seed_dropout(writer)
+    loss = _choose_loss(model, settings, custom)
+    keep_only(graph, loss.predictions.values())
+    statistics = running_statistics(model)
+    parameters = _trained(model, blueprint, settings)
+    writer.notice_new_names()
+
+    scale = writer.add_input(LOSS_SCALE) if _holds_fp16(model) else None
+    with writer.section("train/loss") as op:
+        objective = loss.write(writer, op, scale or 1.0)
+        ranks = {name: _report_shape(writer, op, name, y) for name, y in loss.predictions.items()}
+    gradients = add_backward(model, objective.seeds, parameters)
+    _write_update(writer, settings, objective, gradients, statistics, scale)
+
+    make_inputs(model, blueprint.weight_names)
+    controls = frozenset({LEARNING_RATE, LOSS_SCALE, DROPOUT_KEY} & {v.name for v in graph.inputs})
+    trained = tuple(value.name or "" for value in parameters)
+    signature = Signature(
+        inputs, outputs, objective.contract, ranks, trained, writer.state, controls
+    )
+    return convert_model(model).model, signature
+
+
+def _loss_model(source: bytes) -> ir.Model:
+    with blame("the loss"):
+        model = map_model(source, precision=None, math=None).model
+    switch_to_inference(model)
+    return model
+
+
+def _set_precision(model: ir.Model, precision: str | None) -> None:
+    """Only the forward pass is narrowed. The backward pass follows it, and the rest is float32."""
+    if precision is not None:
+        outputs = list(model.graph.outputs)
+        model.graph.outputs.clear()  # A graph's outputs would keep their types.
+        set_precision(model, PRECISIONS[precision])
+        model.graph.outputs.extend(outputs)
+
+
+def _holds_fp16(model: ir.Model) -> bool:
+    return any(value.dtype == ir.DataType.FLOAT16 for node in model.graph for value in node.outputs)
+
+
+def _freeze_statistics(model: ir.Model, frozen: Collection[str]) -> None:
+    frozen = set(frozen)
+    for node in model.graph:
+        if operator_of(node) is BATCH_NORM_MIXED:
+            sources = (value and origin(value) for value in node.inputs[3:])
+            if any(source and source.name in frozen for source in sources):
+                node.attributes.add(ir.AttrInt64("training_mode", 0))
+
+
+def _seed_dropout(writer: StepWriter) -> None:
+    key = functools.cache(lambda: writer.add_input(DROPOUT_KEY, [2], _INT64))
+
+    def noise(op: Builder, shape: ir.Value, stream: int) -> ir.Value:
+        result = op(NOISE.name, key(), shape, stream=stream)
+        op.nodes[-1].domain, result.dtype = NOISE.domain, FLOAT32
+        writer.model.opset_imports[NOISE.domain] = VERSION
+        return result
+
+    replace_dropout(writer.model, noise)
+
+
+def _choose_loss(
+    model: ir.Model, settings: Settings, custom: ir.Model | None
+) -> BuiltinLoss | CustomLoss:
+    outputs = {value.name or "": value for value in model.graph.outputs}
+    if custom is None:
+        assert isinstance(settings.loss, str)
+        name = settings.output
+        return BuiltinLoss(settings.loss, name, outputs[name], settings.ignore_index)
+    custom = prepare(raise_opset(custom, standard_opset(model)))
+    return CustomLoss(custom, outputs, settings.output)
+
+
+def _trained(model: ir.Model, blueprint: Blueprint, settings: Settings) -> list[ir.Value]:
+    frozen = set(settings.frozen)
+    free = [model.graph.initializers[name] for name in blueprint.parameters if name not in frozen]
+    require(bool(free), "every parameter is frozen")
+    used = [value for value in free if value.uses()]
+    require(bool(used), "the loss depends on no parameter that is free to train")
+    return used
+
+
+def _report_shape(writer: StepWriter, op: Builder, name: str, prediction: ir.Value) -> int:
+    """The caller compares the shape with the target's, which might otherwise be broadcast."""
+    if prediction.shape is None:
+        raise InputError(f"the rank of output {name!r} is unknown; declare its shape")
+    rank = len(prediction.shape)
+    writer.add_output(op("Shape", prediction), shape_output(name), [rank], _INT64)
+    return rank
+
+
+def _write_update(
+    writer: StepWriter,
+    settings: Settings,
+    objective: Objective,
+    gradients: Mapping[ir.Value, ir.Value],
+    statistics: Mapping[ir.Value, ir.Value],
+    scale: ir.Value | None,
+) -> None:
+    writer.notice_new_names()
+    with writer.section("train/optimizer", after=objective.loss.producer()) as op:
+        update = begin_updates(settings.optimizer, writer, op, writer.add_input(LEARNING_RATE))
+        factor = scale and op("Div", 1.0, scale)
+
+    squares = []
+    for parameter, gradient in gradients.items():
+        with writer.section(f"train/norm/{parameter.name}", after=gradient.producer()) as op:
+            true = op("Mul", gradient, factor) if factor else gradient
+            squares.append(total(op, op("Mul", true, true), len(parameter.shape or ())))
+    with writer.section("train/check") as op:
+        norm = op("Sqrt", functools.reduce(functools.partial(op, "Add"), squares))
+        _write_status(writer, op, objective.loss, norm, statistics.values())
+        if settings.clip_norm is not None:
+            shrink = op("Min", op("Div", settings.clip_norm, op("Add", norm, _CLIP_MARGIN)), 1.0)
+            factor = op("Mul", shrink, factor) if factor else shrink
+
+    for (parameter, gradient), square in zip(gradients.items(), squares, strict=True):
+        # Unless it must wait for the norm, a gradient is used and freed while it is in the cache.
+        after = square.producer() if settings.clip_norm is None else None
+        with writer.section(f"train/update/{parameter.name}", after) as op:
+            true = op("Mul", gradient, factor) if factor else gradient
+            writer.carry(parameter, update(op, parameter, true))
+    for old, new in statistics.items():
+        writer.carry(old, new)
+
+
+def _write_status(
+    writer: StepWriter,
+    op: Builder,
+    loss: ir.Value,
+    norm: ir.Value,
+    statistics: Collection[ir.Value],
+) -> None:
+    """The loss and the gradient's norm. A step counts only if both are finite."""
+    if statistics:  # A variance can overflow while every gradient stays finite.
+        norm = op("Add", norm, total(op, op("Mul", op.concat(*statistics), 0.0), 1))
+    writer.add_output(op("Where", np.array([True, False]), loss, norm), STATUS, [2])
