@@ -47,5 +47,5 @@ def _digest(source: str, include_path: Sequence[Path], settings: object) -> str:
                     follow(texts[path], [path.parent])
 
     follow(source, [])
-    everything = repr((_COMMENT_LINE.sub("", source), texts, settings))
+    everything = repr((_COMMENT_LINE.sub("", source), list(texts.values()), settings))
     return hashlib.sha256(everything.encode()).hexdigest()[:24]
