@@ -32,7 +32,7 @@ _BATCH_NORMS = ("BatchNormalization", "BatchNormMixed")
 _NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", *_BATCH_NORMS)
 # The role of each input of a layer.
 _LAYERS: dict[str, dict[int, str]] = {
-    **dict.fromkeys(("Conv", "ConvFprop", "ConvTranspose"), {1: "weight", 2: "bias"}),  # noqa: RUF024
+    **{name: {1: "weight", 2: "bias"} for name in ("Conv", "ConvFprop", "ConvTranspose")},
     **{name: {1: "scale", 2: "shift"} for name in _NORMS},
     **{name: {1: "scale", 2: "shift", 3: "mean", 4: "variance"} for name in _BATCH_NORMS},
     **{name: {1: "weight", 2: "weight", 3: "bias"} for name in ("GRU", "LSTM", "RNN")},

@@ -16,7 +16,10 @@ Runs = Mapping[tuple[str, str], Report]  # By model and precision.
 def validate_suite(
     precisions: Sequence[str], progress: Callable[[float, float], None], **options: Any
 ) -> Runs:
-    wanted = list(itertools.product(BUILTIN_MODELS, precisions))
+    names = list(BUILTIN_MODELS)
+    if options.get("backward"):  # The others hold gradient operators already.
+        names = [name for name in names if not name.endswith("_gradients")]
+    wanted = list(itertools.product(names, precisions))
     runs = {}
     for name, precision in wanted:
         with blame(f"{name} in {precision}"):

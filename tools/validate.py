@@ -20,6 +20,7 @@ from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import DeviceError, InputError, require
 from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array, is_float
 from ortgrad.opset.table import operator_of
+from ortgrad.tools.backward import backward_model, with_seed_shapes
 from ortgrad.tools.compare import relative_error
 from ortgrad.tools.feeds import complete_feeds
 from ortgrad.tools.replay.rounding import Rounding
@@ -41,6 +42,7 @@ def validate(
     seed: int = 0,
     trace: Mapping[str, Array] | None = None,
     provider: str | None = None,
+    backward: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Replay every node in float64 on the inputs that it really received, and judge its outputs.
@@ -48,12 +50,18 @@ def validate(
     What is judged is a run on `device`, or on another ORT `provider`, or a `trace` of tensors from
     any runtime, keyed by the model's value names. Inputs that `feeds` lacks are drawn from `seed`,
     in the sizes that `shapes` gives them. `progress(done, total)` is called as nodes are judged.
+    With `backward`, the model is replaced by `ortgrad.gradient` of it.
     """
     require(isinstance(seed, int) and seed >= 0, f"seed must be a whole number, not {seed!r}")
     for name, given in (("feeds", feeds), ("shapes", shapes), ("trace", trace)):
         require(given is None or isinstance(given, Mapping), f"{name} must be keyed by input name")
     subjects = (trace is not None) + (provider is not None) + (device != "auto")
     require(subjects <= 1, "only one of device, provider and trace can be given")
+
+    if backward:
+        if trace is None:
+            feeds, shapes = with_seed_shapes(model, feeds or {}, shapes or {}, seed)
+        model = backward_model(model)
 
     own = trace is None and provider is None
     conversion = convert_model(model, precision=precision, math=math)  # Finds static faults.

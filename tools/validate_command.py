@@ -35,6 +35,7 @@ class _Request:
     provider: str | None = None
     precision: str | None = None
     math: str | None = None
+    backward: bool = False
 
     @property
     def is_case(self) -> bool:
@@ -43,7 +44,8 @@ class _Request:
     @property
     def options(self) -> dict[str, Any]:
         device = "auto" if self.device is None else self.device
-        return {"device": device, "provider": self.provider, "math": self.math, "seed": self.seed}
+        shared = {"device": device, "provider": self.provider, "math": self.math, "seed": self.seed}
+        return shared if self.is_case else shared | {"backward": self.backward}
 
     @property
     def command(self) -> str:
@@ -55,7 +57,7 @@ class _Request:
         for flag in ("inputs", "trace", "seed", "device", "provider", "precision", "math"):
             if value := getattr(self, flag):
                 words += f"--{flag}", str(value)
-        return shell_line(words)
+        return shell_line([*words, "--backward"] if self.backward else words)
 
 
 def _parse_shapes(
@@ -90,6 +92,7 @@ def _parse_shapes(
 @click.option("--provider", metavar="NAME", help="Judge this ORT provider instead of ortgrad.")
 @flags.precision
 @flags.math
+@click.option("--backward", is_flag=True, help="Judge the model together with its gradients.")
 @click.option(
     "--trace",
     type=flags.PATH,
@@ -156,6 +159,8 @@ def _check_flags(request: _Request) -> None:
             raise click.UsageError(f"{flag} needs a MODEL")
         if request.is_case and flag != "--trace":
             raise click.UsageError(f"{flag} needs a MODEL file; a CASE_DIR has its own inputs")
+    if request.backward and request.is_case:
+        raise click.UsageError("--backward needs a MODEL file; a CASE_DIR has its own outputs")
     if request.trace and request.shapes:
         raise click.UsageError("--shape is for random inputs, and --trace holds the real ones")
 

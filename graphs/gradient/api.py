@@ -17,6 +17,7 @@ from ortgrad.graphs.parameters import trainable
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import INTERNAL_DOMAIN
+from ortgrad.opset.shapes import shape_of
 
 
 def gradient(
@@ -31,7 +32,7 @@ def gradient(
     `batch_norm` is "batch" for the batch's statistics, "frozen" for the running ones, or "file"
     for what each node says.
     """
-    return to_proto(gradient_model(model, wrt, batch_norm))
+    return to_proto(_gradient_model(model, wrt, batch_norm))
 
 
 def register_gradient(op_type: str, rule: Rule, *, domain: str = "") -> None:
@@ -51,32 +52,34 @@ def register_gradient(op_type: str, rule: Rule, *, domain: str = "") -> None:
     RULES["" if domain == "ai.onnx" else domain, op_type] = rule
 
 
-def gradient_name(value: ir.Value) -> str:
-    return f"{value.name}_grad"
+def gradient_name(name: str | None) -> str:
+    return f"{name}_grad"
 
 
-def gradient_model(source: ModelSource, wrt: Iterable[str] | None, batch_norm: str) -> ir.Model:
+def _gradient_model(source: ModelSource, wrt: Iterable[str] | None, batch_norm: str) -> ir.Model:
     model = prepare(map_model(source, precision=None, math=None).model, batch_norm)
     graph = model.graph
     variables = _variables(model, wrt)
-    outputs = list(dict.fromkeys(value for value in graph.outputs if _is_float_tensor(value)))
+    outputs = list(dict.fromkeys(value for value in graph.outputs if is_float_tensor(value)))
     require(bool(outputs), "the model has no float output to differentiate")
     _check_names(model, outputs, variables)
 
+    names = [gradient_name(value.name) for value in outputs]
+    _isolate_doubtful_sizes(model, outputs)
     seeds = {
-        value: ir.Value(name=gradient_name(value), type=value.type, shape=value.shape)
-        for value in outputs
+        value: ir.Value(name=name, type=value.type, shape=value.shape)
+        for value, name in zip(outputs, names, strict=True)
     }
     graph.inputs.extend(seeds.values())
     for value, result in add_backward(model, seeds, variables).items():
-        result.name = gradient_name(value)
+        result.name = gradient_name(value.name)
         graph.outputs.append(result)
     model = lower_model(model, [INTERNAL_DOMAIN])
     infer_shapes(model)
     return model
 
 
-def _is_float_tensor(value: ir.Value) -> bool:
+def is_float_tensor(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
 
@@ -92,15 +95,47 @@ def _variables(model: ir.Model, wrt: Iterable[str] | None) -> list[ir.Value]:
     for name in wrt:
         found = isinstance(name, str) and name in known
         require(found, f"wrt names {name!r}, which is neither an initializer nor an input")
-        require(_is_float_tensor(known[name]), f"wrt names {name!r}, which is not a float tensor")
+        require(is_float_tensor(known[name]), f"wrt names {name!r}, which is not a float tensor")
         variables[name] = known[name]
     require(bool(variables), "wrt is empty")
     return list(variables.values())
 
 
+def _isolate_doubtful_sizes(model: ir.Model, outputs: list[ir.Value]) -> None:
+    """Put an Identity between these values and any output size name that inference cannot confirm.
+
+    Users name the height of an output like that of the input even if it is twice as large. If that
+    name spread through the backward pass, ORT would reuse buffers of the wrong size.
+    """
+    symbols = {dim for value in model.graph.inputs for dim in shape_of(value) or ()}
+    symbols = {dim for dim in symbols if isinstance(dim, str)}
+    declared = {
+        value: (value.shape, dims)
+        for value in outputs
+        if value.producer() and (dims := shape_of(value)) and symbols.intersection(dims[1:])
+    }
+    if not declared:
+        return
+    for value in declared:
+        value.shape = None
+    infer_shapes(model)
+    names, graph = Names(model), model.graph
+    for value, (shape, dims) in declared.items():
+        found = shape_of(value) or ()
+        found = found if len(found) == len(dims) else (None,) * len(dims)
+        trusted = [new if old in symbols else old for old, new in zip(dims, found, strict=True)]
+        value.shape = ir.Shape(trusted)
+        if tuple(trusted) != dims:
+            copy = ir.Value(name=value.name, type=value.type, shape=shape)
+            graph.outputs[:] = [copy if each is value else each for each in graph.outputs]
+            value.name = names.fresh(f"{copy.name}/inner")
+            name = names.fresh(f"{copy.name}/Identity")
+            graph.append(ir.node("Identity", [value], outputs=[copy], name=name))
+
+
 def _check_names(model: ir.Model, outputs: list[ir.Value], variables: list[ir.Value]) -> None:
     names = Names(model)
     for value in (*outputs, *variables):
-        name = gradient_name(value)
+        name = gradient_name(value.name)
         free = names.fresh(name) == name
         require(free, f"the gradient of {value.name!r} would be named {name!r}, which is taken")

@@ -30,25 +30,25 @@ def add_backward(
     forward = list(model.graph)
     op = Emitter(model, Names(model), Facts(model, wrt))
     data = {v for v in model.graph.inputs if not v.is_initializer() and not _is_discrete(v)}
-    walk = _Walk(op, _downstream(forward, wrt), _downstream(forward, data - set(wrt)))
+    walk = _Walk(op, _downstream(forward, wrt), _downstream(forward, data))
     for value, seed in seeds.items():
         walk.contribute(value, seed)
     for node in reversed(forward):
         walk.visit(node)
-    results = {value: walk.result(value) for value in wrt}
+    taken = {value for node in forward for value in node.outputs}
+    results = {value: walk.result(value, taken) for value in wrt}
     _prune(model, op.nodes, set(results.values()))
     return results
 
 
 class _Walk:
-    """`active` values depend on `wrt`, and `activations` on the other inputs."""
+    """`active` values depend on `wrt`, and `activations` on the model's inputs."""
 
     def __init__(self, op: Emitter, active: set[ir.Value], activations: set[ir.Value]) -> None:
         self._op = op
         self._active = active
         self._activations = activations
         self._sums: dict[ir.Value, ir.Value] = {}
-        self._typed: set[ir.Value] = set()  # The new values that stand for a whole gradient.
 
     def contribute(self, value: ir.Value, part: ir.Value) -> None:
         if value in self._active:
@@ -75,15 +75,16 @@ class _Walk:
             if value is not None and part is not None:
                 self.contribute(value, part)
 
-    def result(self, value: ir.Value) -> ir.Value:
+    def result(self, value: ir.Value, taken: set[ir.Value]) -> ir.Value:
+        """A value that the caller may rename. It is not among `taken`, and joins them."""
         op = self._op
         op.turn_to(value)
         total = self._sums[value] if value in self._sums else op.expand_like(0.0, value)
         total = self._as_type(total, value.dtype or op.wide_type)
-        if total in self._typed or total.producer() is None or total.uses():
+        if total in taken or total.producer() is None:
             total = op("Identity", total)
         total.type, total.shape = value.type, value.shape and value.shape.copy()
-        self._typed.add(total)
+        taken.add(total)
         return total
 
     def _check_attributes(self, node: ir.Node) -> None:

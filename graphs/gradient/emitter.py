@@ -9,9 +9,11 @@ import onnx_ir as ir
 
 from ortgrad.graphs.gradient.facts import Dynamic, Facts, Sizes
 from ortgrad.opset.builder import Names, Operand
-from ortgrad.opset.errors import InputError
+from ortgrad.opset.errors import InputError, require
+from ortgrad.opset.internal.pointwise import port_inputs
+from ortgrad.opset.internal.program import Program
 from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
-from ortgrad.opset.operator import DOMAINS, VERSION
+from ortgrad.opset.operator import INTERNAL_DOMAIN
 
 # These keep the type of their first input. Other standard operators compute in float32.
 _MOVES_DATA = frozenset(
@@ -77,8 +79,7 @@ class Emitter:
             ir.node(op_type, values, given, domain=domain, outputs=outputs, name=name)
         )
         self._model.graph.append(self.nodes[-1])
-        if domain not in self._model.opset_imports:
-            self._model.opset_imports[domain] = VERSION if domain in DOMAINS else 1
+        self._model.opset_imports.setdefault(domain, 1)
         return outputs
 
     def sum_to(self, gradient: ir.Value, like: ir.Value) -> ir.Value:
@@ -168,10 +169,11 @@ class Emitter:
         return static if len(static) == len(chosen) else None
 
     def _sum_to_shape(self, gradient: ir.Value, shape: ir.Value) -> ir.Value:
-        count = self("Sub", self("Shape", self("Shape", gradient)), self("Shape", shape))
-        padded = self.concat(self("Expand", [1], count), shape)
-        axes = self("Reshape", self("NonZero", self("Equal", padded, 1)), [-1])
-        return self.reshape(self("ReduceSum", gradient, axes, noop_with_empty_axes=1), shape)
+        require(self.wide_type == FLOAT32, "in float64, its broadcasting must be static")
+        inputs = port_inputs([gradient], shape=shape)
+        total = self("Reduce", *inputs, domain=INTERNAL_DOMAIN, **Program.identity().attributes())
+        total.dtype = FLOAT32
+        return total
 
     def _value(self, operand: Operand) -> ir.Value:
         """Equal constants are made once."""
