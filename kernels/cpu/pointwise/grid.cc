@@ -35,7 +35,9 @@ void Grid::merge_axes(const Program& program, const ProgramInputs& inputs,
                       const Shape& result_shape) {
   std::array<const Shape*, kOperands> shapes{};
   for (const Step& step : program.steps) {
-    if (step.opcode == Opcode::kInput) shapes[step.literal] = &inputs.tensors[step.literal].shape;
+    if (step.opcode != Opcode::kInput) continue;
+    shapes[step.literal] = &inputs.tensors[step.literal].shape;
+    in_use_ |= 1u << step.literal;
   }
   shapes[kResult] = &result_shape;
   std::array<int64_t, kOperands> sizes;
@@ -44,13 +46,12 @@ void Grid::merge_axes(const Program& program, const ProgramInputs& inputs,
   for (size_t back = 1; back <= inputs.shape.size(); ++back) {
     Axis axis{inputs.shape.end()[-back], 0, {}};
     if (axis.extent == 1) continue;
-    for (int operand = 0; operand < kOperands; ++operand) {
-      const Shape* shape = shapes[operand];
-      if (!shape || shape->size() < back || shape->end()[-back] == 1) continue;
+    for_each_operand(in_use_, [&](int operand) {
+      if (shapes[operand]->size() < back || shapes[operand]->end()[-back] == 1) return;
       axis.present |= 1u << operand;
       axis.strides[operand] = sizes[operand];
       sizes[operand] *= axis.extent;
-    }
+    });
     if (!axes_.empty() && axes_.back().present == axis.present) {
       axes_.back().extent *= axis.extent;
     } else {
@@ -72,7 +73,8 @@ void Grid::split(int64_t most) {
 }
 
 Block Grid::block(int64_t group, int64_t member) const {
-  Block block{};
+  Block block;
+  block.rows = 0;
   for (size_t i = split_; i < axes_.size(); ++i) {
     const Axis& axis = axes_[i];
     int64_t& number = has(axis.present, kResult) ? group : member;
@@ -84,9 +86,10 @@ Block Grid::block(int64_t group, int64_t member) const {
       block.rows = rows_[place].count;
       place = rows_[place].first;
     }
-    for (int operand = 0; operand < kOperands; ++operand) {
-      block.offsets[operand] += place * axis.strides[operand];
-    }
+    for_each_operand(in_use_, [&](int operand) {
+      const int64_t inside = i == split_ ? 0 : block.offsets[operand];
+      block.offsets[operand] = inside + place * axis.strides[operand];
+    });
   }
   block.size = block.rows * row_size_;
   return block;

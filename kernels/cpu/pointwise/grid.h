@@ -19,7 +19,7 @@ constexpr int64_t kLargestBlock = 2048;
 
 struct Block {
   int64_t rows, size;
-  std::array<int64_t, kOperands> offsets;
+  std::array<int64_t, kOperands> offsets;  // Set only for the operands in use.
 };
 
 // How an operand's share of a block becomes the whole block.
@@ -44,6 +44,8 @@ class Grid {
   int64_t block_size() const { return most_rows() * row_size_; }
   Expansion expansion(int operand, int64_t rows) const;
 
+  // The result, and the inputs that the program reads.
+  OperandSet in_use() const { return in_use_; }
   // Those that are broadcast along no axis, along no axis of a block, and along all of a block's.
   OperandSet full() const { return full_; }
   OperandSet dense() const { return dense_; }
@@ -63,9 +65,14 @@ class Grid {
   size_t split_ = 0;
   Blocks rows_;
   int64_t row_blocks_ = 1, row_size_ = 1, groups_ = 1, group_blocks_ = 1;
-  OperandSet full_ = ~0u, dense_ = ~0u, varying_ = 0;
+  OperandSet in_use_ = 1u << kResult, full_ = ~0u, dense_ = ~0u, varying_ = 0;
 };
 
 constexpr bool has(OperandSet set, int operand) { return set >> operand & 1; }
+
+template <class Body>
+void for_each_operand(OperandSet set, Body body) {
+  for (; set; set &= set - 1) body(__builtin_ctz(set));
+}
 
 }  // namespace ortgrad::cpu

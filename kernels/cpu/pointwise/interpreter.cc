@@ -4,6 +4,13 @@
 #include <utility>
 
 namespace ortgrad::cpu {
+namespace {
+
+constexpr OperandSet kAllInputs = (1u << kMostInputs) - 1;
+// A shorter program returns to memory so soon that the hardware's own prefetching keeps up.
+constexpr int kStepsToPrefetch = 6;
+
+}  // namespace
 
 Interpreter::Interpreter(Runtime& runtime, const Schedule& schedule, const Grid& grid,
                          const ProgramInputs& inputs, const Tensor* outputs, int spare_registers)
@@ -17,10 +24,14 @@ Interpreter::Interpreter(Runtime& runtime, const Schedule& schedule, const Grid&
           workspace_.reserve(schedule.floats() + spare_registers * schedule.register_floats())) {}
 
 void Interpreter::run(const Block& block) {
+  const bool prefetches = started_ && schedule_.busy_steps() >= kStepsToPrefetch;
+  const int64_t step_lines =
+      prefetches ? ceil_div(aim_prefetcher(block), schedule_.busy_steps()) : 0;
   const OperandSet moved = moved_operands(block);
   Source* value = values_.data();
   for (const Instruction& next : schedule_.instructions()) {
     if (next.home != Home::kNone && (next.sources & moved)) {
+      if (next.busy) prefetcher_.fetch(step_lines);
       *value = next.operation                ? run_operation(next, block)
                : next.home == Home::kUniform ? fill_uniform(next, block)
                                              : read_input(next, block);
@@ -35,14 +46,27 @@ const float* Interpreter::value(int place, const Block& block) {
   return memory_;
 }
 
+// Guesses that the next block lies as far ahead as the last one lies behind. Returns its lines.
+int64_t Interpreter::aim_prefetcher(const Block& block) {
+  prefetcher_.clear();
+  for_each_operand(grid_.full() & kAllInputs, [&](int input) {
+    prefetcher_.add(inputs_.tensors[input], 2 * block.offsets[input] - held_offsets_[input],
+                    block.size);
+  });
+  for (int i = 0; i < schedule_.output_count(); ++i) {
+    if (outputs_[i]) prefetcher_.add(outputs_[i], block.offsets[kResult] + block.size, block.size);
+  }
+  return prefetcher_.lines();
+}
+
 OperandSet Interpreter::moved_operands(const Block& block) {
   OperandSet moved = std::exchange(started_, true) ? 0 : kFirstBlock;
-  for (int input = 0; input < kMostInputs; ++input) {
-    if (block.offsets[input] == held_offsets_[input] && block.rows <= held_rows_[input]) continue;
+  for_each_operand(grid_.in_use() & kAllInputs, [&](int input) {
+    if (block.offsets[input] == held_offsets_[input] && block.rows <= held_rows_[input]) return;
     moved |= 1u << input;
     held_offsets_[input] = block.offsets[input];
     held_rows_[input] = block.rows;
-  }
+  });
   return moved;
 }
 

@@ -5,6 +5,7 @@
 // is all it takes to hoist scalars, and to expand a vector of channels only once.
 #pragma once
 
+#include "cpu/pointwise/prefetcher.h"
 #include "cpu/pointwise/schedule.h"
 #include "cpu/runtime.h"
 
@@ -24,6 +25,7 @@ class Interpreter {
   }
 
  private:
+  int64_t aim_prefetcher(const Block& block);
   OperandSet moved_operands(const Block& block);
   Source run_operation(const Instruction& instruction, const Block& block) const;
   Source read_input(const Instruction& instruction, const Block& block) const;
@@ -39,6 +41,7 @@ class Interpreter {
   std::array<Source, kMostSteps> values_;
   // Where each input stood, and for how many rows, when it was last read.
   std::array<int64_t, kMostInputs> held_offsets_{}, held_rows_{};
+  Prefetcher prefetcher_;
   bool started_ = false;
 };
 

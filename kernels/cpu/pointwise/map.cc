@@ -30,7 +30,8 @@ void pointwise(Runtime& runtime, const Program& program, const ProgramInputs& in
   runtime.run_workers(tasks.count(), [&](TaskQueue& queue) {
     Interpreter interpreter(runtime, schedule, grid, inputs, outputs);
     for (int64_t task; queue.take(task);) {
-      for (int64_t group = tasks[task].first; group < tasks[task].end(); ++group) {
+      const Range range = tasks[task];
+      for (int64_t group = range.first; group < range.end(); ++group) {
         run_block(interpreter, grid.block(group, 0));
       }
     }

@@ -31,9 +31,15 @@ Step simplified(const Program& program, const Step& step) {
 Schedule::Schedule(const PointwiseKernels& kernels, const Program& program,
                    const ProgramInputs& inputs, const Grid& grid, const Tensor* outputs)
     : register_floats_(round_up(grid.block_size(), kSlackFloats) + kSlackFloats),
-      floats_(register_floats_) {
+      floats_(register_floats_),
+      output_count_(outputs ? program.results.size() : 0) {
   choose_homes(kernels, program, inputs, grid);
   assign_registers(trace_uses(program, grid, outputs));
+  for (Instruction& each : instructions_) {
+    each.busy =
+        (each.sources & grid.full()) && each.home != Home::kNone && each.home != Home::kInput;
+    busy_steps_ += each.busy;
+  }
   task_blocks_ = ceil_div(kTaskCost, cost_of_element() * grid.block_size());
 }
 
@@ -41,7 +47,7 @@ void Schedule::choose_homes(const PointwiseKernels& kernels, const Program& prog
                             const ProgramInputs& inputs, const Grid& grid) {
   instructions_.reserve(program.steps.size());
   for (const Step& given : program.steps) {
-    Instruction next{simplified(program, given), nullptr, kFirstBlock, Home::kRegister, 0};
+    Instruction next{simplified(program, given), nullptr, kFirstBlock, Home::kRegister, false, 0};
     const Step& step = next.step;
     if (step.arity > 0) next.operation = kernels.operation(step.opcode);
     for (int i = 0; i < step.arity; ++i) next.sources |= instructions_[step.operands[i]].sources;

@@ -21,6 +21,7 @@ struct Instruction {
   Operation operation;
   OperandSet sources;  // It runs again when one of these moves.
   Home home;
+  bool busy;      // It loops over every block.
   int64_t where;  // A register's offset in the worker's memory, or the number of an output.
 };
 
@@ -35,6 +36,8 @@ class Schedule {
   // The length of a register with its slack, and that of all of them. The first is for scratch.
   int64_t register_floats() const { return register_floats_; }
   int64_t floats() const { return floats_; }
+  int busy_steps() const { return busy_steps_; }
+  int output_count() const { return output_count_; }
   // How many blocks make a task that is worth handing to another thread.
   int64_t task_blocks() const { return task_blocks_; }
 
@@ -52,6 +55,7 @@ class Schedule {
 
   std::vector<Instruction> instructions_;
   int64_t register_floats_, floats_, task_blocks_;
+  int busy_steps_ = 0, output_count_;
 };
 
 }  // namespace ortgrad::cpu

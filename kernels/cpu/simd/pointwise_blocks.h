@@ -96,33 +96,49 @@ ORTGRAD_INLINE Floats combine_pairs(Floats a, Floats b, std::integer_sequence<in
   return Combine::of(shuffle<(2 * kLane)...>(a, b), shuffle<(2 * kLane + 1)...>(a, b));
 }
 
-// Each row shrinks to one vector, and a tree turns as many of them as there are lanes into one.
+// Lane i of the result combines the lanes of `vectors[i]`. The vectors are used up.
+template <class Combine>
+ORTGRAD_INLINE Floats combine_lanes(Floats (&vectors)[kLanes]) {
+  ORTGRAD_UNROLL
+  for (int i = 0; i < kLanes - 1; ++i) {  // A tree, whose levels go round the array.
+    vectors[i] = combine_pairs<Combine>(vectors[2 * i % kLanes], vectors[(2 * i + 1) % kLanes],
+                                        LaneIndices{});
+  }
+  return vectors[kLanes - 2];
+}
+
+// Shrinks each row to one vector, and as many of those as there are lanes to one.
 template <class Combine>
 void fold_rows(const float* full, int64_t rows, int64_t length, float* compact) {
   const float* const end = full + rows * length;
   const int64_t whole = length / kLanes, rest = length % kLanes;
   const Ints in_rest = lane_numbers(LaneIndices{}) < static_cast<int32_t>(rest);
   const Floats identity = splat(Combine::kIdentity);
-  for (int64_t first = 0; first < rows; first += kLanes) {
+  for (int64_t first = 0; first < rows; first += kLanes, full += kLanes * length) {
     Floats partial[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      partial[lane] = identity;
-      if (first + lane >= rows) continue;
-      const float* row = full + (first + lane) * length;
-      const Floats body = combine_terms<Combine>(
-          whole, [=](int64_t i) ORTGRAD_INLINE_LAMBDA { return load(row + i * kLanes); });
-      const float* tail = row + whole * kLanes;
-      const Floats last = end - tail >= kLanes ? load(tail) : load_some(tail, rest);
-      partial[lane] = Combine::of(body, in_rest ? last : identity);
-    }
-    ORTGRAD_UNROLL
-    for (int width = kLanes / 2; width > 0; width /= 2) {
+    if (end - full >= kLanes * length + kLanes) {  // Many rows, so they are short: side by side.
       ORTGRAD_UNROLL
-      for (int i = 0; i < width; ++i) {
-        partial[i] = combine_pairs<Combine>(partial[2 * i], partial[2 * i + 1], LaneIndices{});
+      for (int row = 0; row < kLanes; ++row) {
+        partial[row] = in_rest ? load(full + row * length + whole * kLanes) : identity;
+      }
+      for (int64_t i = 0; i < whole; ++i) {
+        ORTGRAD_UNROLL
+        for (int row = 0; row < kLanes; ++row) {
+          partial[row] = Combine::of(partial[row], load(full + row * length + i * kLanes));
+        }
+      }
+    } else {
+      for (Floats& each : partial) each = identity;
+      for (int64_t row = 0; row < smaller(kLanes, rows - first); ++row) {
+        const float* from = full + row * length;
+        partial[row] = combine_terms<Combine>(
+            whole, [=](int64_t i) ORTGRAD_INLINE_LAMBDA { return load(from + i * kLanes); });
+        if (rest == 0) continue;
+        const Floats last = load_some(from + whole * kLanes, rest, end);
+        partial[row] = Combine::of(partial[row], in_rest ? last : identity);
       }
     }
-    store(compact + first, partial[0]);
+    store(compact + first, combine_lanes<Combine>(partial));
   }
 }
 
