@@ -182,7 +182,7 @@ class Operator:
         return [Known(dtype, shape) for dtype, shape in zip(types, shapes, strict=True)]
 
     def reference(self, attributes: Attributes, inputs: Sequence[Array | None]) -> list[Array]:
-        """Every output in float64. Float64 inputs are accepted too."""
+        """Every output in float64, or as booleans. Float64 inputs are accepted too."""
         known = [None if array is None else Known.of_array(array) for array in inputs]
         self.shape_rule(self.bind(attributes, known))
         with np.errstate(all="ignore"):

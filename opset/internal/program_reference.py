@@ -29,11 +29,12 @@ class Bounded:
 
     def as_type(self, dtype: ir.DataType) -> "Bounded":
         """The operator adds the rounding to a float type."""
-        return _propagate(_truth, [self]) if dtype == ir.DataType.BOOL else self
+        return _propagate(lambda x: x != 0, [self]) if dtype == ir.DataType.BOOL else self
 
 
 def as_type(value: Array, dtype: ir.DataType) -> Array:
-    return _truth(value) if dtype == ir.DataType.BOOL else value
+    """A float type is not rounded to."""
+    return np.asarray(value != 0) if dtype == ir.DataType.BOOL else value
 
 
 def run(program: Program, inputs: Mapping[int, Array], scalars: Array | None) -> list[Array]:
@@ -74,10 +75,6 @@ def _leaf(step: Step, inputs: Mapping[int, Array], scalars: Array | None) -> Arr
 
 def _spread(value: Array, inputs: Mapping[int, Array]) -> Array:
     return np.broadcast_to(value, np.broadcast_shapes(*(each.shape for each in inputs.values())))
-
-
-def _truth(value: Array) -> Array:
-    return widen(value != 0)
 
 
 def _distance(first: Array, second: Array) -> Array:

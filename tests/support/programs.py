@@ -1,0 +1,32 @@
+"""Pointwise and Reduce nodes."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.opset.internal.pointwise import port_inputs
+from ortgrad.opset.internal.program import Program, ProgramBuilder
+from support.data import F32
+from support.nodes import Node
+
+
+def program_of(write, count, types=None):
+    """`write(build, *inputs)` returns the results. They are float32 unless `types` says otherwise."""
+    build = ProgramBuilder()
+    results = write(build, *map(build.input, range(count)))
+    types = [F32] * len(results) if types is None else types
+    return build.finish(results, [ir.DataType.from_numpy(np.dtype(each)) for each in types])
+
+
+def pointwise(write, *tensors, types=None, scalars=None):
+    program = program_of(write, len(tensors), types)
+    return Node("Pointwise", port_inputs(tensors, scalars), program.attributes())
+
+
+def operation(name, *tensors):
+    return pointwise(lambda build, *inputs: [build(name, *inputs)], *tensors)
+
+
+def reduction(*tensors, program=None, shape=None, **attributes):
+    program = program or Program.identity()
+    target = None if shape is None else np.array(shape, np.int64)
+    return Node("Reduce", port_inputs(tensors, None, target), program.attributes() | attributes)
