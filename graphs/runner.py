@@ -5,6 +5,7 @@ import numbers
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from ortgrad.opset.errors import InputError, OrtGradError, require
 _BF16 = "tensor(bfloat16)"
 _LOG_FATAL_ONLY = 4  # Errors reach the caller as exceptions; ORT would also print them.
 _MOST_THREADS = 4096
+# While it is set, new sessions write ORT's profile to files that start so.
+PROFILE_PREFIX: ContextVar[str | None] = ContextVar("PROFILE_PREFIX", default=None)
 
 
 def checked_threads(threads: int | None) -> int | None:
@@ -35,6 +38,8 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_FATAL_ONLY
     options.intra_op_num_threads = checked_threads(threads) or 0
+    if prefix := PROFILE_PREFIX.get():
+        options.enable_profiling, options.profile_file_prefix = True, prefix
     if device is not None:
         register(options, device=device)
     return options

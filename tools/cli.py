@@ -10,6 +10,7 @@ import click
 import ortgrad
 from ortgrad.opset.errors import OrtGradError
 from ortgrad.tools import flags
+from ortgrad.tools.bench_command import bench
 from ortgrad.tools.export_command import export
 from ortgrad.tools.validate_command import validate
 from ortgrad.tools.words import printable
@@ -103,3 +104,4 @@ def lower(model: Path, output: Path) -> None:
 
 main.add_command(validate)
 main.add_command(export)
+main.add_command(bench)

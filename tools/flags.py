@@ -1,13 +1,53 @@
 """The flags that several commands share."""
 
-from collections.abc import Callable
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import click
 
+from ortgrad.opset.errors import InputError, require
+
+EXIT_CHECK_FAILED = 1
 PRECISIONS = ("fp32", "bf16", "fp16")
 # The readers and writers report a bad path themselves, in one line.
 PATH = click.Path(path_type=Path, readable=False)
+
+
+def _parse_shapes(
+    ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for text in texts:
+        match = re.fullmatch(r"(.+)=\s*([0-9]{1,18}(?:\s*[,xX]\s*[0-9]{1,18})*)\s*", text)
+        if match is None:
+            raise click.BadParameter(f"{text!r} should look like x=2,3,64,64")
+        sizes = [int(size) for size in re.split("[,xX]", match[2])]
+        if shapes.setdefault(match[1], sizes) != sizes:
+            raise click.BadParameter(f"{match[1]!r} is given two shapes")
+    return shapes
+
+
+def check_distinct(
+    written: Iterable[tuple[str, Path | None]], read: Iterable[tuple[str, Path | None]]
+) -> None:
+    """No output may destroy an input or another output. Each path comes with its flag."""
+    taken = {os.path.realpath(path): flag for flag, path in read if path}
+    for flag, path in written:
+        if path and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise click.UsageError(f"{flag} would overwrite {other}")
+
+
+def check_writable(path: Path) -> None:
+    """Find out now what would otherwise fail after a long run."""
+    try:
+        require(path.is_file() or not path.exists(), f"{path}: cannot write it: not a regular file")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"{path}: cannot write it: {error.strerror}") from error
+
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 output: _Decorator = click.option(
@@ -22,4 +62,18 @@ math: _Decorator = click.option(
     "--math",
     type=click.Choice(("fast", "strict", "tf32")),
     help="The arithmetic of every convolution. By default, each node's own.",
+)
+threads: _Decorator = click.option(
+    "--threads",
+    type=click.IntRange(1, 4096),
+    metavar="N",
+    help="The number of CPU threads. By default, one for each core.",
+)
+shapes: _Decorator = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    callback=_parse_shapes,
+    metavar="NAME=2,3,64,64",
+    help="The shape of a random input. May be repeated.",
 )

@@ -36,7 +36,9 @@ def _emit(
     op: Builder, step: Step, operands: Sequence[ir.Value], scalars: ir.Value | None
 ) -> ir.Value:
     if not step.operands:
-        result = op("Gather", scalars, step.literal) if step.op == "Scalar" else op.value(step.value)
+        result = (
+            op("Gather", scalars, step.literal) if step.op == "Scalar" else op.value(step.value)
+        )
         result.dtype = FLOAT32
         return result
     operation = OPERATIONS[step.op]

@@ -1,0 +1,1 @@
+"""`ortgrad bench`: checks a result, then times it beside PyTorch and stock ORT."""

@@ -1,0 +1,93 @@
+"""A problem with its data, which can be had in either layout."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.single_node import by_port, single_node_model
+from ortgrad.opset.numerics import Array
+from ortgrad.opset.operator import Operator
+from ortgrad.opset.problem import Problem, sizes_of
+from ortgrad.opset.shapes import Known
+
+HOST_LISTS = ("x_shape", "sizes", "scales")
+
+
+def relaid(array: Array, channels_last: bool) -> Array:
+    """From the other layout into this one."""
+    if array.ndim < 3:
+        return array
+    return np.ascontiguousarray(np.moveaxis(array, *((1, -1) if channels_last else (-1, 1))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Instance:
+    operator: Operator
+    attributes: Mapping[str, Any]  # With the defaults.
+    inputs: Mapping[str, Array]
+    channels_last: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Instance":
+        operator = problem.operator
+        attributes = operator.bind(problem.attributes, problem.inputs).attributes
+        instance = cls(operator, attributes, by_port(operator, problem.make_inputs()), False)
+        if "channels_last" in attributes:
+            return dataclasses.replace(instance, channels_last=bool(attributes["channels_last"]))
+        # A resize has no layout of its own, but leaves its channels as they are.
+        before, after = instance.arguments[0], sizes_of(instance.outputs[0])
+        assert before is not None
+        last = len(after) > 2 and before.shape[1] != after[1] and before.shape[-1] == after[-1]
+        return dataclasses.replace(instance, channels_last=last)
+
+    @property
+    def arguments(self) -> list[Array | None]:
+        return [self.inputs.get(port.name) for port in self.operator.inputs]
+
+    @property
+    def outputs(self) -> list[Known]:
+        """All of them, but for a bias gradient, which a problem string does not ask for."""
+        outputs = self.operator.infer(self.attributes, self._known)
+        return outputs[:1] if self.operator.name == "ConvWgrad" else outputs
+
+    @property
+    def _known(self) -> list[Known | None]:
+        return [None if array is None else Known.of_array(array) for array in self.arguments]
+
+    def model(self) -> ir.Model:
+        wanted = [port.name for port in self.operator.outputs[: len(self.outputs)]]
+        return single_node_model(self.operator, self.attributes, self._known, wanted)
+
+    def in_layout(self, channels_last: bool) -> "Instance":
+        if channels_last == self.channels_last:
+            return self
+        inputs = {}
+        for port, array in self.inputs.items():
+            if port in HOST_LISTS and array.size > 2:
+                inputs[port] = np.concatenate(
+                    [array[:1], np.roll(array[1:], 1 - 2 * channels_last)]
+                )
+            else:
+                inputs[port] = relaid(array, channels_last)
+        attributes = dict(self.attributes)
+        if "channels_last" in attributes:
+            attributes["channels_last"] = int(channels_last)
+        return Instance(self.operator, attributes, inputs, channels_last)
+
+    def flops(self) -> int:
+        """Of a direct convolution. The other operators are limited by memory alone."""
+        if "group" not in self.attributes:
+            return 0
+        result = sizes_of(self.outputs[0])
+        y = self.inputs["dY"].shape if "dY" in self.inputs else result
+        w = self.inputs["W"].shape if "W" in self.inputs else result
+        return 2 * math.prod(y) * math.prod(w[1:])
+
+    def footprint(self) -> int:
+        """The bytes of its inputs and outputs."""
+        results = (math.prod(sizes_of(k)) * k.dtype.itemsize for k in self.outputs if k.dtype)
+        return sum(array.nbytes for array in self.inputs.values()) + int(sum(results))

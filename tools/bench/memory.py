@@ -1,0 +1,27 @@
+"""Resident memory, as Linux counts it."""
+
+import contextlib
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+
+def peak_bytes() -> int | None:
+    """The most that this process has held. Some sandboxes do not say."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else None
+
+
+def growth_during(work: Callable[[], object]) -> int | None:
+    """How far `work` raises the peak above what the process holds now."""
+    with contextlib.suppress(AttributeError):  # Only glibc has it, and keeps freed memory.
+        ctypes.CDLL(None).malloc_trim(0)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = peak_bytes()
+    except OSError:
+        before = None
+    work()
+    after = peak_bytes()
+    return None if before is None or after is None else after - before

@@ -1,0 +1,150 @@
+"""Checks and times one operator."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ortgrad.graphs.lower import lower_model
+from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.opset.errors import OrtGradError
+from ortgrad.opset.numerics import TF32_ROUNDOFF, Array
+from ortgrad.opset.problem import Problem
+from ortgrad.opset.problem_string import format_problem
+from ortgrad.tools.bench import ceilings
+from ortgrad.tools.bench.instance import HOST_LISTS, Instance, relaid
+from ortgrad.tools.bench.memory import growth_during
+from ortgrad.tools.bench.results import Result, Side, torch_side
+from ortgrad.tools.bench.settings import LAYOUTS, PYTORCH, STOCK, Settings
+from ortgrad.tools.bench.timing import race, turn_of
+from ortgrad.tools.compare import relative_error
+
+FAST_MATH_ERROR = 1e-5
+Run = Callable[[], Any]
+
+
+def bench_problem(
+    name: str, problem: Problem, settings: Settings, *, both_layouts: bool
+) -> list[Result]:
+    """A result for each of our layouts. They share one race, and so their peers' times."""
+    given = Instance.of(problem)
+    if settings.math and "math" in given.attributes:
+        given = dataclasses.replace(given, attributes={**given.attributes, "math": settings.math})
+    instances = [given.in_layout(channels_last) for channels_last in (False, True)]
+    expected = given.operator.reference(instances[0].attributes, instances[0].arguments)
+
+    runs: dict[str, Run] = {}
+    checked = []
+    for instance in instances if both_layouts else [given]:
+        run = our_run(instance, settings)
+        outputs: list[Any] = []
+        grown = growth_during(lambda: outputs.extend(run()))  # noqa: B023 (called at once)
+        result = _check(name, instance, outputs, expected)
+        checked.append((result, grown if settings.gpu is None else None))
+        if result.ok:
+            runs[LAYOUTS[instance.channels_last]] = run
+    if not runs:
+        return [result for result, _ in checked]
+
+    peers, notes = _peer_runs(instances, expected[0], settings)
+    times = race({key: turn_of(run) for key, run in (runs | peers).items()}, settings.seconds)
+    ceiling, least = _ceiling(given, settings)
+    return [
+        dataclasses.replace(
+            result,
+            ours=Side(times[result.layout], grown),
+            peers={key: Side(times[key]) for key in peers},
+            ceiling=ceiling,
+            ceiling_share=least and least / times[result.layout],
+            notes=tuple(notes),
+        )
+        if result.layout in runs
+        else result
+        for result, grown in checked
+    ]
+
+
+def our_run(instance: Instance, settings: Settings) -> Run:
+    """The filter is an input, so it is packed on each run, as in training and in PyTorch."""
+    runner = Runner(instance.model(), session_options(settings.device, settings.threads))
+    feeds = dict(instance.inputs)
+    if settings.gpu is not None:
+        import cupy
+
+        with cupy.cuda.Device(settings.gpu):
+            feeds |= {port: cupy.asarray(feeds[port]) for port in feeds.keys() - set(HOST_LISTS)}
+    return functools.partial(runner.run, None, feeds)
+
+
+def _check(name: str, instance: Instance, outputs: list[Any], expected: Sequence[Array]) -> Result:
+    """Against the promise of math="fast" and one rounding. The worst output speaks for all."""
+    allowed = 2 * TF32_ROUNDOFF if instance.attributes.get("math") == "tf32" else 0
+    findings = []
+    for output, wanted in zip(outputs, expected, strict=False):
+        got = output if isinstance(output, np.ndarray) else output.get()
+        error = relative_error(relaid(got, False) if instance.channels_last else got, wanted)
+        findings.append((error, FAST_MATH_ERROR + allowed + _roundoff(got)))
+    error, tolerance = max(findings, key=lambda finding: finding[0] / finding[1])
+    work = format_problem(instance.operator, instance.attributes, instance.arguments)
+    return Result(name, work, LAYOUTS[instance.channels_last], error, tolerance)
+
+
+def _roundoff(array: Array) -> float:
+    return float(ml_dtypes.finfo(array.dtype).eps) / 2
+
+
+def _peer_runs(
+    instances: Sequence[Instance], expected: Array, settings: Settings
+) -> tuple[dict[str, Run], list[str]]:
+    """Peers promise less, so they only have to show that they solve the same problem."""
+    tolerance = max(_roundoff(next(iter(instances[0].inputs.values()))), TF32_ROUNDOFF) ** 0.5
+    starts = (
+        {STOCK: functools.partial(_start_stock, instances[0])} if STOCK in settings.peers else {}
+    )
+    for instance in instances if PYTORCH in settings.peers else ():
+        starts[torch_side(instance.channels_last)] = functools.partial(_start_torch, instance)
+    runs, notes = {}, []
+    for key, start in starts.items():
+        try:
+            run, output = start(settings)
+        except OrtGradError as error:
+            notes.append(f"{key} is left out: {error}")
+            continue
+        if (difference := relative_error(output, expected)) <= tolerance:
+            runs[key] = run
+        else:
+            notes.append(f"{key} is left out: its result differs by {difference:.1e}")
+    return runs, notes
+
+
+def _start_stock(instance: Instance, settings: Settings) -> tuple[Run, Array]:
+    runner = Runner(lower_model(instance.model()), session_options(None, settings.threads))
+    run = functools.partial(runner.run, None, instance.inputs)
+    return run, run()[0]
+
+
+def _start_torch(instance: Instance, settings: Settings) -> tuple[Run, Array]:
+    from ortgrad.tools.bench.torch_arrays import NoCounterpart, awaited, configure, to_array
+    from ortgrad.tools.bench.torch_operators import torch_call
+
+    configure(settings)
+    try:
+        run = awaited(torch_call(instance, settings.device), settings)
+        return run, to_array(run())
+    except (NoCounterpart, RuntimeError) as error:
+        raise OrtGradError(str(error).splitlines()[0]) from error
+
+
+def _ceiling(instance: Instance, settings: Settings) -> tuple[str | None, float | None]:
+    """Whichever of arithmetic and memory needs longer, and the seconds that it needs."""
+    if settings.gpu is not None:
+        return None, None
+    footprint = instance.footprint()
+    needs = {
+        "fma": instance.flops() / ceilings.flops_per_second(settings.threads),
+        "copy": footprint / ceilings.bytes_per_second(settings.threads, footprint),
+    }
+    return max(needs.items(), key=lambda item: item[1])

@@ -1,0 +1,25 @@
+"""ResNet-18 with seeded weights, so that the usual yardstick needs no download."""
+
+import onnx
+
+from ortgrad.graphs.network import Network
+
+
+def resnet18() -> onnx.ModelProto:
+    net = Network("resnet18")
+
+    def layer(x: str, inputs: int, outputs: int, size: int, stride: int = 1) -> str:
+        w = net.weights(outputs, inputs, size, size)
+        y = net("Conv", x, w, strides=[stride] * 2, pads=[size // 2] * 4)
+        return net("BatchNormalization", y, *net.norm_parameters(outputs))
+
+    x = net("Relu", layer(net.input("x", ["N", 3, 224, 224]), 3, 64, 7, stride=2))
+    x = net("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    inputs = 64
+    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = outputs // inputs
+        y = layer(net("Relu", layer(x, inputs, outputs, 3, stride)), outputs, outputs, 3)
+        x = net("Relu", net("Add", y, x if stride == 1 else layer(x, inputs, outputs, 1, stride)))
+        inputs = outputs
+    features = net("Flatten", net("GlobalAveragePool", x))
+    return net.finish(y=net("Gemm", features, net.weights(1000, 512), net.weights(1000), transB=1))

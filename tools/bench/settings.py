@@ -1,0 +1,21 @@
+"""What every side of a benchmark is given alike."""
+
+import dataclasses
+
+OURS, PYTORCH, STOCK = "ortgrad", "pytorch", "ort"
+PEERS = (PYTORCH, STOCK)
+LAYOUTS = ("nchw", "nhwc")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    threads: int
+    seconds: float  # For each contender.
+    gpu: int | None = None
+    precision: str | None = None
+    math: str | None = None
+    peers: tuple[str, ...] = PEERS
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"

@@ -1,0 +1,41 @@
+"""Sets PyTorch up as a peer, and carries arrays to and from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ortgrad.tools.bench.settings import Settings
+
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class NoCounterpart(Exception):
+    """Why PyTorch cannot be given the same work."""
+
+
+def configure(settings: Settings) -> None:
+    torch.set_num_threads(settings.threads)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = settings.math == "tf32"
+
+
+def to_tensor(array: np.ndarray, device: str) -> Any:
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # PyTorch reads no NumPy bf16.
+    return bits.view(getattr(torch, array.dtype.name)).to(device)
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    return np.asarray(tensor.detach().float().cpu())
+
+
+def awaited(call: Callable[[], Any], settings: Settings) -> Callable[[], Any]:
+    """Ours return when the GPU has finished, so PyTorch's calls must too."""
+
+    def call_and_wait() -> Any:
+        result = call()
+        torch.cuda.synchronize(settings.gpu)
+        return result
+
+    return call if settings.gpu is None else call_and_wait
