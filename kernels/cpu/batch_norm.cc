@@ -7,6 +7,9 @@
 namespace ortgrad::cpu {
 namespace {
 
+// A drift below this share of the mean is lost in the rounding of the mean itself.
+constexpr double kNegligibleDrift = 0x1p-22;
+
 struct Statistics {
   std::vector<double> mean, variance;
 };
@@ -17,27 +20,99 @@ void put(const Tensor& tensor, int64_t channel, double value) {
   if (tensor) tensor.as<float>()[channel] = static_cast<float>(value);
 }
 
-Statistics given_statistics(const BatchNormTensors& tensors) {
-  const float *mean = tensors.mean.as<float>(), *variance = tensors.variance.as<float>();
-  const int64_t channels = tensors.mean.size();
-  return {{mean, mean + channels}, {variance, variance + channels}};
+template <class T>
+std::vector<T> values_of(const Tensor& tensor, Range channels) {
+  return {tensor.as<float>() + channels.first, tensor.as<float>() + channels.end()};
 }
 
-// Sums are taken around each channel's first value, so a large mean cannot cancel the variance.
-Statistics batch_statistics(Runtime& runtime, const ChannelLayout& layout, const Tensor& x) {
-  std::vector<float> shift(round_up(layout.channels, runtime.simd().lanes));
-  runtime.simd().load({x.data, x.at(x.size()), x.type, 1, layout.channels, 0, layout.inner},
-                      shift.data(), 0);
-  for (float& value : shift) value = std::isfinite(value) ? value : 0;
+ChannelOperands operands(DType type, const Tensor& x, const Tensor& dy, const Tensor& gate,
+                         const Tensor& out, Clamp clamp) {
+  return {type, x.data, dy.data, gate.data, out.data, clamp.lowest, clamp.highest};
+}
 
-  auto [mean, variance] = sum_channels(runtime, layout, x, {}, shift.data());
-  for (int64_t c = 0; c < layout.channels; ++c) {
-    const double drift = mean[c] / layout.per_channel();
-    const double spread = variance[c] / layout.per_channel() - drift * drift;
-    mean[c] = shift[c] + drift;
-    variance[c] = spread < 0 ? 0 : spread;
+// Float32 sums give an accurate variance only around a centre that lies within a standard deviation
+// of the mean. A small sample nearly always finds one. If it did not, the first pass has.
+Statistics batch_statistics(const ChannelGroup& group, int64_t count, const Tensor& x) {
+  std::vector<float> center = group.sample_means(x);
+  for (bool first_pass = true;; first_pass = false) {
+    auto [mean, variance] = group.sum(operands(x.type, x, {}, {}, {}, {}), center);
+    bool centered = true;
+    for (size_t c = 0; c < center.size(); ++c) {
+      const double drift = mean[c] / count, spread = variance[c] / count - drift * drift;
+      mean[c] = center[c] + drift;
+      variance[c] = spread < 0 ? 0 : spread;
+      if (drift * drift > variance[c] && std::abs(drift) > kNegligibleDrift * std::abs(mean[c])) {
+        center[c] = static_cast<float>(mean[c]);
+        centered = false;
+      }
+    }
+    if (centered || !first_pass) return {std::move(mean), std::move(variance)};
   }
-  return {std::move(mean), std::move(variance)};
+}
+
+void normalize(const ChannelGroup& group, int64_t count, const BatchNormAttributes& attributes,
+               const BatchNormTensors& tensors) {
+  const Range channels = group.channels();
+  const bool learns = attributes.training && count > 0;
+  const Statistics used = learns ? batch_statistics(group, count, tensors.x)
+                                 : Statistics{values_of<double>(tensors.mean, channels),
+                                              values_of<double>(tensors.variance, channels)};
+  const auto blend = [&](double old, double fresh) {
+    return learns ? old * attributes.momentum + fresh * (1.0 - attributes.momentum) : old;
+  };
+
+  ChannelCoefficients map(channels.count);
+  for (int64_t i = 0, c = channels.first; i < channels.count; ++i, ++c) {
+    const double inv_std = 1 / std::sqrt(used.variance[i] + attributes.epsilon);
+    const double factor = get(tensors.scale, c) * inv_std;
+    map.center[i] = static_cast<float>(used.mean[i]);
+    map.gain[i] = static_cast<float>(factor);
+    // The offset makes up for what rounding the mean to float32 lost.
+    const double lost = learns ? (used.mean[i] - map.center[i]) * factor : 0;
+    map.offset[i] = static_cast<float>(get(tensors.bias, c) - lost);
+    map.dy_gain[i] = 1;
+    put(tensors.running_mean, c, blend(get(tensors.mean, c), used.mean[i]));
+    put(tensors.running_variance, c, blend(get(tensors.variance, c), used.variance[i]));
+    put(tensors.saved_mean, c, used.mean[i]);
+    put(tensors.saved_inv_std, c, inv_std);
+  }
+  group.map(operands(tensors.x.type, tensors.x, tensors.residual, {}, tensors.y, attributes.clamp),
+            map);
+}
+
+void differentiate(const ChannelGroup& group, int64_t count, const BatchNormAttributes& attributes,
+                   const BatchNormGradTensors& tensors) {
+  const Range channels = group.channels();
+  const DType type = tensors.x.type;
+  const Tensor none, &gate = is_bounded(attributes.clamp) ? tensors.y : none;
+  ChannelCoefficients map(channels.count);
+  map.center = values_of<float>(tensors.saved_mean, channels);
+  for (int64_t i = 0, c = channels.first; i < channels.count; ++i, ++c) {
+    map.dy_gain[i] = static_cast<float>(get(tensors.scale, c) * get(tensors.saved_inv_std, c));
+  }
+
+  if (attributes.training || tensors.dscale || tensors.dbias || tensors.dresidual) {
+    const ChannelSums total =
+        group.sum(operands(type, tensors.x, tensors.dy, gate, tensors.dresidual, attributes.clamp),
+                  map.center);
+    for (int64_t i = 0, c = channels.first; i < channels.count; ++i, ++c) {
+      const double inv_std = get(tensors.saved_inv_std, c);
+      const double dscale = total.products[i] * inv_std;
+      put(tensors.dscale, c, dscale);
+      put(tensors.dbias, c, total.sums[i]);
+      if (!attributes.training) continue;
+      const double share = get(tensors.scale, c) * inv_std / count;
+      map.gain[i] = static_cast<float>(-share * dscale * inv_std);
+      map.offset[i] = static_cast<float>(-share * total.sums[i]);
+    }
+  }
+
+  if (!tensors.dx) return;
+  // With frozen statistics dX does not depend on X, so a NaN there must not reach it.
+  const Tensor& x = attributes.training ? tensors.x : none;
+  group.map(tensors.dresidual ? operands(type, x, tensors.dresidual, {}, tensors.dx, {})
+                              : operands(type, x, tensors.dy, gate, tensors.dx, attributes.clamp),
+            map);
 }
 
 }  // namespace
@@ -45,62 +120,17 @@ Statistics batch_statistics(Runtime& runtime, const ChannelLayout& layout, const
 void batch_norm(Runtime& runtime, const BatchNormAttributes& attributes,
                 const BatchNormTensors& tensors) {
   const ChannelLayout layout = channel_layout(tensors.x.shape, attributes.channels_last);
-  const bool learns = attributes.training && tensors.x.size() > 0;
-  const Statistics used =
-      learns ? batch_statistics(runtime, layout, tensors.x) : given_statistics(tensors);
-  const auto blend = [&](double old, double fresh) {
-    return learns ? old * attributes.momentum + fresh * (1.0 - attributes.momentum) : old;
-  };
-
-  std::vector<float> center(layout.channels), gain(layout.channels), offset(layout.channels);
-  for (int64_t c = 0; c < layout.channels; ++c) {
-    const double inv_std = 1 / std::sqrt(used.variance[c] + attributes.epsilon);
-    const double factor = get(tensors.scale, c) * inv_std;
-    center[c] = static_cast<float>(used.mean[c]);
-    gain[c] = static_cast<float>(factor);
-    // The offset makes up for what rounding the mean to float32 lost.
-    const double lost = learns ? (used.mean[c] - center[c]) * factor : 0;
-    offset[c] = static_cast<float>(get(tensors.bias, c) - lost);
-    put(tensors.running_mean, c, blend(get(tensors.mean, c), used.mean[c]));
-    put(tensors.running_variance, c, blend(get(tensors.variance, c), used.variance[c]));
-    put(tensors.saved_mean, c, used.mean[c]);
-    put(tensors.saved_inv_std, c, inv_std);
-  }
-  map_channels(runtime, layout, tensors.x, {}, {center.data(), gain.data(), offset.data(), nullptr},
-               tensors.y);
+  for_each_channel_group(runtime, layout, [&](const ChannelGroup& group) {
+    normalize(group, layout.per_channel(), attributes, tensors);
+  });
 }
 
 void batch_norm_grad(Runtime& runtime, const BatchNormAttributes& attributes,
                      const BatchNormGradTensors& tensors) {
   const ChannelLayout layout = channel_layout(tensors.x.shape, attributes.channels_last);
-  const float* mean = tensors.saved_mean.as<float>();
-  std::vector<float> dy_gain(layout.channels), x_gain(layout.channels), offset(layout.channels);
-  for (int64_t c = 0; c < layout.channels; ++c) {
-    dy_gain[c] = static_cast<float>(get(tensors.scale, c) * get(tensors.saved_inv_std, c));
-  }
-
-  if (attributes.training || tensors.dscale || tensors.dbias) {
-    const ChannelSums total = sum_channels(runtime, layout, tensors.x, tensors.dy, mean);
-    for (int64_t c = 0; c < layout.channels; ++c) {
-      const double inv_std = get(tensors.saved_inv_std, c);
-      const double dscale = total.products[c] * inv_std;
-      put(tensors.dscale, c, dscale);
-      put(tensors.dbias, c, total.sums[c]);
-      const double share = get(tensors.scale, c) * inv_std / layout.per_channel();
-      x_gain[c] = static_cast<float>(-share * dscale * inv_std);
-      offset[c] = static_cast<float>(-share * total.sums[c]);
-    }
-  }
-
-  if (!tensors.dx) return;
-  if (attributes.training) {
-    map_channels(runtime, layout, tensors.x, tensors.dy,
-                 {mean, x_gain.data(), offset.data(), dy_gain.data()}, tensors.dx);
-  } else {  // Frozen statistics: dX does not depend on X, so a NaN there must not reach it.
-    const std::vector<float> zeros(layout.channels);
-    map_channels(runtime, layout, tensors.dy, {},
-                 {zeros.data(), dy_gain.data(), zeros.data(), nullptr}, tensors.dx);
-  }
+  for_each_channel_group(runtime, layout, [&](const ChannelGroup& group) {
+    differentiate(group, layout.per_channel(), attributes, tensors);
+  });
 }
 
 }  // namespace ortgrad::cpu

@@ -5,16 +5,16 @@
 
 namespace ortgrad::cpu {
 
-// Any output but `y` may be absent.
+// The residual, and any output but `y`, may be absent.
 struct BatchNormTensors {
-  Tensor x, scale, bias, mean, variance;
+  Tensor x, scale, bias, mean, variance, residual;
   Tensor y, running_mean, running_variance, saved_mean, saved_inv_std;
 };
 
-// Any output may be absent.
+// Any output may be absent, and so may `y` if there is no clamp.
 struct BatchNormGradTensors {
-  Tensor dy, x, scale, saved_mean, saved_inv_std;
-  Tensor dx, dscale, dbias;
+  Tensor dy, x, scale, saved_mean, saved_inv_std, y;
+  Tensor dx, dscale, dbias, dresidual;
 };
 
 void batch_norm(Runtime& runtime, const BatchNormAttributes& attributes,

@@ -1,45 +1,117 @@
 // The contract of the inner loops of operators that memory limits. Plain data only, as in
-// microkernels.h.
+// microkernels.h. Offsets, steps and strides count elements. No output may overlap an input.
 #pragma once
 
 #include "cpu/microkernels.h"
 
 namespace ortgrad::cpu {
 
-// Part of an [outer, channels, inner] tensor, and the same part of a second one.
-struct ChannelBlock {
+// The tensors of a pass over channels. They have one type and one shape, and any may be null.
+struct ChannelOperands {
   DType type;
   const void* x;
-  const void* dy;  // May be null.
-  int64_t outer, channels, inner;
-  int64_t outer_stride, channel_stride;
+  const void* dy;
+  const void* gate;  // dY reads as zero unless this lies strictly inside the finite bounds.
+  void* out;
+  float lowest, highest;
 };
 
-// One value for each channel: out = (x - center) * gain + offset + dy * dy_gain.
+constexpr int64_t kMostColumns = 1024;
+
+// `rows` times `planes` stretches of `length` elements. The plane kernels take one channel for each
+// plane, of at least two vectors. The column kernels take one plane, and a channel for each of its
+// at most kMostColumns elements.
+struct ChannelBlock {
+  int64_t offset;
+  int64_t rows, row_stride;
+  int64_t planes, plane_stride;
+  int64_t length;
+};
+
+// One value for each channel: out = (x - center) * gain + offset + dy * dy_gain. Without a gate,
+// the bounds clamp that. A NaN among these values must have no payload.
 struct ChannelMap {
   const float *center, *gain, *offset, *dy_gain;
 };
 
-// out[i] = Σ source[rows[r] + t * length + i] over all r and t < repeats, for i < length.
-struct RowSum {
+// With v = x - center, and u = dy or else v, adds Σu and Σuv to each channel's two sums. The dY
+// that was summed goes to `out`.
+using SumChannels = void(const ChannelOperands&, const ChannelBlock&, const float* center,
+                         double* sums, double* products);
+using MapChannels = void(const ChannelOperands&, const ChannelBlock&, const ChannelMap&);
+
+// One output is Σ weight * source[base + offset], over `count` taps from the `first` on.
+struct WeightedTap {
+  int64_t offset;
+  float weight;
+};
+struct TapList {
+  int64_t base, first, count;
+};
+struct TapTable {
+  const TapList* lists;
+  const WeightedTap* taps;
+};
+
+// Consecutive lines of an output. Each draws on a weighted sum of lines of the source, which
+// `table` lists for one plane. `source` is the plane of the first, and that is line `first` of it.
+struct OutputLines {
   DType type;
-  const void* source;
-  const int64_t* rows;
-  int64_t row_count, repeats, length;
-  DType out_type;
+  const void *source, *source_end;
+  TapTable table;
+  int64_t first, count, per_plane, plane_stride;
   void* out;
+  int64_t out_stride;
+};
+
+// Part of a line: `count` cells, `step` apart, of `length` elements that share their taps.
+struct Cells {
+  TapTable table;
+  int64_t count, length, step;
+};
+
+// Up to a vector of outputs, whose sources lie within two vectors from `base`. Each tap is a vector
+// of positions among those, with a vector of weights, of which a zero ignores its source.
+struct Shuffle {
+  int64_t base, outputs, first_tap, taps;
+};
+struct Shuffles {
+  const Shuffle* list;
+  int64_t count;
+  const int32_t* positions;
+  const float* weights;
+  bool pairs;  // Output i sums elements 2i and 2i + 1, both with the first weight.
+};
+
+// `count` windows, `x_step` apart. Each holds the cells at `taps`, of `length` elements.
+struct WindowRun {
+  DType type;
+  const void *x, *x_end;
+  const int64_t* taps;
+  int64_t tap_count;
+  int64_t count, x_step, y_step, length;
+};
+
+// The sums of a max pooling's gradient: one cell, of whole vectors, for each cell of a WindowRun.
+struct WindowSums {
+  float* first;
+  const int64_t* taps;
+  int64_t step;
 };
 
 struct StreamingKernels {
-  // With v = x - center, and u = dy or else v, adds Σu and Σuv to each channel's two sums.
-  void (*channel_sums)(const ChannelBlock& block, const float* center, double* sums,
-                       double* products);
-  // `out` has the type and strides of x.
-  void (*channel_map)(const ChannelBlock& block, const ChannelMap& map, void* out);
+  SumChannels *sum_planes, *sum_columns;
+  MapChannels *map_planes, *map_columns;
 
-  void (*sum_rows)(const RowSum& sum);
-  // out[i] = values[2i] + values[2i + 1], rounded to `type`.
-  void (*sum_pairs)(const float* values, int64_t pairs, DType type, void* out);
+  void (*sum_cells)(const OutputLines& lines, const Cells& cells);
+  // Slower, but accurate for any number of terms. `out_type` is the source's, or float32.
+  void (*sum_long_cells)(const OutputLines& lines, const Cells& cells, DType out_type);
+  void (*sum_shuffled)(const OutputLines& lines, const Shuffles& shuffles);
+
+  // A NaN is the maximum of its window.
+  void (*window_maxima)(const WindowRun& run, void* y);
+  // Adds each dY to the sum for the first maximum of its window.
+  void (*credit_maxima)(const WindowRun& run, const void* dy, const WindowSums& sums);
 };
 
 }  // namespace ortgrad::cpu

@@ -4,30 +4,38 @@
 namespace ortgrad::ort {
 namespace {
 
+// The inputs of the public operators. A fused one has one more, with the shape of X.
 constexpr size_t kInputs = 5;
 
+// Each class serves a public operator and its fused form.
 class BatchNormKernel : public Kernel {
  public:
-  explicit BatchNormKernel(Attributes& node) {
+  BatchNormKernel(Attributes& node, bool fused) : fused_(fused) {
     attributes_.training = node.flag("training_mode");
     attributes_.channels_last = node.flag("channels_last");
+    if (fused) attributes_.clamp = read_clamp(node);
   }
 
  protected:
-  // The shape of the per-channel inputs, which follow X, once they are checked to have it.
+  // The shape of the per-channel inputs, once all that follow X are checked.
   Shape checked_parameter_shape(const Call& call, size_t x_index) const {
-    const Shape shape{
-        channel_layout(call.input(x_index).shape, attributes_.channels_last).channels};
+    const Shape& x = call.input(x_index).shape;
+    const Shape shape{channel_layout(x, attributes_.channels_last).channels};
     for (size_t i = x_index + 1; i < kInputs; ++i) call.expect_shape(i, shape);
+    if (fused_) call.expect_shape(kInputs, x);
     return shape;
   }
 
+  Tensor fused_input(const Call& call) const { return fused_ ? call.input(kInputs) : Tensor{}; }
+
+  const bool fused_;
   BatchNormAttributes attributes_;
 };
 
-class BatchNormMixed final : public BatchNormKernel {
+template <bool kFused>
+class BatchNorm final : public BatchNormKernel {
  public:
-  explicit BatchNormMixed(Attributes& node) : BatchNormKernel(node) {
+  explicit BatchNorm(Attributes& node) : BatchNormKernel(node, kFused) {
     attributes_.epsilon = node.real("epsilon", attributes_.epsilon);
     attributes_.momentum = node.real("momentum", attributes_.momentum);
     attributes_.check();
@@ -39,49 +47,58 @@ class BatchNormMixed final : public BatchNormKernel {
   }
 
   void run_on_cpu(cpu::Runtime& runtime, const Call& call) const override {
-    cpu::batch_norm(
-        runtime, attributes_,
-        {call.input(0), call.input(1), call.input(2), call.input(3), call.input(4), call.output(0),
-         call.output(1), call.output(2), call.output(3), call.output(4)});
+    cpu::batch_norm(runtime, attributes_,
+                    {call.input(0), call.input(1), call.input(2), call.input(3), call.input(4),
+                     fused_input(call), call.output(0), call.output(1), call.output(2),
+                     call.output(3), call.output(4)});
   }
 };
 
-class BatchNormMixedGrad final : public BatchNormKernel {
+template <bool kFused>
+class BatchNormGrad final : public BatchNormKernel {
  public:
-  using BatchNormKernel::BatchNormKernel;
+  explicit BatchNormGrad(Attributes& node) : BatchNormKernel(node, kFused) {}
 
   std::vector<Shape> output_shapes(const Call& call) const override {
-    const Shape channels = checked_parameter_shape(call, 1);
-    call.expect_shape(0, call.input(1).shape);
-    return {call.input(1).shape, channels, channels};
+    const Shape channels = checked_parameter_shape(call, 1), &x = call.input(1).shape;
+    call.expect_shape(0, x);
+    require(fused_input(call) || !is_bounded(attributes_.clamp), "the gradient of a clamp needs Y");
+    std::vector<Shape> shapes{x, channels, channels};
+    if (kFused) shapes.push_back(x);
+    return shapes;
   }
 
   void run_on_cpu(cpu::Runtime& runtime, const Call& call) const override {
     cpu::batch_norm_grad(runtime, attributes_,
                          {call.input(0), call.input(1), call.input(2), call.input(3), call.input(4),
-                          call.output(0), call.output(1), call.output(2)});
+                          fused_input(call), call.output(0), call.output(1), call.output(2),
+                          kFused ? call.output(3) : Tensor{}});
   }
 };
+
+std::vector<Port> with_data(std::vector<Port> ports, const char* name) {
+  ports.push_back({name, PortType::kData, kOptional});
+  return ports;
+}
 
 }  // namespace
 
 std::vector<Operator> batch_norm_operators() {
   const auto given = [](const char* name) { return Port{name, PortType::kFloat32}; };
   const auto offered = [](const char* name) { return Port{name, PortType::kFloat32, kOptional}; };
-  const Port x{"X", PortType::kData};
+  const Port x{"X", PortType::kData}, y{"Y", PortType::kData};
+  const Port dx{"dX", PortType::kData, kOptional}, dy{"dY", PortType::kData};
+  const std::vector<Port> inputs{x, given("scale"), given("B"), given("mean"), given("var")};
+  const std::vector<Port> outputs{y, offered("running_mean"), offered("running_var"),
+                                  offered("saved_mean"), offered("saved_inv_std")};
+  const std::vector<Port> saved{dy, x, given("scale"), given("saved_mean"), given("saved_inv_std")};
+  const std::vector<Port> gradients{dx, offered("dscale"), offered("dB")};
   return {
-      {"BatchNormMixed",
-       {x, given("scale"), given("B"), given("mean"), given("var")},
-       {{"Y", PortType::kData},
-        offered("running_mean"),
-        offered("running_var"),
-        offered("saved_mean"),
-        offered("saved_inv_std")},
-       create<BatchNormMixed>},
-      {"BatchNormMixedGrad",
-       {{"dY", PortType::kData}, x, given("scale"), given("saved_mean"), given("saved_inv_std")},
-       {{"dX", PortType::kData, kOptional}, offered("dscale"), offered("dB")},
-       create<BatchNormMixedGrad>},
+      {"BatchNormMixed", inputs, outputs, create<BatchNorm<false>>},
+      {"BatchNormMixedGrad", saved, gradients, create<BatchNormGrad<false>>},
+      {"FusedBatchNorm", with_data(inputs, "Z"), outputs, create<BatchNorm<true>>, kInternalDomain},
+      {"FusedBatchNormGrad", with_data(saved, "Y"), with_data(gradients, "dZ"),
+       create<BatchNormGrad<true>>, kInternalDomain},
   };
 }
 

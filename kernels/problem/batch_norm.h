@@ -1,6 +1,7 @@
 // A tensor as batch norm sees it, whatever its rank and layout.
 #pragma once
 
+#include "problem/clamp.h"
 #include "problem/tensor.h"
 
 namespace ortgrad {
@@ -19,6 +20,7 @@ struct BatchNormAttributes {
   float momentum = 0.9f;
   bool training = false;
   bool channels_last = false;
+  Clamp clamp;
 
   void check() const;
 };

@@ -1,4 +1,4 @@
-#include "problem/nearest.h"
+#include "problem/resize.h"
 
 #include <algorithm>
 #include <cmath>
@@ -47,27 +47,23 @@ void check_input(const Shape& x) {
 
 }  // namespace
 
-bool NearestProblem::copies(size_t axis) const {
+bool ResizeProblem::copies(size_t axis) const {
   return x_shape == y_shape || (scales[axis] == 1 && x_shape[axis] == y_shape[axis]);
 }
 
-std::vector<int64_t> NearestProblem::source_indices(size_t axis) const {
+ResizeSource ResizeProblem::source(size_t axis, int64_t output_index) const {
   const int64_t input = x_shape[axis], output = y_shape[axis];
-  const bool copy = x_shape == y_shape || scales[axis] == 1;
-  std::vector<int64_t> indices(output);
-  for (int64_t j = 0; j < output; ++j) {
-    int64_t index = j;
-    if (!copy) {
-      const float position = coordinate(attributes.coordinates, j, scales[axis], input, output);
-      index = static_cast<int64_t>(round_coordinate(attributes.rounding, position));
-    }
-    indices[j] = std::clamp<int64_t>(index, 0, input - 1);
-  }
-  return indices;
+  if (scales[axis] == 1 || x_shape == y_shape) return {std::min(output_index, input - 1), 0};
+  float position = coordinate(attributes.coordinates, output_index, scales[axis], input, output);
+  if (attributes.rounding) position = round_coordinate(*attributes.rounding, position);
+  if (!(position > 0)) return {0, 0};
+  const auto index = static_cast<int64_t>(position);
+  return index < input - 1 ? ResizeSource{index, position - std::floor(position)}
+                           : ResizeSource{input - 1, 0};
 }
 
-NearestProblem nearest_from_scales(NearestAttributes attributes, const Shape& x,
-                                   const std::vector<float>& scales) {
+ResizeProblem resize_from_scales(ResizeAttributes attributes, const Shape& x,
+                                 const std::vector<float>& scales) {
   check_input(x);
   require(scales.size() == x.size(), "scales ", scales, " must have one value for each axis of X ",
           x);
@@ -83,8 +79,8 @@ NearestProblem nearest_from_scales(NearestAttributes attributes, const Shape& x,
   return {attributes, x, y, scales};
 }
 
-NearestProblem nearest_from_sizes(NearestAttributes attributes, const Shape& x, const char* y_name,
-                                  const Shape& y) {
+ResizeProblem resize_from_sizes(ResizeAttributes attributes, const Shape& x, const char* y_name,
+                                const Shape& y) {
   check_input(x);
   require(y.size() == x.size(), y_name, " ", y, " must have the rank of X ", x);
   check_shape(y_name, y);

@@ -1,7 +1,0 @@
-#include "ort/call.h"
-
-namespace ortgrad::ort {
-
-std::vector<Operator> linear_operators() { return {}; }
-
-}  // namespace ortgrad::ort
