@@ -25,9 +25,7 @@ ORTGRAD_DECLARE_SET(neon)
 
 namespace {
 
-#if defined(ORTGRAD_EMULATE_AVX512)
-bool runs_avx512() { return true; }
-#elif defined(__x86_64__)
+#if defined(__x86_64__)
 bool runs_avx512() {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

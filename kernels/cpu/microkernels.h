@@ -26,28 +26,38 @@ struct Finish {
   float lowest, highest;
 };
 
-// A stretch of the reduction: `length` steps, which start at offsets `a` and `b`.
+// A stretch of the reduction: `length` steps, at least one, which start at offsets `a` and `b`.
 struct Segment {
   int64_t a, b, length;
 };
 
+constexpr int64_t kChunkBytes = 256;
+
+// Memory to bring into the cache, `each_segment` chunks at a time. The list is padded to that.
+struct Fetches {
+  const char *const *next, *const *end;
+  int64_t each_segment;
+};
+
 // For each row i and column j, with s running over the segments and t over their steps:
-//   sum = Σ a[a_rows[i] + s.a + t * a_step] * b[s.b + t * b_step + j]
-//   c[c_rows[i] + j] = sum + (start ? start[j] : c[c_rows[i] + j])
-// Columns are handled in whole vectors, so b, c and start must be padded to that.
+//   sum = Σ a[a_rows[i] + s.a + t * a_step] * b[s.b + t * b_step + place(j)]
+//   c[c_rows[i] + j] = finish(sum + (accumulate ? c[c_rows[i] + j] : 0))
+// A panel that starts at column j starts at `j * b_column`, and its columns lie side by side.
+// Columns are handled in whole vectors, so b and c must be padded to that.
 struct Product {
   const float* a;
   const int64_t* a_rows;
   int64_t a_step;
   const float* b;
-  int64_t b_step;
+  int64_t b_step, b_column;
   const Segment* segments;
   int64_t segment_count;
   float* c;
   const int64_t* c_rows;
-  int64_t rows;
-  int64_t columns;  // At most one panel.
-  const float* start;
+  int64_t rows, columns;
+  bool accumulate;
+  const Finish* finish;  // May be null. Its addend is float32, and its bias is dense.
+  Fetches* fetches;
 };
 
 // Each family of inner loops has a table, and a header, of its own.
@@ -69,11 +79,13 @@ struct Microkernels {
                  const MatrixView& to);
   // Rounds a whole number of vectors to the values that `type` can hold.
   void (*round)(float* values, int64_t count, DType type);
-  bool (*all_finite)(const void* values, int64_t count, DType type);
 
   void (*multiply)(const Product& product);
   // The same, but column j reads `a` j elements further on: a depthwise convolution.
   void (*multiply_lanes)(const Product& product);
+  // The same for fewer columns than lanes, with no finish. Each step is the dot product of a whole
+  // vector of `a` and one of `b`, where column j lies at `j * b_column`.
+  void (*multiply_dots)(const Product& product);
 
   const PointwiseKernels& pointwise;
   const StreamingKernels& streaming;

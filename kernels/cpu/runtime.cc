@@ -35,6 +35,15 @@ Settings Settings::from_environment() {
   return {&select_microkernels(), check && std::strcmp(check, "1") == 0};
 }
 
+bool TaskQueue::take_run(Range& tasks) {
+  constexpr int64_t kLongestRun = 24;
+  static const int64_t shares = 2 * std::max(2u, std::thread::hardware_concurrency());
+  const int64_t wanted = std::clamp<int64_t>((count_ - next_) / shares, 1, kLongestRun);
+  tasks.first = next_.fetch_add(wanted);
+  tasks.count = std::min(wanted, count_ - tasks.first);
+  return tasks.count > 0;
+}
+
 void Runtime::run_workers(int64_t tasks, const std::function<void(TaskQueue&)>& worker) {
   struct Job {
     const std::function<void(TaskQueue&)>& worker;

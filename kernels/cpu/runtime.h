@@ -4,8 +4,8 @@
 #include <atomic>
 #include <functional>
 
+#include "cpu/blocks.h"
 #include "cpu/microkernels.h"
-#include "problem/tensor.h"
 
 namespace ortgrad::cpu {
 
@@ -22,6 +22,8 @@ class TaskQueue {
  public:
   explicit TaskQueue(int64_t count) : count_(count) {}
   bool take(int64_t& task) { return (task = next_++) < count_; }
+  // Takes several neighbours while plenty are left, so that a worker knows what it does next.
+  bool take_run(Range& tasks);
   bool exhausted() const { return next_ >= count_; }
   void cancel() { next_ = count_; }
 

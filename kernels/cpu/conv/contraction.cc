@@ -43,8 +43,8 @@ FilterRows::FilterRows(const Contraction& contraction, const ChannelPart& part, 
       pitch_(pitch),
       taps_inner_(contraction.taps > 1 && contraction.tap_stride <= contraction.depth.filter) {}
 
-template <class Move>
-void FilterRows::for_each_run(const Tensor& filter, Move move) const {
+void FilterRows::for_each_run(const Tensor& filter,
+                              const std::function<void(const MatrixView&, int64_t)>& move) const {
   struct Loop {
     int64_t count, stride;
   } inner{part_.depth.count, contraction_.depth.filter},

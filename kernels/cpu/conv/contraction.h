@@ -27,10 +27,12 @@ struct Contraction {
   static Contraction within_groups(const ConvProblem& problem, Direction direction);
   // The depthwise form: the groups are the columns, and each reads a source channel of its own.
   Contraction across_groups() const;
+  // With the depth as columns, for a filter whose vectors run along the depth.
+  Contraction turned() const { return {set, column, depth, taps, tap_stride}; }
 
   bool per_lane() const { return column.source != 0; }
-  void multiply(const Microkernels& simd, const Product& product) const {
-    (per_lane() ? simd.multiply_lanes : simd.multiply)(product);
+  auto kernel(const Microkernels& simd) const {
+    return per_lane() ? simd.multiply_lanes : simd.multiply;
   }
 
   // When `per_lane`, a part's depth must be one channel at most.
@@ -49,21 +51,15 @@ class FilterRows {
 
   void load(const Microkernels& simd, const Tensor& filter, float* to) const;
   void store(const Microkernels& simd, const float* from, const Tensor& filter) const;
+  // Visits matrices of the filter, with the offset of their rows in scratch memory.
+  void for_each_run(const Tensor& filter,
+                    const std::function<void(const MatrixView&, int64_t)>& move) const;
 
  private:
-  template <class Move>
-  void for_each_run(const Tensor& filter, Move move) const;
-
   const Contraction& contraction_;
   ChannelPart part_;
   int64_t pitch_;
   bool taps_inner_;
 };
-
-// The number of a tap in the filter, from its place on each axis.
-inline int64_t tap_number(const ConvProblem& problem, const Tap& depth, const Tap& row,
-                          const Tap& column) {
-  return (depth.index * problem.axes[1].kernel + row.index) * problem.axes[2].kernel + column.index;
-}
 
 }  // namespace ortgrad::cpu

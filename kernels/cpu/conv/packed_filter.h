@@ -1,32 +1,54 @@
 // A filter as float32 panels, each one register tile wide and contiguous for a block of depth.
+// Values are rounded to the data's type, which is how a float32 master weight is used.
 #pragma once
 
-#include "cpu/conv/contraction.h"
+#include <optional>
+
+#include "cpu/conv/lookahead.h"
 #include "cpu/conv/operands.h"
+#include "cpu/conv/plan.h"
 
 namespace ortgrad::cpu {
 
+// One block of depth and some whole panels of columns.
+struct FilterBlock {
+  const float* data;
+  int64_t tap_step, depth_step, column_step;
+};
+
 class PackedFilter {
  public:
-  // Values are rounded to the data's type, which is how a float32 master weight is used.
-  PackedFilter(Runtime& runtime, const Contraction& contraction, const Blocks& depth_blocks,
-               const CorrelateOperands& operands);
+  // A worker's memory for packing.
+  struct Scratch {
+    explicit Scratch(Runtime& runtime) : rows(runtime), block(runtime) {}
+    Workspace rows, block;
+  };
 
-  // `part` is one block of depth and one panel of columns. Its rows are `pitch()` apart.
-  const float* panel(const ChannelPart& part) const { return values_.data() + offset(part); }
-  int64_t pitch() const { return panels_.size; }
-  bool all_finite() const { return simd_.all_finite(values_.data(), size(), DType::kFloat32); }
+  PackedFilter(Runtime& runtime, const CorrelatePlan& plan, const CorrelateOperands& operands);
+
+  // A filter that is not constant, and that only one tile reads, is packed here, into the cache.
+  FilterBlock block(const ChannelPart& part, Scratch& scratch) const;
+  // The number of columns whose block stays in L2 while the rows of a tile pass over it.
+  int64_t block_columns() const;
+  void fetch(const ChannelPart& part, Lookahead& lookahead) const;
 
  private:
   int64_t offset(const ChannelPart& part) const;
-  int64_t size() const { return offset({contraction_.set.extent, {}, {}}); }
-  void pack(Runtime& runtime, const Blocks& depth_blocks, const CorrelateOperands& operands,
-            float* to) const;
+  int64_t floats(const ChannelPart& part) const;
+  FilterBlock layout(const ChannelPart& part) const;
+  void pack_all(Runtime& runtime, float* to) const;
+  void pack(const ChannelPart& part, Scratch& scratch, float* to) const;
+  void pack_panel(const ChannelPart& part, Scratch& scratch, float* to) const;
 
   const Microkernels& simd_;
+  const CorrelatePlan& plan_;
   const Contraction& contraction_;
-  Blocks panels_;
-  PackedFloats values_;
+  const Tensor& filter_;
+  const DType data_type_;
+  const bool dots_;  // Then there is one panel, whose vectors run along the depth.
+  const Blocks panels_;
+  const int64_t panel_floats_;
+  std::optional<PackedFloats> values_;
 };
 
 }  // namespace ortgrad::cpu

@@ -81,18 +81,30 @@ MatrixView Images::view(const Line& line, Channels channels) const {
           channels.step * channel_stride_};
 }
 
-void Images::load_patch(const Window& window, Channels channels, float* to, int64_t pitch) const {
+Strides Images::strides() const {
+  return {image_stride_, {offset(0, 1, 0, 0), offset(0, 0, 1, 0), pixel_stride_}};
+}
+
+int64_t Images::offset_of(const Tile& tile, Channels channels) const {
+  const auto& [depths, rows, columns] = tile.axes;
+  return offset(tile.images.first, depths.first, rows.first, columns.first) +
+         channels.first * channel_stride_;
+}
+
+template <class Visit, class Pad>
+void Images::walk_patch(const Window& window, Channels channels, Visit visit,
+                        Pad visit_padding) const {
   if (channels.count == 0) return;
-  const auto load = [&](const Line& line) {
-    simd_.load(view(line, channels), to + line.staged * pitch, pitch);
+  const auto move = [&](const Line& line) {
+    visit(view(line, channels), line.offset + channels.first * channel_stride_, line.staged);
   };
-  LineJoiner<decltype(load)> lines(load);
+  LineJoiner<decltype(move)> lines(move);
   int64_t staged = 0;
   const auto pad = [&](int64_t pixels) {
-    std::fill_n(to + staged * pitch, pixels * pitch, 0.0f);
+    if (pixels > 0) visit_padding(Range{staged, pixels});
     staged += pixels;
   };
-  const auto load_row = [&](int64_t image, int64_t depth, int64_t row) {
+  const auto visit_row = [&](int64_t image, int64_t depth, int64_t row) {
     if (depth < 0 || depth >= sizes_[0] || row < 0 || row >= sizes_[1]) {
       return pad(window.axes[2].extent);
     }
@@ -110,9 +122,23 @@ void Images::load_patch(const Window& window, Channels channels, float* to, int6
 
   for (int64_t image = window.images.first; image < window.images.end(); ++image) {
     for_each_coordinate(window.axes[0], [&](int64_t depth) {
-      for_each_coordinate(window.axes[1], [&](int64_t row) { load_row(image, depth, row); });
+      for_each_coordinate(window.axes[1], [&](int64_t row) { visit_row(image, depth, row); });
     });
   }
+}
+
+void Images::load_patch(const Window& window, Channels channels, float* to, int64_t pitch) const {
+  walk_patch(
+      window, channels,
+      [&](const MatrixView& line, int64_t, int64_t staged) {
+        simd_.load(line, to + staged * pitch, pitch);
+      },
+      [&](Range pixels) { std::fill_n(to + pixels.first * pitch, pixels.count * pitch, 0.0f); });
+}
+
+void Images::for_each_line(const Window& window, Channels channels,
+                           const LineVisitor& visit) const {
+  walk_patch(window, channels, std::cref(visit), [](Range) {});
 }
 
 void Images::for_each_line(const Tile& tile, Channels channels, const LineVisitor& visit) const {

@@ -18,16 +18,32 @@ struct Channels {
 // which would send all pixels to the same few cache sets.
 int64_t pixel_pitch(const Microkernels& simd, int64_t channels);
 
+// In elements, from one image to the next and along each axis.
+struct Strides {
+  int64_t image;
+  std::array<int64_t, kSpatialAxes> axes;
+};
+
 class Images {
  public:
   Images(const Microkernels& simd, const Tensor& tensor, bool channels_last);
 
+  Strides strides() const;
+  // Of the tile's first pixel and the first of the channels.
+  int64_t offset_of(const Tile& tile, Channels channels) const;
+  float* floats_at(const Tile& tile, Channels channels) const {
+    return tensor_.as<float>() + offset_of(tile, channels);
+  }
+
+  // Cells outside the tensor are staged as zeros.
   void load_patch(const Window& window, Channels channels, float* to, int64_t pitch) const;
   void load_tile(const Tile& tile, Channels channels, float* to, int64_t pitch) const;
 
   // Takes evenly spaced pixels, their offset in the tensor, and the first one's number in the tile.
   using LineVisitor = std::function<void(const MatrixView&, int64_t offset, int64_t staged)>;
   void for_each_line(const Tile& tile, Channels channels, const LineVisitor& visit) const;
+  // The same for a patch, less its cells outside the tensor.
+  void for_each_line(const Window& window, Channels channels, const LineVisitor& visit) const;
 
  private:
   // Evenly spaced pixels of the tensor, and the staged pixel at which they start.
@@ -37,6 +53,8 @@ class Images {
   template <class Move>
   class LineJoiner;
 
+  template <class Visit, class Pad>
+  void walk_patch(const Window& window, Channels channels, Visit visit, Pad visit_padding) const;
   int64_t offset(int64_t image, int64_t depth, int64_t row, int64_t column) const;
   MatrixView view(const Line& line, Channels channels) const;
 

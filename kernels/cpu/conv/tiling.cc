@@ -4,7 +4,16 @@ namespace ortgrad::cpu {
 namespace {
 
 constexpr int64_t kLeastRows = 3;  // Under a tall filter, flatter tiles stage mostly their margin.
-constexpr int64_t kImagesAtOnePosition = 48;
+
+// One phase for each remainder of a data gradient's stride, and one for each result at the padding.
+double phases_along(const ConvAxis& axis, Direction direction, const Blocks& tiles) {
+  const bool forward = direction == Direction::kForward;
+  const int64_t after = (axis.output - 1) * axis.stride + axis.reach() - axis.pad - axis.input;
+  const int64_t padded =
+      ceil_div(axis.pad, axis.stride) + ceil_div(std::max<int64_t>(after, 0), axis.stride);
+  const double edges = std::min(forward ? padded : axis.reach() - 1, 2 * axis.kernel);
+  return std::min<double>((forward ? 1 : axis.stride) + edges / tiles.count(), tiles.size);
+}
 
 }  // namespace
 
@@ -20,28 +29,11 @@ Tiling::Tiling(const ConvProblem& problem, Direction direction, int64_t pixels) 
     pixels = std::max<int64_t>(1, pixels / axes_[i].size);
   }
   images_ = Blocks::balanced(problem.batch, pixels);
-}
-
-Tiling Tiling::fit(const ConvProblem& problem, Direction direction, int64_t pixels,
-                   int64_t patch_pixels) {
-  for (;; pixels = pixels * 3 / 4) {
-    const Tiling tiling(problem, direction, pixels);
-    if (pixels <= 1 || tiling.patch_pixels(problem, direction) <= patch_pixels) return tiling;
-  }
-}
-
-Tiling Tiling::by_position(const ConvProblem& problem, Direction direction) {
-  Tiling tiling(problem, direction, 1);
-  tiling.images_ = Blocks::balanced(problem.batch, kImagesAtOnePosition);
-  return tiling;
-}
-
-double Tiling::patch_pixels(const ConvProblem& problem, Direction direction) const {
-  double pixels = images_.size;
+  patch_pixels_ = images_.size;
   for (int i = 0; i < kSpatialAxes; ++i) {
-    pixels *= patch_extent(problem.axes[i], direction, axes_[i].size);
+    patch_pixels_ *= patch_extent(problem.axes[i], direction, axes_[i].size);
+    phases_ *= phases_along(problem.axes[i], direction, axes_[i]);
   }
-  return pixels;
 }
 
 int64_t Tiling::count() const {

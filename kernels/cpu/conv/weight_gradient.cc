@@ -1,64 +1,26 @@
-#include "cpu/conv/weight_gradient.h"
-
-#include "cpu/conv/tiling.h"
+// The weight gradient as an implicit GEMM: rows are taps and input channels, columns are output
+// channels, and the sum runs over pixels, in slices that are added up in a fixed order.
+#include "cpu/conv/direct.h"
+#include "cpu/conv/nest.h"
+#include "cpu/conv/plan.h"
+#include "cpu/conv/stage.h"
 
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kBlockRows = 288;      // Rows of dW that repay staging a tile of dY.
-constexpr int64_t kBlockColumns = 128;   // Columns of dW that repay staging a patch of X.
-constexpr int64_t kTilePixels = 224;     // A panel of dY stays in the L1 cache.
-constexpr int64_t kPatchFloats = 49152;  // The patch stays in L2.
-constexpr int64_t kSlicePixels = 1024;   // Fewer would not repay writing a partial sum.
-constexpr int64_t kWantedTasks = 64;
-constexpr int64_t kPartialFloats = int64_t{1} << 26;  // Caps what a large split_k may allocate.
-constexpr int64_t kTilesPerSum = 256;  // A second level of sums keeps long reductions accurate.
+constexpr int64_t kTilesPerSum = 128;   // A second level of sums keeps long reductions accurate.
+constexpr int64_t kTaskFloats = 32768;  // Of partial sums to add up.
 
-// A task is one block of dW and one slice of the tiles.
-struct Plan {
-  Blocks depth, columns;
-  int64_t patch_pitch, pitch;
-  Tiling tiling;
-  int64_t blocks, block_floats, slices;
+ChannelPart part_of(const WeightGradientPlan& plan, int64_t block) {
+  Digits digits(block);
+  const Range columns = digits.next(plan.columns), depth = digits.next(plan.depth);
+  return {digits.rest(), depth, columns};
+}
 
-  ChannelPart part(int64_t block) const {
-    Digits digits(block);
-    const Range block_columns = digits.next(columns), block_depth = digits.next(depth);
-    return {digits.rest(), block_depth, block_columns};
-  }
-
-  Range tiles(int64_t slice) const {
-    const int64_t each = tiling.count() / slices, longer = tiling.count() % slices;
-    return {slice * each + std::min(slice, longer), each + (slice < longer)};
-  }
-};
-
-Plan make_plan(const Microkernels& simd, const ConvProblem& problem, const Contraction& contraction,
-               int64_t split_k, const Tensor& dy) {
-  const bool per_lane = contraction.per_lane();
-  const int64_t most_depth = std::max(kBlockRows / contraction.taps, simd.lanes);
-  const Blocks depth =
-      per_lane ? Blocks{contraction.depth.extent, 1}
-               : Blocks::balanced(contraction.depth.extent, most_depth,
-                                  contraction.depth.extent > most_depth ? simd.lanes : 1);
-  const Blocks columns = Blocks::balanced(contraction.column.extent,
-                                          per_lane ? kBlockColumns / 2 : kBlockColumns, simd.panel);
-  const int64_t pitch = pixel_pitch(simd, std::min(columns.size, columns.extent));
-  const int64_t patch_pitch = per_lane ? pitch : pixel_pitch(simd, depth.size);
-  const bool skip_padding =
-      problem.math == Math::kStrict && !simd.all_finite(dy.data, dy.size(), dy.type);
-  const Tiling tiling = skip_padding ? Tiling::by_position(problem, Direction::kForward)
-                                     : Tiling::fit(problem, Direction::kForward, kTilePixels,
-                                                   kPatchFloats / patch_pitch);
-
-  const int64_t blocks = contraction.set.extent * depth.count() * columns.count();
-  const int64_t block_floats = depth.size * contraction.taps * pitch;
-  const int64_t pixels = dy.size() / problem.out_channels;
-  const int64_t wanted =
-      split_k > 0 ? split_k : std::min(ceil_div(kWantedTasks, blocks), pixels / kSlicePixels);
-  const int64_t slices = std::max<int64_t>(
-      1, std::min({wanted, tiling.count(), kPartialFloats / block_floats / blocks}));
-  return {depth, columns, patch_pitch, pitch, tiling, blocks, block_floats, slices};
+Range tiles_of(const WeightGradientPlan& plan, int64_t slice) {
+  const int64_t each = plan.tiling.count() / plan.slices,
+                longer = plan.tiling.count() % plan.slices;
+  return {slice * each + std::min(slice, longer), each + (slice < longer)};
 }
 
 void add_into(float* total, const float* terms, int64_t count) {
@@ -67,8 +29,7 @@ void add_into(float* total, const float* terms, int64_t count) {
 
 struct Job {
   const ConvProblem& problem;
-  const Contraction& contraction;
-  const Plan& plan;
+  const WeightGradientPlan& plan;
   Images x, dy;
 };
 
@@ -78,136 +39,116 @@ class Worker {
       : simd_(runtime.simd()),
         job_(job),
         plan_(job.plan),
-        patch_memory_(runtime),
-        dy_memory_(runtime),
+        contraction_(plan_.contraction),
+        x_(runtime, job.x, plan_.source_staged, contraction_.per_lane()),
+        dy_(runtime, job.dy, plan_.result_staged, true),
         sums_memory_(runtime) {}
 
   // Sets `total` to the part's gradient over the tiles, as FilterRows.
   void sum_tiles(const ChannelPart& part, Range tiles, float* total) {
+    const int64_t floats = plan_.block_floats();
+    cover(tiles.first, next_window_);
     for (int64_t first = tiles.first; first < tiles.end(); first += kTilesPerSum) {
-      float* sums = first == tiles.first ? total : sums_memory_.reserve(plan_.block_floats);
-      std::fill_n(sums, plan_.block_floats, 0.0f);
+      float* sums = first == tiles.first ? total : sums_memory_.reserve(floats);
+      std::fill_n(sums, floats, 0.0f);
       for (int64_t tile = first; tile < std::min(first + kTilesPerSum, tiles.end()); ++tile) {
+        std::swap(window_, next_window_);
+        lookahead_.clear();
+        if (tile + 1 < tiles.end()) look_ahead(part, tile + 1);
         add_tile(part, plan_.tiling[tile], sums);
       }
-      if (sums != total) add_into(total, sums, plan_.block_floats);
+      if (sums != total) add_into(total, sums, floats);
     }
   }
 
  private:
+  void cover(int64_t tile, Window& window) const {
+    window.cover(job_.problem, Direction::kForward, plan_.tiling[tile], plan_.source_staged);
+  }
+
+  void look_ahead(const ChannelPart& part, int64_t tile) {
+    cover(tile, next_window_);
+    x_.fetch(next_window_, contraction_.source_channels(part), lookahead_);
+    dy_.fetch(plan_.tiling[tile], contraction_.result_channels(part), lookahead_);
+  }
+
   void add_tile(const ChannelPart& part, const Tile& tile, float* sums) {
-    const Contraction& contraction = job_.contraction;
-    window_.cover(job_.problem, Direction::kForward, tile);
-    float* patch = patch_memory_.reserve(window_.pixels() * plan_.patch_pitch);
-    float* dy = dy_memory_.reserve(tile.pixels() * plan_.pitch);
-    job_.x.load_patch(window_, contraction.source_channels(part), patch, plan_.patch_pitch);
-    job_.dy.load_tile(tile, contraction.result_channels(part), dy, plan_.pitch);
+    const Pixels x = x_.load(window_, contraction_.source_channels(part));
+    const Pixels dy = dy_.load(tile, contraction_.result_channels(part));
+    const FilterRows filter(contraction_, part, plan_.pitch);
+    products_.clear();
+    window_.for_each_phase([&](const Phases& phases) {
+      products_.add(taps_of(job_.problem, phases, x.strides, filter.tap_step(),
+                            {part.depth.count, 1, filter.channel_step()}),
+                    pixels_of(window_, phases, x.strides, dy.strides));
+    });
 
     Product product{};
-    list_rows(part, product);
-    list_segments(tile, product);
+    product.b_column = 1;
+    product.accumulate = true;
+    product.fetches = lookahead_.spread_over(products_.segments_walked() *
+                                             ceil_div(part.columns.count, simd_.panel));
+    // One panel of dY at a time stays in L1 while all rows pass over it.
     for (int64_t column = 0; column < part.columns.count; column += simd_.panel) {
       product.columns = std::min(simd_.panel, part.columns.count - column);
-      product.a = patch + (contraction.per_lane() ? column : 0);
-      product.b = dy + column;
+      product.a = x.data + (contraction_.per_lane() ? column : 0);
+      product.b = dy.data + column;
       product.c = sums + column;
-      contraction.multiply(simd_, product);
+      products_.for_each(product, contraction_.kernel(simd_));
     }
-  }
-
-  void list_rows(const ChannelPart& part, Product& product) {
-    const FilterRows filter(job_.contraction, part, plan_.pitch);
-    const int64_t channel_step = filter.channel_step();
-    patch_rows_.clear();
-    sum_rows_.clear();
-    for (const Tap& depth : window_.axes[0].taps) {
-      for (const Tap& row : window_.axes[1].taps) {
-        for (const Tap& column : window_.axes[2].taps) {
-          const int64_t patch_row =
-              window_.pixel(0, depth.position, row.position, column.position) * plan_.patch_pitch;
-          const int64_t sum_row = tap_number(job_.problem, depth, row, column) * filter.tap_step();
-          for (int64_t channel = 0; channel < part.depth.count; ++channel) {
-            patch_rows_.push_back(patch_row + channel);
-            sum_rows_.push_back(sum_row + channel * channel_step);
-          }
-        }
-      }
-    }
-    product.a_rows = patch_rows_.data();
-    product.c_rows = sum_rows_.data();
-    product.rows = patch_rows_.size();
-  }
-
-  // One segment for each line of the tile, or for several where the patch has no margin.
-  void list_segments(const Tile& tile, Product& product) {
-    const auto position = [&](int axis, int64_t i) { return i * window_.axes[axis].position_step; };
-    product.a_step = position(2, 1) * plan_.patch_pitch;
-    product.b_step = plan_.pitch;
-    const int64_t width = tile.axes[2].count;
-    int64_t b = 0;
-    segments_.clear();
-    for (int64_t image = 0; image < tile.images.count; ++image) {
-      for (int64_t d = 0; d < tile.axes[0].count; ++d) {
-        for (int64_t h = 0; h < tile.axes[1].count; ++h, b += width * product.b_step) {
-          const int64_t a =
-              window_.pixel(image, position(0, d), position(1, h), 0) * plan_.patch_pitch;
-          if (b > 0 && a == segments_.back().a + segments_.back().length * product.a_step) {
-            segments_.back().length += width;
-          } else {
-            segments_.push_back({a, b, width});
-          }
-        }
-      }
-    }
-    product.segments = segments_.data();
-    product.segment_count = segments_.size();
   }
 
   const Microkernels& simd_;
   const Job& job_;
-  const Plan& plan_;
-  Workspace patch_memory_, dy_memory_, sums_memory_;
-  Window window_;
-  std::vector<int64_t> patch_rows_, sum_rows_;
-  std::vector<Segment> segments_;
+  const WeightGradientPlan& plan_;
+  const Contraction& contraction_;
+  Stage x_, dy_;
+  Workspace sums_memory_;
+  Window window_, next_window_;
+  ProductList products_;
+  Lookahead lookahead_;
 };
+
+// Adds every slice's blocks to the first slice's.
+void add_slices(Runtime& runtime, float* partials, int64_t slices, int64_t slice_floats) {
+  const Blocks pieces = Blocks::balanced(slice_floats, kTaskFloats / slices, 256);
+  runtime.run_tasks(pieces.count(), [&](int64_t piece) {
+    float* total = partials + pieces[piece].first;
+    for (int64_t slice = 1; slice < slices; ++slice) {
+      add_into(total, total + slice * slice_floats, pieces[piece].count);
+    }
+  });
+}
 
 }  // namespace
 
-void weight_gradient(Runtime& runtime, const ConvProblem& problem, const Contraction& contraction,
-                     const WeightGradientOperands& operands) {
-  const Tensor &dy = operands.dy, &x = operands.x, &dw = operands.dw;
+void weight_gradient_directly(Runtime& runtime, const ConvProblem& problem,
+                              const WeightGradientOperands& operands) {
   const Microkernels& simd = runtime.simd();
-  const Plan plan = make_plan(simd, problem, contraction, operands.split_k, dy);
-  const Job job{problem, contraction, plan, Images(simd, x, problem.channels_last),
-                Images(simd, dy, problem.channels_last)};
+  const WeightGradientPlan plan =
+      plan_weight_gradient(simd, problem, operands.x.type, operands.split_k);
+  const Job job{problem, plan, Images(simd, operands.x, problem.channels_last),
+                Images(simd, operands.dy, problem.channels_last)};
   const auto store = [&](int64_t block, const float* total) {
-    FilterRows(contraction, plan.part(block), plan.pitch).store(simd, total, dw);
+    FilterRows(plan.contraction, part_of(plan, block), plan.pitch).store(simd, total, operands.dw);
   };
 
   const bool sliced = plan.slices > 1;
-  const int64_t tasks = plan.slices * plan.blocks;
+  const int64_t blocks = plan.blocks(), floats = plan.block_floats(), tasks = plan.slices * blocks;
   Workspace partial_memory(runtime);
-  float* partials = sliced ? partial_memory.reserve(tasks * plan.block_floats) : nullptr;
+  float* partials = sliced ? partial_memory.reserve(tasks * floats) : nullptr;
   runtime.run_workers(tasks, [&](TaskQueue& queue) {
     Worker worker(runtime, job);
     Workspace own(runtime);
     for (int64_t task; queue.take(task);) {
-      const int64_t block = task % plan.blocks;
-      float* total = sliced ? partials + task * plan.block_floats : own.reserve(plan.block_floats);
-      worker.sum_tiles(plan.part(block), plan.tiles(task / plan.blocks), total);
-      if (!sliced) store(block, total);
+      float* total = sliced ? partials + task * floats : own.reserve(floats);
+      worker.sum_tiles(part_of(plan, task % blocks), tiles_of(plan, task / blocks), total);
+      if (!sliced) store(task, total);
     }
   });
   if (!sliced) return;
-
-  runtime.run_tasks(plan.blocks, [&](int64_t block) {
-    float* total = partials + block * plan.block_floats;
-    for (int64_t task = block + plan.blocks; task < tasks; task += plan.blocks) {
-      add_into(total, partials + task * plan.block_floats, plan.block_floats);
-    }
-    store(block, total);
-  });
+  add_slices(runtime, partials, plan.slices, blocks * floats);
+  runtime.run_tasks(blocks, [&](int64_t block) { store(block, partials + block * floats); });
 }
 
 }  // namespace ortgrad::cpu

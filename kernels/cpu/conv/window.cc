@@ -3,74 +3,98 @@
 #include <limits>
 
 namespace ortgrad::cpu {
+namespace {
 
-void AxisWindow::cover(const ConvAxis& axis, Direction direction, bool flip_filter, Range results) {
-  const bool forward = direction == Direction::kForward;
-  const int64_t source_size = forward ? axis.input : axis.output;
-  const int64_t source_step = forward ? axis.stride : 1;
-  result_step = forward ? 1 : axis.stride;
-  phases.clear();
-  taps.clear();
-
-  for (int64_t first = 0; first < std::min(result_step, results.count); ++first) {
-    Phase phase{first, ceil_div(results.count - first, result_step),
-                Range{static_cast<int64_t>(taps.size()), 0}};
-    const int64_t result = results.first + first;
-    for (int64_t tap = 0; tap < axis.kernel; ++tap) {
-      const int64_t shift = tap * axis.dilation - axis.pad;
-      if (!forward && (result - shift) % axis.stride != 0) continue;
-      const int64_t source =
-          forward ? result * axis.stride + shift : (result - shift) / axis.stride;
-      if (source >= source_size || source + (phase.count - 1) * source_step < 0) continue;
-      taps.push_back({flip_filter ? axis.kernel - 1 - tap : tap, source});
-      ++phase.taps.count;
-    }
-    phases.push_back(phase);
-  }
-  lay_out_patch(source_step);
+void append(Run& run, int64_t value) {
+  if (run.count == 0) run.first = value;
+  if (run.count == 1) run.step = value - run.first;
+  ++run.count;
 }
 
-// Turns the taps' source coordinates into positions. The patch is one stretch of the source that
-// all taps share or, where a wide stride or dilation would leave it mostly unread, a run for each.
-void AxisWindow::lay_out_patch(int64_t source_step) {
-  runs.clear();
-  extent = 0;
-  int64_t lowest = std::numeric_limits<int64_t>::max();
-  int64_t highest = std::numeric_limits<int64_t>::min();
-  for (const Phase& phase : phases) {
-    for (int64_t t = phase.taps.first; t < phase.taps.end(); ++t) {
-      runs.push_back({taps[t].position, source_step, phase.count});
-      lowest = std::min(lowest, taps[t].position);
-      highest = std::max(highest, taps[t].position + (phase.count - 1) * source_step);
-      extent += phase.count;
+}  // namespace
+
+void AxisWindow::cover(const ConvAxis& axis, Direction direction, bool flip_filter, Range results,
+                       bool staged) {
+  list_phases(axis, direction, results);
+  lay_out_patch(staged);
+  if (!flip_filter) return;
+  for (Phase& phase : phases) {
+    phase.taps = {axis.kernel - 1 - phase.taps.first, -phase.taps.step, phase.taps.count};
+  }
+}
+
+// A phase ends where a tap enters or leaves the source.
+void AxisWindow::list_phases(const ConvAxis& axis, Direction direction, Range results) {
+  const bool forward = direction == Direction::kForward;
+  const int64_t size = forward ? axis.input : axis.output, step = forward ? 1 : axis.stride;
+  cell_step = forward ? axis.stride : 1;
+  phases.clear();
+  for (int64_t remainder = 0; remainder < std::min(step, results.count); ++remainder) {
+    for (int64_t first = remainder; first < results.count;
+         first += phases.back().results.count * step) {
+      Phase phase{{first, step, ceil_div(results.count - first, step)}, {}, {}};
+      int64_t& count = phase.results.count;
+      const int64_t result = results.first + first;
+      for (int64_t tap = 0; tap < axis.kernel; ++tap) {
+        const int64_t shift = tap * axis.dilation - axis.pad;
+        if (!forward && (result - shift) % axis.stride != 0) continue;
+        const int64_t cell =
+            forward ? result * axis.stride + shift : (result - shift) / axis.stride;
+        if (cell >= size) continue;
+        count = std::min(count, ceil_div((cell < 0 ? 0 : size) - cell, cell_step));
+        if (cell < 0) continue;
+        append(phase.taps, tap);
+        append(phase.cells, cell);
+      }
+      phases.push_back(phase);
     }
   }
+}
 
-  if (!taps.empty() && highest - lowest < extent) {
+// The patch is one stretch of the source that all taps share or, where a wide stride or dilation
+// would leave that mostly unread, a run for each tap.
+void AxisWindow::lay_out_patch(bool staged) {
+  int64_t lowest = std::numeric_limits<int64_t>::max(), highest = -1, read = 0;
+  for (const auto& [results, taps, cells] : phases) {
+    if (cells.count == 0) continue;
+    const int64_t last = cells.first + (cells.count - 1) * cells.step;
+    lowest = std::min({lowest, cells.first, last});
+    highest = std::max(highest, std::max(cells.first, last) + (results.count - 1) * cell_step);
+    read += results.count * cells.count;
+  }
+
+  runs.clear();
+  if (read > 0 && highest - lowest < read) {
     extent = highest - lowest + 1;
-    runs.assign(1, {lowest, 1, extent});
-    position_step = source_step;
-    for (Tap& tap : taps) tap.position -= lowest;
+    runs.push_back({lowest, 1, extent});
+    for (Phase& phase : phases) phase.cells.first -= staged ? lowest : 0;
     return;
   }
-  position_step = 1;
-  int64_t position = 0;
-  for (size_t t = 0; t < taps.size(); position += runs[t++].count) taps[t].position = position;
+  extent = 0;
+  for (auto& [results, taps, cells] : phases) {
+    for (int64_t i = 0; i < cells.count; ++i) {
+      runs.push_back({cells.first + i * cells.step, cell_step, results.count});
+    }
+    if (staged) cells = {extent, results.count, cells.count};
+    extent += results.count * cells.count;
+  }
+  if (staged) cell_step = 1;
 }
 
-void Window::cover(const ConvProblem& problem, Direction direction, const Tile& tile) {
+void Window::cover(const ConvProblem& problem, Direction direction, const Tile& tile, bool staged) {
   images = tile.images;
   for (int i = 0; i < kSpatialAxes; ++i) {
-    axes[i].cover(problem.axes[i], direction, problem.flip_filter, tile.axes[i]);
+    axes[i].cover(problem.axes[i], direction, problem.flip_filter, tile.axes[i], staged);
   }
 }
 
 int64_t patch_extent(const ConvAxis& axis, Direction direction, int64_t results) {
   if (direction == Direction::kForward) {
-    return std::min((results - 1) * axis.stride + axis.reach(), results * axis.kernel);
+    return std::min(
+        {(results - 1) * axis.stride + axis.reach(), results * axis.kernel, axis.input});
   }
-  return std::min(ceil_div(results - 1 + axis.reach(), axis.stride),
-                  ceil_div(results, axis.stride) * axis.kernel);
+  return std::min({ceil_div(results - 1 + axis.reach(), axis.stride),
+                   ceil_div(results, axis.stride) * axis.kernel, axis.output});
 }
 
 }  // namespace ortgrad::cpu

@@ -1,5 +1,5 @@
-// For a tile of results: which source cells it needs, and where each tap finds them once they are
-// staged in a patch. Strides, dilation, padding and the direction all end here.
+// For a tile of results: which source cells it needs, and where each tap finds them. Strides,
+// dilation, padding and the direction all end here.
 #pragma once
 
 #include <array>
@@ -13,35 +13,33 @@ namespace ortgrad::cpu {
 // Forward reads X to make Y. Backward reads dY to make dX.
 enum class Direction { kForward, kBackward };
 
-// Source coordinates `first + i * step`. Those outside the tensor are staged as zeros.
+// The coordinates `first + i * step`.
 struct Run {
   int64_t first, step, count;
 };
 
-struct Tap {
-  int64_t index;     // Along this axis of the filter, as it is stored.
-  int64_t position;  // In the patch, for the phase's first result.
-};
-
-// Results of a tile that meet the same taps. A strided data gradient has one phase for each
-// remainder of the stride, so it never multiplies by a tap that contributes nothing.
+// Results of a tile that meet the same taps. Results beside the padding have phases of their own,
+// as has each remainder of a data gradient's stride, so no product is ever wasted on a zero, and
+// padding is never multiplied by Inf or NaN.
 struct Phase {
-  int64_t first, count;  // Results `first + i * result_step` of the tile.
-  Range taps;            // Their indices and positions are evenly spaced.
+  Run results;  // Counted from the tile's first.
+  Run taps;     // Along this axis of the filter, as it is stored.
+  Run cells;    // Where each of those taps finds the source of the first result.
 };
 
 struct AxisWindow {
-  std::vector<Run> runs;  // Laid end to end, they make up this axis of the patch.
-  std::vector<Phase> phases;
-  std::vector<Tap> taps;  // Without those that meet only padding.
+  std::vector<Run> runs;  // Of the source. Laid end to end, they make up this axis of the patch.
   int64_t extent = 0;     // Of the patch.
-  int64_t result_step = 1;
-  int64_t position_step = 1;  // In the patch, from one result of a phase to the next.
+  std::vector<Phase> phases;
+  int64_t cell_step = 1;  // From one result of a phase to the next.
 
-  void cover(const ConvAxis& axis, Direction direction, bool flip_filter, Range results);
+  // Cells are counted in the patch if it is `staged`, and otherwise in the source itself.
+  void cover(const ConvAxis& axis, Direction direction, bool flip_filter, Range results,
+             bool staged);
 
  private:
-  void lay_out_patch(int64_t source_step);
+  void list_phases(const ConvAxis& axis, Direction direction, Range results);
+  void lay_out_patch(bool staged);
 };
 
 struct Tile {
@@ -51,15 +49,22 @@ struct Tile {
   int64_t pixels() const { return images.count * axes[0].count * axes[1].count * axes[2].count; }
 };
 
+using Phases = std::array<const Phase*, kSpatialAxes>;
+
 struct Window {
   Range images;
   std::array<AxisWindow, kSpatialAxes> axes;
 
-  void cover(const ConvProblem& problem, Direction direction, const Tile& tile);
+  void cover(const ConvProblem& problem, Direction direction, const Tile& tile, bool staged);
   int64_t pixels() const { return images.count * axes[0].extent * axes[1].extent * axes[2].extent; }
-  // The number of a patch pixel.
-  int64_t pixel(int64_t image, int64_t depth, int64_t row, int64_t column) const {
-    return ((image * axes[0].extent + depth) * axes[1].extent + row) * axes[2].extent + column;
+
+  template <class Body>
+  void for_each_phase(Body body) const {
+    for (const Phase& depth : axes[0].phases) {
+      for (const Phase& row : axes[1].phases) {
+        for (const Phase& column : axes[2].phases) body(Phases{&depth, &row, &column});
+      }
+    }
   }
 };
 

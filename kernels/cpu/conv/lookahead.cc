@@ -1,0 +1,54 @@
+#include "cpu/conv/lookahead.h"
+
+#include <algorithm>
+
+#include "problem/tensor.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+constexpr int64_t kMostChunks = 1024;  // More would push the present operands out of L2.
+constexpr int64_t kMostForSegment = 4;
+
+}  // namespace
+
+void Lookahead::add(const void* data, int64_t bytes) {
+  chunks_.resize(kMostChunks + kMostForSegment);
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  uintptr_t at = fetched_ - start <= kChunkBytes ? fetched_ : start & ~uintptr_t{63};
+  int64_t count = count_;
+  for (; at < start + bytes && count < kMostChunks; at += kChunkBytes) {
+    chunks_[count++] = reinterpret_cast<const char*>(at);
+  }
+  count_ = count;
+  fetched_ = at;
+}
+
+void Lookahead::add(const MatrixView& matrix) {
+  struct Axis {
+    int64_t count, bytes;
+  };
+  const int64_t element = element_bytes(matrix.type);
+  Axis inner{matrix.columns, matrix.column_stride * element},
+      outer{matrix.rows, matrix.row_stride * element};
+  if (outer.count > 1 && outer.bytes < inner.bytes) std::swap(inner, outer);
+  if (inner.count > 1 && inner.bytes > kChunkBytes) return;  // Scattered elements.
+  int64_t span = (inner.count - 1) * inner.bytes + element;
+  if (outer.bytes <= std::max<int64_t>(span, kChunkBytes / 2)) {
+    span += (outer.count - 1) * outer.bytes;
+    outer.count = 1;
+  }
+  if (span <= kChunkBytes / 4) return;  // A chunk would bring mostly what is not needed.
+  for (int64_t i = 0; i < outer.count && count_ < kMostChunks; ++i) {
+    add(static_cast<const char*>(matrix.data) + i * outer.bytes, span);
+  }
+}
+
+Fetches* Lookahead::spread_over(int64_t segments) {
+  const int64_t each = std::min(ceil_div(count_, std::max<int64_t>(segments, 1)), kMostForSegment);
+  if (count_ > 0) std::fill_n(&chunks_[count_], each, chunks_[count_ - 1]);
+  fetches_ = {chunks_.data(), chunks_.data() + (each ? count_ : 0), each};
+  return &fetches_;
+}
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,27 @@
+// Lists the memory that a worker needs next, for the microkernel to fetch while it multiplies.
+// Otherwise a worker would take turns at waiting for memory and at leaving it idle.
+#pragma once
+
+#include <vector>
+
+#include "cpu/microkernels.h"
+
+namespace ortgrad::cpu {
+
+class Lookahead {
+ public:
+  void clear() { count_ = 0, fetched_ = 0; }
+  void add(const void* data, int64_t bytes);
+  void add(const MatrixView& matrix);
+
+  // Spreads the list over so many segments of products.
+  Fetches* spread_over(int64_t segments);
+
+ private:
+  std::vector<const char*> chunks_;  // It only grows; `count_` are in use.
+  int64_t count_ = 0;
+  uintptr_t fetched_ = 0;  // The end of the last chunk.
+  Fetches fetches_{};
+};
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,64 @@
+// Turns the taps and the pixels of a phase into a product's lists of rows and segments. A
+// correlation has a row for each pixel and sums over taps; a weight gradient does the reverse.
+#pragma once
+
+#include "cpu/conv/staging.h"
+
+namespace ortgrad::cpu {
+
+// Nested loops, outermost first, that step through the source and one other operand together.
+struct Nest {
+  struct Loop {
+    int64_t count, source, other;
+  };
+
+  int64_t source = 0, other = 0;  // Where they start.
+  std::array<Loop, kSpatialAxes + 1> loops;
+};
+
+// The other operand is the tile of results.
+Nest pixels_of(const Window& window, const Phases& phases, const Strides& source,
+               const Strides& tile);
+// The other operand is the filter, whose taps are `tap_step` apart.
+Nest taps_of(const ConvProblem& problem, const Phases& phases, const Strides& source,
+             int64_t tap_step, Nest::Loop channels);
+
+// The products of one tile.
+class ProductList {
+ public:
+  void clear();
+  void add(const Nest& rows, const Nest& steps);
+
+  // How many segments the microkernel walks for one panel of columns, roughly.
+  int64_t segments_walked() const;
+
+  // Calls `body` with `product` completed by each pair of nests in turn.
+  template <class Body>
+  void for_each(Product product, Body body) const {
+    for (const Entry& entry : entries_) {
+      product.a_rows = &a_rows_[entry.rows.first];
+      product.c_rows = &c_rows_[entry.rows.first];
+      product.rows = entry.rows.count;
+      product.segments = segments_.data() + entry.segments.first;
+      product.segment_count = entry.segments.count;
+      product.a_step = entry.a_step;
+      product.b_step = entry.b_step;
+      body(product);
+    }
+  }
+
+ private:
+  struct Entry {
+    Range rows, segments;
+    int64_t a_step, b_step;
+  };
+
+  Range add_rows(const Nest& nest);
+
+  std::vector<Entry> entries_;
+  std::vector<int64_t> a_rows_, c_rows_;  // They only grow; `row_count_` are in use.
+  int64_t row_count_ = 0;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace ortgrad::cpu
