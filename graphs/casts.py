@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES
-from ortgrad.opset.operator import Operator, Role
-from ortgrad.opset.table import operator_of, subgraphs_of
+from ortgrad.opset.operator import Operator
+from ortgrad.opset.table import attributes_of, operator_of, subgraphs_of
 
 # A fixed list, not the installed ORT's, so that a converted file runs on every supported ORT.
 _MOVES_DATA = frozenset(
@@ -114,8 +114,9 @@ def _fit_ports(caster: Caster, node: ir.Node, operator: Operator) -> None:
         allowed = port.role.allowed(data_type)
         if value is not None and value.dtype not in allowed:
             caster.cast_input(node, index, allowed[-1])
-    for index, port in enumerate(operator.outputs[: len(node.outputs)]):
-        caster.produce_as(node, index, data_type if port.role is Role.DATA else FLOAT32)
+    types = operator.output_types(attributes_of(node), data_type)
+    for index, dtype in enumerate(types[: len(node.outputs)]):
+        caster.produce_as(node, index, dtype or FLOAT32)
 
 
 def _compute_in(caster: Caster, node: ir.Node, dtype: ir.DataType) -> None:

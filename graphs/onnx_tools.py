@@ -34,6 +34,27 @@ def check_attributes(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> N
         require(attribute.type == kind, f"attribute {name} must be {kind}, not {attribute.type}")
 
 
+def is_well_formed(node: ir.Node, opset: int) -> bool:
+    """Whether a standard node has the ports and attributes that its schema asks for."""
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        check_attributes(node, schema, opset)
+    except (InputError, onnx.defs.SchemaError):
+        return False
+    ports, optional = schema.inputs, onnx.defs.OpSchema.FormalParameterOption.Optional
+    return (
+        schema.min_input <= len(node.inputs) <= schema.max_input
+        and max(schema.min_output, 1) <= len(node.outputs) <= schema.max_output
+        and all(
+            name in node.attributes for name, each in schema.attributes.items() if each.required
+        )
+        and all(
+            value is not None or ports[min(index, len(ports) - 1)].option == optional
+            for index, value in enumerate(node.inputs)
+        )
+    )
+
+
 def infer_shapes(model: ir.Model) -> None:
     """Fill in what can be inferred. Our own nodes are checked on the way."""
     _infer_once(model)

@@ -41,6 +41,8 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
     if prefix := PROFILE_PREFIX.get():
         options.enable_profiling, options.profile_file_prefix = True, prefix
     if device is not None:
+        # This follows the graph's own order. The default may keep every activation alive.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         register(options, device=device)
     return options
 

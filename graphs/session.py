@@ -7,7 +7,9 @@ import onnxruntime
 
 from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.files import ModelSource
+from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.kernels.devices import registered_gpu
 
 
 class InferenceSession:
@@ -30,7 +32,8 @@ class InferenceSession:
         options = session_options(device, threads)
         conversion = convert_model(model, precision=precision, math=math)
         self.left_to_ort = tuple(conversion.left_to_ort)
-        self._runner = Runner(conversion.model, options)
+        optimized = optimize(conversion.model, gpu=registered_gpu(options) is not None)
+        self._runner = Runner(optimized, options)
 
     def run(
         self,

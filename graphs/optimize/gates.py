@@ -1,0 +1,85 @@
+"""Fuses the gradient of a clamp into the gradient of the batch norm that reads it."""
+
+import math
+
+import onnx_ir as ir
+
+from ortgrad.graphs.optimize.editor import (
+    Editor,
+    has_one_use,
+    is_step,
+    operand,
+    operands,
+    optional,
+    set_origins,
+)
+from ortgrad.graphs.optimize.emitter import set_attributes
+from ortgrad.graphs.optimize.fused_forms import fused_form, make_fused
+from ortgrad.graphs.optimize.inference import STEP
+from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM_GRAD
+from ortgrad.opset.shapes import Known
+
+_BOUNDS = {"Greater": "lowest", "Less": "highest"}
+_Y_PORT = len(FUSED_BATCH_NORM_GRAD.inputs) - 1
+
+
+class FuseGates:
+    def __init__(self, editor: Editor) -> None:
+        self._places = {node: place for place, node in enumerate(editor.graph)}
+
+    def __call__(self, editor: Editor, gate: ir.Node) -> None:
+        if not is_step(gate, "Where") or editor.number(gate.inputs[2]) != 0:
+            return
+        gated, dy, tests = gate.outputs[0], operand(gate, 1), _tests(operand(gate, 0))
+        bounds = _bounds(editor, tests)
+        # A step that computes dY can gate it at no cost, while a batch norm reads Y twice.
+        source = dy.producer()
+        if not bounds or (source and source.domain == STEP and has_one_use(dy)):
+            return
+        y = operand(tests[0], 0)
+        users = [use.node for use in gated.uses() if use.node in self._places]
+        norm = min(users, key=self._places.__getitem__)
+        fits = editor.same_shape(gated, dy, y) and gated.dtype == dy.dtype == y.dtype
+        if not fits or fused_form(norm) is not FUSED_BATCH_NORM_GRAD or optional(norm, _Y_PORT):
+            return
+        if norm.inputs[0] is not gated or gated in norm.inputs[1:]:
+            return
+        make_fused(norm)
+        set_attributes(norm, **bounds)
+        set_origins(norm, (norm, gate, *tests))
+        editor.set_input(norm, _Y_PORT, y)
+        editor.set_input(norm, 0, dy)
+        if gated.uses():
+            editor.replace(gate, _residual_output(editor, norm, gated))
+
+
+def _tests(condition: ir.Value) -> list[ir.Node]:
+    """The nodes whose results must all be true."""
+    node = condition.producer()
+    parts = operands(node) if node and is_step(node, "And") else [condition]
+    tests = [test for part in parts if (test := part.producer())]
+    return tests if len(tests) == len(parts) else []
+
+
+def _bounds(editor: Editor, tests: list[ir.Node]) -> dict[str, float]:
+    """Empty unless the tests compare one tensor with the bounds of a clamp."""
+    bounds = {}
+    for test in tests:
+        if not is_step(test, *_BOUNDS):
+            return {}
+        bound = editor.number(test.inputs[1])
+        if bound is None or not math.isfinite(bound) or test.inputs[0] is not tests[0].inputs[0]:
+            return {}
+        bounds[_BOUNDS[test.op_type]] = bound
+    ordered = bounds.get("lowest", -math.inf) <= bounds.get("highest", math.inf)
+    return bounds if ordered and len(bounds) == len(tests) else {}
+
+
+def _residual_output(editor: Editor, norm: ir.Node, gated: ir.Value) -> ir.Value:
+    count = len(norm.outputs)
+    norm.resize_outputs(len(FUSED_BATCH_NORM_GRAD.outputs))
+    for value in norm.outputs[count:]:
+        value.name, editor.known[value] = "", Known()
+    dz = norm.outputs[-1]
+    dz.name, dz.type, editor.known[dz] = gated.name, gated.type, editor.known[gated]
+    return dz
