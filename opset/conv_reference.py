@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from ortgrad.opset import conv_tiles
 from ortgrad.opset.conv_problem import ConvAxis, ConvProblem
 from ortgrad.opset.numerics import FLUSHED, TF32_ROUNDOFF, Array, sum_roundoff, widen
 from ortgrad.opset.operator import Operands
@@ -48,19 +49,57 @@ def weight_gradient(node: Operands[Array]) -> list[Array]:
 
 
 def forward_error(node: Operands[Array]) -> list[Array]:
-    return _sum_error(forward, node, terms=math.prod(node["W"].shape[1:]) + 1)
+    (error,) = _sum_error(forward, node, terms=math.prod(node["W"].shape[1:]) + 1)
+    problem = ConvProblem.of(node.attributes, node["X"].ndim - 2)
+    w = _grouped_filter(problem, node["W"], node["X"])
+    if not _may_be_tiled(problem, node, w):
+        return [error]
+    x = _grouped_data(problem, node["X"])
+    peaks = conv_tiles.peaks_of_x(problem, w.shape[2:-1], x, _spatial(problem, error))
+    return [_with_tile_error(problem, error, peaks, conv_tiles.tap_norms(w).swapaxes(1, 2))]
 
 
 def data_gradient_error(node: Operands[Array]) -> list[Array]:
     problem = ConvProblem.of(node.attributes, node["W"].ndim - 2)
-    filters, _, kernel = problem.split("W", node["W"].shape)
-    terms = math.prod(cast(tuple[int, ...], (filters, *kernel))) // problem.groups
-    return _sum_error(data_gradient, node, terms + 1)
+    w = _grouped_filter(problem, node["W"], node["dY"])
+    (error,) = _sum_error(data_gradient, node, terms=math.prod(w.shape[1:-1]) + 1)
+    if not _may_be_tiled(problem, node, w):
+        return [error]
+    dy = _grouped_data(problem, node["dY"])
+    peaks = conv_tiles.peaks_of_dy(problem, w.shape[2:-1], dy, _spatial(problem, error))
+    return [_with_tile_error(problem, error, peaks, conv_tiles.tap_norms(w))]
 
 
 def weight_gradient_error(node: Operands[Array]) -> list[Array]:
     channels = node["dY"].shape[-1 if node.attributes["channels_last"] else 1]
-    return _sum_error(weight_gradient, node, terms=node["dY"].size // max(channels, 1))
+    error, db_error = _sum_error(weight_gradient, node, terms=node["dY"].size // max(channels, 1))
+    problem = ConvProblem.of(node.attributes, node["X"].ndim - 2)
+    dw = _grouped_filter(problem, error, error)
+    if not _may_be_tiled(problem, node, dw):
+        return [error, db_error]
+    dy, x = _grouped_data(problem, node["dY"]), _grouped_data(problem, node["X"])
+    peaks = conv_tiles.peaks_of_x(problem, dw.shape[2:-1], x, dy.shape[2:-1])
+    total = _rows(conv_tiles.sizes_of(dy)).swapaxes(1, 2) @ _rows(peaks)
+    for_every_tap = problem.join(channels, dw.shape[-1], (1,) * len(problem.axes))
+    return [
+        conv_tiles.widened(error, total.reshape(cast(tuple[int, ...], for_every_tap))),
+        db_error,
+    ]
+
+
+def _may_be_tiled(problem: ConvProblem, node: Operands[Array], w: Array) -> bool:
+    return node.attributes["math"] != "strict" and conv_tiles.may_be_tiled(
+        problem, w.shape[2:-1], (w.shape[1], w.shape[-1])
+    )
+
+
+def _with_tile_error(problem: ConvProblem, error: Array, peaks: Array, norms: Array) -> Array:
+    total = (_rows(peaks) @ norms).reshape(*peaks.shape[:-1], norms.shape[-1])
+    return conv_tiles.widened(error, _ungrouped_data(problem, total, None))
+
+
+def _spatial(problem: ConvProblem, array: Array) -> tuple[int, ...]:
+    return array.shape[1:-1] if problem.channels_last else array.shape[2:]
 
 
 def _sum_error(

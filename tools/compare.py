@@ -6,7 +6,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from ortgrad.opset.numerics import Array, is_float, widen
+from ortgrad.opset.numerics import UNBOUNDED, Array, is_float, widen
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +42,8 @@ def compare(
         same = (values == expected) | (np.isnan(values) & np.isnan(expected))
         # A value beyond the type's range is rightly rounded to infinity.
         overflows = np.isinf(values) & (np.sign(values) * expected + bounds > largest)
-        ratios = np.where(same | overflows, 0, np.abs(values - expected) / bounds)
+        spread = (bounds >= UNBOUNDED) & np.isfinite(bounds) & ~np.isfinite(values)
+        ratios = np.where(same | overflows | spread, 0, np.abs(values - expected) / bounds)
     ratios = np.where(np.isnan(ratios), math.inf, ratios)
     if judged is not None:
         ratios = np.where(judged, ratios, 0)

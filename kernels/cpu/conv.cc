@@ -2,6 +2,7 @@
 
 #include "cpu/channel_blocks.h"
 #include "cpu/conv/direct.h"
+#include "cpu/winograd/winograd.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -17,6 +18,9 @@ void bias_gradient(Runtime& runtime, const ConvProblem& problem, const Tensor& d
 void correlate_in(Direction direction, Runtime& runtime, const ConvProblem& problem,
                   const CorrelateOperands& operands) {
   if (operands.result.size() == 0) return;
+  if (const auto plan = winograd::plan_correlation(runtime.simd(), problem, direction)) {
+    return winograd::correlate(runtime, problem, direction, *plan, operands);
+  }
   correlate_directly(runtime, problem, direction, operands);
 }
 
@@ -36,6 +40,9 @@ void conv_wgrad(Runtime& runtime, const ConvProblem& problem,
   if (operands.dw.size() == 0 || operands.dy.size() == 0) {
     std::fill_n(operands.dw.as<float>(), operands.dw.size(), 0.0f);
     return;
+  }
+  if (const auto plan = winograd::plan_weight_gradient(runtime.simd(), problem, operands.split_k)) {
+    return winograd::weight_gradient(runtime, problem, *plan, operands);
   }
   weight_gradient_directly(runtime, problem, operands);
 }

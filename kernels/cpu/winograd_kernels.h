@@ -5,6 +5,64 @@
 
 namespace ortgrad::cpu {
 
-struct WinogradKernels {};
+// Element `e` of line (o, i) is a stretch of floats at `data + o * outer + i * inner + e *
+// element`.
+struct Lines {
+  float* data;
+  int64_t element, outer, inner;
+};
+
+// One transform along one axis, between the cells of a tile and its points. The two sides may be
+// the same lines. `length` floats are handled in whole vectors.
+struct Pass {
+  Lines cells, points;
+  int64_t outer, inner, length;
+};
+
+struct Transform {
+  int64_t cells;
+  int64_t operations;           // Vector instructions for one line, without loads and stores.
+  void (*spread)(const Pass&);  // From cells to points.
+  void (*gather)(const Pass&);  // Its transpose. The source's is never needed, and is null.
+};
+
+// Result `i` of a tile meets tap `t` at source cell `(i * down + t - parity) / up`, if that is
+// whole.
+struct Sampling {
+  int64_t taps, down, up, parity;
+};
+
+// Correlation along one axis with one product for each point:
+//   Σ y[i] w[t] x[cell(i, t)] = Σ spread(y)[p] spread(w)[p] spread(x)[p]
+// So gathering the products of two spread factors gives the gradient with respect to the third.
+struct Scheme {
+  Sampling sampling;
+  int64_t points;
+  double noise_gain;  // The variance of its rounding error on random data, over a direct sum's.
+  Transform source, filter, result;
+};
+
+// One matrix for each point. Rows are `pitch` apart, and padded to whole vectors.
+struct Matrices {
+  float* data;
+  int64_t point_step, pitch;
+};
+
+// For each point, `product` becomes, or gains, left · right.
+struct PointProducts {
+  Matrices left, right, product;
+  int64_t points, rows, columns, depth;
+  bool left_transposed, accumulate;
+};
+
+// A product is summed in runs of this many steps, which keeps its rounding error small.
+constexpr int64_t kRunSteps = 64;
+
+struct WinogradKernels {
+  const Scheme* schemes;
+  int64_t scheme_count;
+  int64_t tile_rows;  // Of the register tile.
+  void (*multiply)(const PointProducts& products);
+};
 
 }  // namespace ortgrad::cpu
