@@ -67,7 +67,7 @@ class BuiltinLoss:
         if shape is None:
             raise InputError(f"the rank of output {name!r} is unknown; declare its shape")
         self._kind, self._name, self._shape, self._ignored = kind, name, shape, ignored
-        self._class_axis = 1
+        self._class_axis, self._threshold = 1, 0.0
         self.predictions = {name: self._logits(output) if kind in _OWN_ACTIVATION else output}
 
     def write(self, writer: StepWriter, op: Builder, scale: ir.Value | float) -> Objective:
@@ -86,8 +86,8 @@ class BuiltinLoss:
         count = op.cast(op("ReduceProd", op("Shape", target), keepdims=0))
         loss = op("Div", total(op, terms, len(self._shape)), count)
         info = TensorInfo("target", np.dtype(np.float32), self._named_shape())
-        binary = self._kind == "binary_cross_entropy"
-        contract = Contract({self._name: info.shape}, (info,), probabilities=binary)
+        threshold = self._threshold if self._kind == "binary_cross_entropy" else None
+        contract = Contract({self._name: info.shape}, (info,), threshold=threshold)
         return loss, op("Mul", slope, op("Div", scale, count)), contract
 
     def _cross_entropy(
@@ -112,7 +112,7 @@ class BuiltinLoss:
 
         info = TensorInfo("target", np.dtype(np.int64), _without(self._named_shape(), axis))
         shapes = {self._name: self._named_shape()}
-        return loss, gradient, Contract(shapes, (info,), Labels(classes, self._ignored))
+        return loss, gradient, Contract(shapes, (info,), Labels(classes, self._ignored, axis))
 
     def _class_count(self) -> int:
         has = f"output {self._name!r} has shape {show(self._shape)}"
@@ -141,7 +141,9 @@ class BuiltinLoss:
             )
             warnings.warn(message, TrainingWarning, stacklevel=2)
             return output
-        if node.op_type != "Sigmoid" and _is_copy_of(output, node):
+        if node.op_type == "Sigmoid":
+            self._threshold = 0.5
+        elif _is_copy_of(output, node):
             self._class_axis = (node.attributes.get_int("axis", -1) or 0) % max(len(self._shape), 1)
         logits = node.inputs[0]
         assert logits is not None

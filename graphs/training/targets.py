@@ -25,6 +25,7 @@ class TensorInfo:
 class Labels:
     classes: int
     ignored: int
+    axis: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Contract:
     outputs: Mapping[str, Shape | None]  # By the names of the model's outputs.
     targets: tuple[TensorInfo, ...]
     labels: Labels | None = None
-    probabilities: bool = False
+    threshold: float | None = None  # For targets from 0 to 1: an output above it stands for 1.
 
     def checked(self, target: Any) -> dict[str, Array]:
         """The targets by name, in the loss's types."""
@@ -56,6 +57,12 @@ class Contract:
         for info in self.targets:
             _match(_subject(info), targets[info.name].shape, info.shape, sizes)
 
+    def decide(self, output: Array) -> Array:
+        """The target that the output comes closest to."""
+        if self.labels is not None:
+            return np.asarray(output.argmax(self.labels.axis))
+        return output if self.threshold is None else np.asarray(output > self.threshold)
+
     def ignores_all(self, targets: Mapping[str, Array]) -> bool:
         labels = self.labels
         return labels is not None and all((y == labels.ignored).all() for y in targets.values())
@@ -71,7 +78,7 @@ class Contract:
         require(usable, f"{_subject(info)} must hold {kind}, not {array.dtype.name}")
         if self.labels is not None:
             _check_labels(array, self.labels)
-        if self.probabilities and array.size:
+        if self.threshold is not None and array.size:
             least, most = array.min(), array.max()
             outside = least < 0 or most > 1
             require(not outside, f"the target must lie in [0, 1], but spans [{least}, {most}]")

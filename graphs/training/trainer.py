@@ -23,9 +23,7 @@ from ortgrad.graphs.training.optimizers import AdamW, Optimizer, checked_number
 from ortgrad.graphs.training.portable import portable_step
 from ortgrad.graphs.training.progress import Progress
 from ortgrad.graphs.training.settings import Settings, checked_integer, matching
-from ortgrad.graphs.training.step import (
-    step_graph,
-)
+from ortgrad.graphs.training.step import step_graph
 from ortgrad.graphs.training.targets import TensorInfo
 from ortgrad.opset.errors import InputError, TrainingWarning, require
 from ortgrad.opset.numerics import Array
@@ -120,6 +118,15 @@ class Trainer:
         feeds = checked_feeds(feeds, self.inputs)
         with self._lock:
             return self._engine.evaluate(feeds)
+
+    def predict(self, feeds: Any) -> Array:
+        """The loss's output in the target's form: labels, booleans, or else the output itself."""
+        index = [info.name for info in self.outputs].index(self._engine.settings.output)
+        return self._engine.signature.contract.decide(self.evaluate(feeds)[index])
+
+    def check_target(self, target: Any) -> None:
+        """Raise what `step` would for this target's values, type and fixed sizes."""
+        self._engine.signature.contract.checked(target)
 
     def export(self, path: FilePath, *, float32: bool = False) -> None:
         """Write the trained model for inference, as standard ONNX in the file's own types.
