@@ -12,6 +12,7 @@ from ortgrad.opset.errors import OrtGradError
 from ortgrad.tools import flags
 from ortgrad.tools.bench_command import bench
 from ortgrad.tools.export_command import export
+from ortgrad.tools.train_command import train
 from ortgrad.tools.validate_command import validate
 from ortgrad.tools.words import printable
 
@@ -104,4 +105,5 @@ def lower(model: Path, output: Path) -> None:
 
 main.add_command(validate)
 main.add_command(export)
+main.add_command(train)
 main.add_command(bench)

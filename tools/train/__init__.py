@@ -1,0 +1,1 @@
+"""What `ortgrad train` does: reads the data, fits the model to it, and runs the epochs."""

@@ -1,0 +1,77 @@
+"""Results on standard output. Progress, notes and warnings on standard error."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ortgrad.tools.words import printable
+
+LOG_INTERVAL = 10.0  # Seconds between lines of progress, where a bar cannot be drawn.
+
+# Counts one unit of work, and shows a remark beside it.
+Advance = Callable[[str], None]
+
+
+class Display:
+    def __init__(self) -> None:
+        self._bars = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[remark]}"),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+        )
+
+    def result(self, line: str) -> None:
+        self._echo(line, err=False)
+
+    def note(self, line: str) -> None:
+        self._echo(line, err=True)
+
+    def warn(self, line: str) -> None:
+        self.note(f"Warning: {line}")
+
+    @contextlib.contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: self.warn(str(message))
+            yield
+
+    @contextlib.contextmanager
+    def task(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
+        """A task may run inside another."""
+        bars, logged = self._bars, time.monotonic()
+        outermost = bars.console.is_interactive and not bars.tasks
+        task = bars.add_task(title, total=total, completed=done, remark="")
+
+        def advance(remark: str) -> None:
+            nonlocal done, logged
+            done += 1
+            bars.update(task, advance=1, remark=remark)
+            if not bars.live.is_started and time.monotonic() - logged >= LOG_INTERVAL:
+                logged = time.monotonic()
+                self.note(f"{title} {done}/{total} {remark}".rstrip())
+
+        try:
+            with bars if outermost else contextlib.nullcontext():
+                yield advance
+        finally:
+            bars.remove_task(task)
+
+    def _echo(self, line: str, *, err: bool) -> None:
+        drawn = self._bars.live.is_started
+        if drawn:
+            self._bars.stop()
+        click.echo(printable(line), err=err)
+        if drawn:
+            self._bars.start()

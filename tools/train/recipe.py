@@ -1,0 +1,113 @@
+"""The flags that decide a run's result, and the rate and the examples of each of its steps."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ortgrad.graphs.training.optimizers import SGD, AdamW, Optimizer
+from ortgrad.opset.errors import require
+from ortgrad.opset.numerics import Array
+
+_LENGTH = frozenset({"epochs", "steps"})
+# The one-cycle shape has PyTorch's defaults.
+_RISE, _FIRST_RATE, _LAST_RATE = 0.3, 1 / 25, 1 / 250_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Each field is the flag of its name. A checkpoint holds them."""
+
+    epochs: int
+    steps: int | None
+    batch_size: int | None
+    optimizer: str
+    lr: float
+    schedule: str
+    momentum: float
+    weight_decay: float | None
+    clip_norm: float | None
+    loss: str
+    loss_on: str | None
+    ignore_index: int
+    classes: int | None
+    freeze: tuple[str, ...]
+    batch_norm: str
+    precision: str | None
+    image_size: tuple[int, int] | None
+    normalize: tuple[tuple[float, ...], tuple[float, ...]] | None
+    val_split: float
+    seed: int
+
+    def continuing(self, stored: Mapping[str, Any], given: Collection[str]) -> "Recipe":
+        """The recipe of a checkpoint. Of the flags `given` again, only the length may differ."""
+        fields = {name: _with_tuples(value) for name, value in stored.items()}
+        for name in sorted(set(given) - _LENGTH):
+            old, new = fields[name], getattr(self, name)
+            began = "without it" if old in (None, ()) else f"with {old}"
+            require(old == new, f"--{name.replace('_', '-')} is {new}, but this run began {began}")
+        if not _LENGTH.isdisjoint(given):
+            fields |= {name: getattr(self, name) for name in _LENGTH}
+        return Recipe(**fields)
+
+    def make_optimizer(self) -> Optimizer:
+        decay: dict[str, Any] = {}
+        if self.weight_decay is not None:
+            decay["weight_decay"] = self.weight_decay
+        if self.optimizer == "sgd":
+            return SGD(self.lr, self.momentum, **decay)
+        return AdamW(self.lr, (self.momentum, AdamW.betas[1]), **decay)
+
+
+@dataclasses.dataclass(frozen=True)
+class Timetable:
+    """Everything is a function of the step's number, so a resumed run needs no other state.
+
+    An epoch has whole batches only, because batch norm is poor on a few examples.
+    """
+
+    recipe: Recipe
+    examples: int
+    batch_size: int
+
+    @property
+    def epoch_length(self) -> int:
+        return self.examples // self.batch_size
+
+    @property
+    def length(self) -> int:
+        return self.recipe.steps or self.recipe.epochs * self.epoch_length
+
+    def epoch(self, step: int) -> int:
+        return step // self.epoch_length
+
+    def batch(self, step: int) -> Array:
+        start = step % self.epoch_length * self.batch_size
+        order = _order(self.recipe.seed, self.epoch(step), self.examples)
+        return order[start : start + self.batch_size]
+
+    def rate(self, step: int) -> float:
+        share, done = 1.0, step / self.length
+        if self.recipe.schedule == "cosine":
+            share = _ease(1, 0, done)
+        elif self.recipe.schedule == "one-cycle" and done < _RISE:
+            share = _ease(_FIRST_RATE, 1, done / _RISE)
+        elif self.recipe.schedule == "one-cycle":
+            share = _ease(1, _LAST_RATE, (done - _RISE) / (1 - _RISE))
+        return self.recipe.lr * share
+
+
+@functools.lru_cache(maxsize=1)
+def _order(seed: int, epoch: int, examples: int) -> Array:
+    return np.random.default_rng([seed, epoch, examples]).permutation(examples)
+
+
+def _ease(start: float, end: float, done: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

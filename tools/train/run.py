@@ -1,0 +1,144 @@
+"""The loop: steps, validation after each epoch, checkpoints, and a stop that saves."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortgrad.graphs.training.trainer import Trainer
+from ortgrad.opset.errors import require
+from ortgrad.opset.numerics import Array
+from ortgrad.tools.train.display import Display
+from ortgrad.tools.train.examples import Examples
+from ortgrad.tools.train.model import built_in_batch
+from ortgrad.tools.train.recipe import Recipe, Timetable
+from ortgrad.tools.words import count
+
+METADATA_KEY = "ortgrad train"
+MOST_SKIPS = 50  # In a row. fp16's loss scale needs at most 40 to find its level.
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclasses.dataclass
+class Ledger:
+    """What a checkpoint holds beside the trainer. `step` counts skipped steps too."""
+
+    recipe: dict[str, Any]
+    model_checksum: int
+    data_checksum: int
+    length: int
+    step: int = 0
+    epoch_loss: float = 0.0  # The sum over this epoch's good steps.
+    epoch_steps: int = 0
+    skips: int = 0
+
+
+@dataclasses.dataclass
+class Run:
+    trainer: Trainer
+    training: Examples
+    validation: Examples
+    timetable: Timetable
+    ledger: Ledger
+    checkpoint: Path
+    display: Display
+    _signals: list[int] = dataclasses.field(default_factory=list)
+
+    def finish(self, output: Path, checkpoint_every: int) -> int | None:
+        """Train to the end and write the model, or return the signal that stopped the run."""
+        ledger = self.ledger
+        with self._catching_signals():
+            with self.display.task("Training", ledger.length, ledger.step) as advance:
+                while ledger.step < ledger.length and not self._signals:
+                    advance(self._step())
+                    epoch_ends = ledger.step % self.timetable.epoch_length == 0
+                    if ledger.step < ledger.length and epoch_ends:
+                        self._save()
+                        self._report()
+                    elif ledger.step < ledger.length and ledger.step % checkpoint_every == 0:
+                        self._save()
+            self._save()
+            if ledger.step < ledger.length:
+                saved = f"Stopped after step {ledger.step:,}, and saved {self.checkpoint}"
+                self.display.note(f"{saved}. Add --resume to continue.")
+                return self._signals[0]
+            require(self.trainer.steps > 0, "every step was skipped, so nothing was learnt")
+            self.trainer.export(output)
+            self._report()
+            self.display.result(f"Wrote {output}.")
+        return None
+
+    def _step(self) -> str:
+        ledger, timetable, trainer = self.ledger, self.timetable, self.trainer
+        if ledger.step % timetable.epoch_length == 0:
+            ledger.epoch_loss, ledger.epoch_steps = 0.0, 0
+        trainer.lr = timetable.rate(ledger.step)
+        loss = trainer.step(*self.training.batch(timetable.batch(ledger.step), trainer.inputs))
+        ledger.step += 1
+        ledger.skips = ledger.skips + 1 if trainer.skipped else 0
+        lost = f"{count(MOST_SKIPS, 'step')} in a row were skipped"
+        require(ledger.skips < MOST_SKIPS, f"{lost}; try a lower --lr, or --clip-norm")
+        if not trainer.skipped:
+            ledger.epoch_loss += loss
+            ledger.epoch_steps += 1
+        return f"epoch {timetable.epoch(ledger.step - 1) + 1}, loss {loss:.4g}"
+
+    def _save(self) -> None:
+        self.trainer.metadata = {METADATA_KEY: dataclasses.asdict(self.ledger)}
+        self.trainer.save(self.checkpoint)
+
+    def _report(self) -> None:
+        ledger = self.ledger
+        loss = ledger.epoch_loss / ledger.epoch_steps if ledger.epoch_steps else math.nan
+        epoch = self.timetable.epoch(ledger.step - 1) + 1
+        self.display.result(f"Epoch {epoch}, step {ledger.step}: loss {loss:.4g}{self._validate()}")
+
+    def _validate(self) -> str:
+        """The end of the epoch's line. It is empty if a signal cuts the validation short."""
+        size, examples, recipe = self.timetable.batch_size, self.validation, self.timetable.recipe
+        total, counted = 0.0, 0
+        with self.display.task("Validating", math.ceil(len(examples) / size)) as advance:
+            for start in range(0, len(examples), size):
+                if self._signals:
+                    return ""
+                chosen = np.arange(start, min(start + size, len(examples)))
+                padded = np.resize(chosen, built_in_batch(self.trainer.inputs) or len(chosen))
+                feeds, targets = examples.batch(padded, self.trainer.inputs)
+                predicted, real = self.trainer.predict(feeds), slice(len(chosen))
+                shapes = f"{list(targets.shape[1:])}, not {list(predicted.shape[1:])}"
+                require(predicted.shape == targets.shape, f"validation targets have shape {shapes}")
+                scores = _scores(recipe, predicted[real], targets[real])
+                total, counted = total + float(scores.sum(dtype=np.float64)), counted + scores.size
+                advance("")
+        if not counted:
+            return ""
+        if recipe.loss in ("mse", "l1"):
+            return f", validation {recipe.loss} {total / counted:.4g}"
+        return f", validation accuracy {total / counted:.2%}"
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """A signal only takes note, so that neither a step nor a save is ever cut in half."""
+        numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)
+
+
+def _scores(recipe: Recipe, predicted: Array, targets: Array) -> Array:
+    if recipe.loss == "cross_entropy":
+        return np.asarray((predicted == targets)[targets != recipe.ignore_index])
+    if recipe.loss == "binary_cross_entropy":
+        return np.asarray(predicted == (targets > 0.5))
+    error = predicted.astype(np.float64) - targets.astype(np.float64)
+    return np.square(error) if recipe.loss == "mse" else np.abs(error)

@@ -1,0 +1,189 @@
+"""Makes a run ready, anew or from its checkpoint. All that can be refused is refused here."""
+
+import dataclasses
+import zlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.files import read_bytes, to_proto
+from ortgrad.graphs.loading import load_model
+from ortgrad.graphs.training.bound import Placement
+from ortgrad.graphs.training.checkpoint import open_checkpoint
+from ortgrad.graphs.training.custom_loss import describe_tensor
+from ortgrad.graphs.training.feeds import checked_feeds
+from ortgrad.graphs.training.trainer import Trainer
+from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.shapes import shape_of
+from ortgrad.tools.train.data import Reader
+from ortgrad.tools.train.display import Display
+from ortgrad.tools.train.examples import Examples, class_names, numbered_targets
+from ortgrad.tools.train.model import built_in_batch, record, set_picture_size
+from ortgrad.tools.train.pictures import PictureFormat
+from ortgrad.tools.train.recipe import Recipe, Timetable
+from ortgrad.tools.train.run import METADATA_KEY, Ledger, Run
+from ortgrad.tools.train.sources import Source
+from ortgrad.tools.words import count
+
+BATCH_SIZE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The flags that a resumed run is free to change."""
+
+    model: Path
+    data: Path
+    val: Path | None
+    checkpoint: Path
+    resume: bool
+    device: str
+    threads: int | None
+
+
+def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Display) -> Run:
+    """`given` names the fields of the recipe that are not mere defaults."""
+    Placement.choose(request.device, request.threads)  # Reading the data may take minutes.
+    with blame(str(request.model)):
+        model_checksum = zlib.crc32(read_bytes(request.model))
+    earlier = _earlier_run(request)
+    if earlier is not None:
+        with blame(str(request.checkpoint)):
+            same = earlier.model_checksum == model_checksum
+            require(same, f"this run began with another model than {request.model}")
+            recipe = recipe.continuing(earlier.recipe, given)
+    recipe.make_optimizer()
+
+    model = load_model(request.model)
+    inputs = [describe_tensor(value) for value in model.graph.inputs if not value.is_initializer()]
+    require(bool(inputs), f"{request.model}: the model has no input")
+    reader = Reader(inputs, recipe, request.threads, display)
+    main, held_out = reader.read(request.data, request.val)
+    names = class_names(main)
+    if earlier is None:
+        trainer = _new_trainer(model, request, recipe, names, reader.form, display)
+    else:
+        trainer = Trainer.load(request.checkpoint, device=request.device, threads=request.threads)
+
+    training = _examples(main, names, reader.form, trainer, recipe)
+    if held_out is None:
+        training, validation = training.split(recipe.val_split, recipe.seed)
+    else:
+        validation = _examples(held_out, names, reader.form, trainer, recipe)
+    timetable = Timetable(recipe, len(training), _batch_size(trainer, recipe, len(training)))
+    fields = dataclasses.asdict(recipe)
+    ledger = Ledger(fields, model_checksum, training.checksum(), timetable.length)
+    if earlier is not None:
+        with blame(str(request.checkpoint)):
+            ledger = _continued(earlier, ledger, display)
+    display.note(_summary(training, validation, timetable))
+    return Run(trainer, training, validation, timetable, ledger, request.checkpoint, display)
+
+
+def _earlier_run(request: Request) -> Ledger | None:
+    """Without --resume, only the checkpoint of a finished run may be replaced."""
+    path = request.checkpoint
+    if not path.exists():
+        require(not request.resume, f"{path}: there is no checkpoint to resume from")
+        return None
+    with open_checkpoint(path) as file:
+        metadata: Any = file.fields["metadata"]
+        ours = isinstance(metadata, dict) and METADATA_KEY in metadata
+        require(ours, "this checkpoint is not from `ortgrad train`; choose another --checkpoint")
+        ledger = Ledger(**metadata[METADATA_KEY])
+        stopped = f"it holds a run that stopped after step {ledger.step} of {ledger.length}"
+        finished = ledger.step == ledger.length
+        require(request.resume or finished, f"{stopped}; add --resume, or delete it to start anew")
+    return ledger if request.resume else None
+
+
+def _continued(earlier: Ledger, fresh: Ledger, display: Display) -> Ledger:
+    same = earlier.data_checksum == fresh.data_checksum
+    require(same, "this run began with other training data, or another validation split")
+    too_short = f"this run has made {count(earlier.step, 'step')}, not the {fresh.length} asked for"
+    require(earlier.step <= fresh.length, too_short)
+    if earlier.length != fresh.length and fresh.recipe["schedule"] != "constant":
+        display.warn(f"the rate now follows the schedule of {count(fresh.length, 'step')}")
+    display.note(f"Resuming after step {earlier.step:,}.")
+    return dataclasses.replace(earlier, recipe=fresh.recipe, length=fresh.length)
+
+
+def _new_trainer(
+    model: ir.Model,
+    request: Request,
+    recipe: Recipe,
+    names: Sequence[str] | None,
+    form: PictureFormat | None,
+    display: Display,
+) -> Trainer:
+    if form is not None:
+        (value,) = (value for value in model.graph.inputs if not value.is_initializer())
+        with blame(f"pictures of {form.size[0]}x{form.size[1]}"):
+            set_picture_size(model, value, form)
+    record(model, names, form)
+    classes = recipe.classes
+    if names is not None and recipe.loss == "cross_entropy":
+        require(len(names) > 1, f"{request.data}: it has only one class")
+        has = f"{request.data} has {len(names)} classes"
+        require(classes in (None, len(names)), f"--classes is {classes}, but {has}")
+        outputs = (v for v in model.graph.outputs if recipe.loss_on in (None, v.name))
+        if classes is None and len(names) not in (shape_of(next(outputs, ir.Value())) or ())[1:]:
+            display.note(f"Replacing the model's last layer, because {has}.")
+            classes = len(names)
+    return Trainer(
+        to_proto(model),
+        loss=recipe.loss,
+        optimizer=recipe.make_optimizer(),
+        batch_norm=recipe.batch_norm,
+        precision=recipe.precision,
+        device=request.device,
+        threads=request.threads,
+        seed=recipe.seed,
+        freeze=recipe.freeze,
+        classes=classes,
+        clip_norm=recipe.clip_norm,
+        ignore_index=recipe.ignore_index,
+        output=recipe.loss_on,
+    )
+
+
+def _examples(
+    source: Source,
+    names: Sequence[str] | None,
+    form: PictureFormat | None,
+    trainer: Trainer,
+    recipe: Recipe,
+) -> Examples:
+    targets = numbered_targets(source, names, trainer.targets[0])
+    examples = Examples(source.inputs, targets, np.arange(len(targets)), form)
+    size = built_in_batch(trainer.inputs) or BATCH_SIZE
+    with blame(str(source.path)):
+        checked_feeds(examples.batch(np.zeros(size, int), trainer.inputs)[0], trainer.inputs)
+        try:
+            for start in range(0, len(targets), size):
+                trainer.check_target(targets.take(range(start, start + size), 0, mode="wrap"))
+        except InputError as error:
+            hint = "out of range" in str(error) and targets.min() >= 0
+            advice = f"; --classes {int(targets.max()) + 1} would fit" if hint else ""
+            raise InputError(f"{error}{advice}") from error
+    return examples
+
+
+def _batch_size(trainer: Trainer, recipe: Recipe, examples: int) -> int:
+    fixed = built_in_batch(trainer.inputs)
+    if fixed is None:
+        return min(recipe.batch_size or BATCH_SIZE, examples)
+    built_in = f"the model's batch size of {fixed} is built in"
+    require(recipe.batch_size in (None, fixed), f"{built_in}; export it with a dynamic batch axis")
+    require(examples >= fixed, f"{built_in}, but there are only {count(examples, 'example')}")
+    return fixed
+
+
+def _summary(training: Examples, validation: Examples, timetable: Timetable) -> str:
+    size = "" if training.form is None else " at {}x{}".format(*training.form.size)
+    steps = f"{count(timetable.length, 'step')} of {timetable.batch_size}"
+    held = f"{len(validation):,}" if len(validation) else "none"
+    return f"Training on {count(len(training), 'example')}{size} for {steps}; {held} held out."
