@@ -143,8 +143,9 @@ def _attach(tensor: ir.ExternalTensor, folder: Path | None) -> None:
     where = f"its data is in {os.fspath(tensor.location)!r}"
     if folder is None:
         raise InputError(f"{where}; pass the model's path, or load its external data first")
-    path = Path(os.path.normpath(folder / tensor.location))
-    require(path.is_relative_to(os.path.normpath(folder)), f"{where}, outside the model's folder")
+    require("\0" not in os.fspath(tensor.location), f"{where}, which is no file name")
+    path = Path(os.path.realpath(folder / tensor.location))
+    require(path.is_relative_to(os.path.realpath(folder)), f"{where}, outside the model's folder")
     require(path.is_file(), f"{where}, which is missing")
     complete = path.stat().st_size >= (tensor.offset or 0) + tensor.nbytes
     require(complete, f"{where}, which is truncated")

@@ -15,6 +15,7 @@ import onnxruntime
 
 from ortgrad.graphs.arrays import from_ort_value, is_cupy, to_feed
 from ortgrad.graphs.files import fits_one_file, to_proto, write_model
+from ortgrad.graphs.footprint import check_fits
 from ortgrad.kernels.devices import register, registered_gpu
 from ortgrad.opset.errors import InputError, OrtGradError, require
 
@@ -52,6 +53,8 @@ class Runner:
         self, model: ir.Model, options: onnxruntime.SessionOptions, provider: str | None = None
     ) -> None:
         self._gpu = registered_gpu(options)
+        if self._gpu is None:
+            check_fits(model.graph)
         # A list of providers would replace the one that the options hold.
         providers = [provider or "CPUExecutionProvider"] if self._gpu is None else None
         with self._calling_ort(), _serialized(model) as source:

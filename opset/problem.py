@@ -24,6 +24,11 @@ class Problem:
     inputs: tuple[Known | None, ...]
     data: str = DATA_KINDS[0]
 
+    def elements(self) -> int:
+        """Of all its inputs and outputs."""
+        tensors = (*self.inputs, *self.operator.infer(self.attributes, self.inputs))
+        return sum(math.prod(sizes_of(known)) for known in tensors if known is not None)
+
     def make_inputs(self, seed: int = 0) -> list[Array | None]:
         """One array for each port. The same seed gives the same arrays."""
         random = np.random.default_rng(seed)

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ortgrad.graphs.arrays import native_array
 from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array
 
 UNNAMED = ""
@@ -73,6 +74,7 @@ def _read_npz(file: IO[bytes]) -> dict[str, Array]:
     arrays = {}
     try:
         with zipfile.ZipFile(file) as archive:
+            require_memory("unpacking it", sum(each.file_size for each in archive.infolist()))
             for member in archive.namelist():
                 require(member.endswith(".npy"), f"this is not an .npz file: it holds {member!r}")
                 name = member.removesuffix(".npy")

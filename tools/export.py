@@ -1,7 +1,6 @@
 """Builds test cases, with expected outputs from the float64 reference."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,15 +13,13 @@ from ortgrad.graphs.files import INLINE_LIMIT, to_proto
 from ortgrad.graphs.lower import lower
 from ortgrad.graphs.single_node import by_port, single_node_model
 from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.problem import Problem, sizes_of
 from ortgrad.opset.shapes import show
 from ortgrad.tools.case_files import check_replaceable, write_case
 from ortgrad.tools.catalogue import Case
 from ortgrad.tools.feeds import complete_feeds
-
-# The references hold up to about four float64 copies of each tensor.
-_BYTES_PER_ELEMENT = 32
 
 
 def export_cases(
@@ -44,19 +41,16 @@ def export_cases(
 
 
 def _check_fits(problem: Problem) -> None:
-    operator, elements = problem.operator, 0
+    operator = problem.operator
     tensors = (*problem.inputs, *operator.infer(problem.attributes, problem.inputs))
     for port, known in zip((*operator.inputs, *operator.outputs), tensors, strict=True):
         if known is not None and known.dtype is not None:
             sizes = sizes_of(known)
-            elements += math.prod(sizes)
             fits = math.prod(sizes) * known.dtype.itemsize < INLINE_LIMIT
             require(
                 fits, f"{port.name} {show(sizes)} is too large for a .pb file, of 2 GiB at most"
             )
-    needed = elements * _BYTES_PER_ELEMENT / 2**30
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    require(needed < memory, f"its reference needs {needed:.0f} GiB of memory, of {memory:.0f} GiB")
+    require_memory("its reference", problem.elements() * REFERENCE_BYTES)
 
 
 def _build(case: Case, seed: int) -> tuple[onnx.ModelProto, dict[str, Array], dict[str, Array]]:

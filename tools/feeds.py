@@ -1,5 +1,6 @@
 """Inputs for a validation: the user's own, and seeded ones for the rest."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.arrays import native_array
 from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.opset.shapes import Known, expect_shape, shape_of, show
 from ortgrad.tools.array_files import UNNAMED, only_input, read_arrays
@@ -105,6 +107,7 @@ def _choices(value: ir.Value, sizes: Sequence[int]) -> str:
 def _random_array(
     random: np.random.Generator, shape: Sequence[int], dtype: np.dtype[np.generic]
 ) -> Array:
+    require_memory(f"an array of shape {show(shape)}", math.prod(shape) * (8 + dtype.itemsize))
     try:
         if is_float(dtype):
             return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype)

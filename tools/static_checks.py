@@ -6,12 +6,15 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.capi import onnxruntime_pybind11_state
 
+from ortgrad.graphs.footprint import check_fits
 from ortgrad.graphs.onnx_tools import check_attributes, standard_opset
 from ortgrad.opset.errors import blame, require
+from ortgrad.opset.memory import REFERENCE_BYTES
 from ortgrad.opset.table import describe
 
 
 def check_standard_nodes(model: ir.Model) -> None:
+    check_fits(model.graph, REFERENCE_BYTES)
     opset = standard_opset(model)
     for node in model.graph.all_nodes():
         if node.domain != "":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
+from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array
 
 _CACHE_LINE = 64
@@ -71,6 +72,9 @@ def allocate_sets(
     def allocate(name: str) -> Buffer:
         return HostBuffer(shapes[name]) if gpu is None else GpuBuffer(shapes[name], gpu)
 
+    if gpu is None:
+        elements = sum(math.prod(shapes[name]) for name in (*shapes, *changing))
+        require_memory("holding the weights and the optimizer's state", 4 * elements)
     first = {name: allocate(name) for name in shapes}
     for name, buffer in first.items():
         buffer.write(read(name) if name in stored else np.zeros((), np.float32))

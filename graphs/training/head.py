@@ -10,6 +10,7 @@ from ortgrad.graphs.onnx_tools import infer_shapes
 from ortgrad.graphs.training.batch_axis import constant_sizes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import InputError, require
+from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import shape_of
 from ortgrad.opset.table import attributes_of, describe
@@ -48,6 +49,7 @@ def replace_head(model: ir.Model, output: ir.Value, classes: int, seed: int) -> 
         shape = list(_shape(each.value)) or [1]
         wide = [axis for axis, size in enumerate(shape) if size == old]
         shape[each.axis if each is weight or old == 1 or not wide else wide[0]] = classes
+        require_memory(f"a head of {classes} classes", 12 * math.prod(shape))  # Drawn in float64.
         array = random.uniform(-bound, bound, shape).astype(np.float32)
         made.append(_set_input(model, names, each.node, each.index, array))
     for node in behind:

@@ -4,6 +4,7 @@
 
 #include "ort/api.h"
 #include "problem/error.h"
+#include "problem/memory.h"
 
 namespace ortgrad::ort {
 namespace {
@@ -28,9 +29,9 @@ Tensor view_of(const OrtValue* value) {
   return tensor;
 }
 
-Call::Call(const Node& node, OrtKernelContext* context) : op_(node.op) {
+Call::Call(const Node& node, OrtKernelContext* context, Place place) : op_(node.op) {
   read_inputs(context);
-  allocate_outputs(context, *node.kernel);
+  allocate_outputs(context, *node.kernel, place);
 }
 
 void Call::read_inputs(OrtKernelContext* context) {
@@ -49,11 +50,13 @@ void Call::read_inputs(OrtKernelContext* context) {
   }
 }
 
-void Call::allocate_outputs(OrtKernelContext* context, const Kernel& kernel) {
-  const std::vector<Shape> shapes = kernel.output_shapes(*this);
+void Call::allocate_outputs(OrtKernelContext* context, const Kernel& kernel, Place place) {
+  std::vector<Shape> shapes = kernel.output_shapes(*this);
   size_t wanted = 0;
   check(api().KernelContext_GetOutputCount(context, &wanted));
   require(wanted <= shapes.size(), "it has at most ", shapes.size(), " outputs, not ", wanted);
+  shapes.resize(wanted);
+  if (place == kHost) require_memory("it", least_bytes(kernel, shapes));
   outputs_.reserve(op_.outputs.size());
   for (const Port& port : op_.outputs) {
     const size_t i = outputs_.size();
@@ -70,6 +73,21 @@ void Call::allocate_outputs(OrtKernelContext* context, const Kernel& kernel) {
       check_type(port, outputs_.back().type);
     }
   }
+}
+
+// Inputs may share their memory, so only the largest counts.
+double Call::least_bytes(const Kernel& kernel, const std::vector<Shape>& outputs) const {
+  const auto bytes_of = [](const Shape& shape, DType type) {
+    return static_cast<double>(element_count(shape)) * element_bytes(type);
+  };
+  double total = 0;
+  for (const Tensor& each : inputs_) total = std::max(total, bytes_of(each.shape, each.type));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const PortType port = op_.outputs[i].type;
+    const DType fixed = port == PortType::kData ? inputs_[0].type : DType::kFloat32;
+    total += bytes_of(outputs[i], port == PortType::kResult ? kernel.result_type(i) : fixed);
+  }
+  return total;
 }
 
 void Call::check_type(const Port& port, DType given) const {

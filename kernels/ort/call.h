@@ -10,7 +10,8 @@ Tensor view_of(const OrtValue* value);
 
 class Call {
  public:
-  Call(const Node& node, OrtKernelContext* context);
+  enum Place { kHost, kDevice };
+  Call(const Node& node, OrtKernelContext* context, Place place);
 
   // An optional input or output that the node omits is a tensor that converts to false.
   const Tensor& input(size_t index) const { return inputs_[index]; }
@@ -32,7 +33,8 @@ class Call {
 
  private:
   void read_inputs(OrtKernelContext* context);
-  void allocate_outputs(OrtKernelContext* context, const Kernel& kernel);
+  void allocate_outputs(OrtKernelContext* context, const Kernel& kernel, Place place);
+  double least_bytes(const Kernel& kernel, const std::vector<Shape>& outputs) const;
   void check_type(const Port& port, DType given) const;
   int64_t list_length(size_t index) const;
 

@@ -9,6 +9,7 @@
 #include "ort/api.h"
 #include "ort/call.h"
 #include "problem/error.h"
+#include "problem/memory.h"
 
 namespace ortgrad::ort {
 namespace {
@@ -31,6 +32,7 @@ class OrtRuntime final : public cpu::Runtime {
   }
 
   void* allocate(size_t bytes) override {
+    require_memory("its workspace", bytes);
     void* memory = nullptr;
     const Handle<OrtStatus> status(api().AllocatorAlloc(allocator_, bytes, &memory));
     require(!status && memory, "out of memory for a workspace of ", bytes, " bytes");
@@ -77,7 +79,7 @@ OrtStatus* run_node(void* state, OrtKernelContext* context) {
   const CpuNode& cpu_node = *static_cast<const CpuNode*>(state);
   return guarded(cpu_node.node.subject, [&] {
     OrtRuntime runtime(cpu_node, context);
-    cpu_node.node.kernel->run_on_cpu(runtime, Call(cpu_node.node, context));
+    cpu_node.node.kernel->run_on_cpu(runtime, Call(cpu_node.node, context, Call::kHost));
     runtime.check_guards();
   });
 }

@@ -10,7 +10,8 @@ import numpy as np
 
 from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.opset.errors import OrtGradError
+from ortgrad.opset.errors import OrtGradError, blame
+from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import TF32_ROUNDOFF, Array
 from ortgrad.opset.problem import Problem
 from ortgrad.opset.problem_string import format_problem
@@ -30,6 +31,8 @@ def bench_problem(
     name: str, problem: Problem, settings: Settings, *, both_layouts: bool
 ) -> list[Result]:
     """A result for each of our layouts. They share one race, and so their peers' times."""
+    with blame(name):
+        require_memory("its reference", problem.elements() * REFERENCE_BYTES)
     given = Instance.of(problem)
     if settings.math and "math" in given.attributes:
         given = dataclasses.replace(given, attributes={**given.attributes, "math": settings.math})

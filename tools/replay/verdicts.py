@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
+from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.table import operator_of
 from ortgrad.tools.replay.evidence import collect_evidence
@@ -40,6 +41,10 @@ class Verdicts:
         wanted: Callable[[ir.Node], bool] = lambda node: True,
     ) -> None:
         """May be called again with another trace of the same run. A failure then stands."""
+        for name, array in trace.items():
+            require_memory(
+                f"the reference for {name!r}", getattr(array, "size", 0) * REFERENCE_BYTES
+            )
         walk, earlier = Walk(self._model, trace, rounding), dict(self._results)
         total = sum(bool(walk.recorded(node)) for node in self._model.graph)
         for done, finding in enumerate(walk.findings(wanted), 1):

@@ -81,7 +81,7 @@ void append_layout(std::string& json, const Port& port, const Tensor& tensor) {
 
 // Everything but the addresses goes into one string, which Python looks its plan up by.
 void compute_on_device(const Node& node, int32_t device, OrtKernelContext* context) {
-  const Call call(node, context);
+  const Call call(node, context, Call::kDevice);
   std::string request = "[\"" + std::string(node.op.name) + "\"," + node.attributes_json;
   std::vector<void*> addresses;
   const auto add = [&](const Port& port, const Tensor& tensor) {
