@@ -69,10 +69,14 @@ class Checkpoint:
         header_length = _verify(file)
         file.seek(_PREAMBLE.size)
         index = json.loads(file.read(header_length))
+        self.shapes = {name: tuple(shape) for name, shape in index["arrays"].items()}
+        sizes = [_FLOAT.itemsize * math.prod(shape) for shape in self.shapes.values()]
+        parts = [*index["graphs"].values(), *sizes]
+        left = os.fstat(file.fileno()).st_size - file.tell() - _CHECKSUM.size
+        fits = min(parts, default=0) >= 0 and sum(parts) == left
+        require(fits, "the checkpoint is malformed: its header does not describe its contents")
         self.fields: dict[str, Any] = index["fields"]
         self.graphs = {name: file.read(length) for name, length in index["graphs"].items()}
-        self.shapes = {name: tuple(shape) for name, shape in index["arrays"].items()}
-        sizes = (_FLOAT.itemsize * math.prod(shape) for shape in self.shapes.values())
         starts = itertools.accumulate(sizes, initial=file.tell())
         self._starts = dict(zip(self.shapes, starts, strict=False))
 
@@ -92,7 +96,7 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
             raise
         except OSError as error:
             raise InputError(f"cannot read it: {error.strerror or error}") from error
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"the checkpoint is malformed: {error!r}") from error
 
 

@@ -2,6 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
+
+from ortgrad.graphs.training.optimizers import checked_number
+from ortgrad.graphs.training.settings import checked_integer
+from ortgrad.opset.errors import require
 
 FIRST_LOSS_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
@@ -21,6 +27,15 @@ class Progress:
     skipped: bool = False
     gradient_norm: float | None = None
     side: int = 0
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Progress":
+        progress = cls(**fields)
+        for name in ("steps", "steps_at_scale"):
+            checked_integer(name, getattr(progress, name), 0, 2**62)
+        if progress.loss_scale is not None:
+            require(checked_number("loss_scale", progress.loss_scale) > 0, "loss_scale is 0")
+        return dataclasses.replace(progress, side=0)
 
     def after_step(self, gradient_norm: float) -> "Progress":
         scale, streak = self.loss_scale, self.steps_at_scale + 1

@@ -89,7 +89,7 @@ class Trainer:
             fields = file.fields
             blueprint = Blueprint(file.graphs["model"], fields["parameters"], fields["statistics"])
             settings = Settings.from_json(fields["settings"], file.graphs.get("loss"))
-            progress = Progress(**fields["progress"])
+            progress = Progress.from_json(fields["progress"])
             engine = Engine(blueprint, settings, file.array, placement, progress)
             trainer = cls.__new__(cls)
             trainer._adopt(engine, fields["lr"], fields["metadata"])

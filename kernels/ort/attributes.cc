@@ -1,5 +1,6 @@
 #include "ort/attributes.h"
 
+#include <cmath>
 #include <cstring>
 
 #include "ort/api.h"
@@ -36,6 +37,7 @@ float Attributes::real(const char* name, float fallback) {
   if (!found(api().KernelInfoGetAttribute_float(info_, name, &value), name, "a float")) {
     return fallback;
   }
+  require(std::isfinite(value), name, " must be finite, not ", value);
   append_json(add_field(name), double{value});
   return value;
 }

@@ -1,7 +1,5 @@
 #include "problem/batch_norm.h"
 
-#include <cmath>
-
 #include "problem/error.h"
 
 namespace ortgrad {
@@ -14,9 +12,7 @@ ChannelLayout channel_layout(const Shape& shape, bool channels_last) {
 }
 
 void BatchNormAttributes::check() const {
-  require(std::isfinite(epsilon) && epsilon >= 0, "epsilon must be finite and at least 0, not ",
-          epsilon);
-  require(std::isfinite(momentum), "momentum must be finite, not ", momentum);
+  require(epsilon >= 0, "epsilon must be at least 0, not ", epsilon);
 }
 
 }  // namespace ortgrad

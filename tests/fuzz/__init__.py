@@ -1,0 +1,1 @@
+"""Damaged input, made at random from seeds."""

@@ -1,0 +1,167 @@
+"""Small valid nodes of every operator, for the fuzzer to damage."""
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.opset.internal.pointwise import port_inputs
+from ortgrad.opset.internal.program import ProgramBuilder
+from ortgrad.opset.shapes import Known
+from ortgrad.opset.table import ALL_OPERATORS
+from support.data import F32, TYPES, sizes
+
+
+@dataclasses.dataclass
+class Case:
+    op_type: str
+    inputs: list
+    attributes: dict
+    outputs: list = dataclasses.field(default_factory=lambda: [True])  # Whether each is wanted.
+
+    @property
+    def operator(self):
+        return ALL_OPERATORS[self.op_type]
+
+    def infer(self):
+        known = [None if array is None else Known.of_array(array) for array in self.inputs]
+        return self.operator.infer(self.attributes, known)
+
+    def __str__(self):
+        inputs = [
+            array if array is None else (array.dtype.name, array.shape, array.ravel()[:6].tolist())
+            for array in self.inputs
+        ]
+        return f"{self.op_type} {self.attributes} inputs {inputs} outputs {self.outputs}"
+
+
+def filled(random, shape, dtype=F32):
+    """Positive, so that a variance or a square root is valid too."""
+    return np.random.default_rng(random.getrandbits(32)).uniform(0.5, 2, shape).astype(dtype)
+
+
+def _tensor(random, channels, spatial, channels_last, dtype, leading=None):
+    leading = leading or random.randint(1, 3)
+    shape = [leading, *spatial, channels] if channels_last else [leading, channels, *spatial]
+    return filled(random, shape, dtype)
+
+
+def _like_output(random, case):
+    output = case.infer()[0]
+    return filled(random, output.shape, output.dtype.numpy())
+
+
+def _window(random):
+    """The input's spatial sizes, the window's, and the attributes."""
+    rank = random.randint(1, 3)
+    kernel = [random.choice([1, 2, 3, 3, 3, 5]) for _ in range(rank)]
+    attributes = {"channels_last": random.randint(0, 1)}
+    for name, count in (("strides", rank), ("dilations", rank)):
+        if random.random() < 0.4:
+            attributes[name] = [random.randint(1, 2) for _ in range(count)]
+    if random.random() < 0.5:
+        attributes["pads"] = [random.randrange(size) for size in kernel * 2]
+    elif random.random() < 0.4:
+        attributes["auto_pad"] = random.choice(["VALID", "SAME_UPPER", "SAME_LOWER"])
+    reach = zip(kernel, attributes.get("dilations", [1] * rank), strict=True)
+    spatial = [(k - 1) * d + random.randint(1, (40, 10, 3)[rank - 1]) for k, d in reach]
+    return spatial, kernel, attributes
+
+
+def _clamp(random):
+    return random.choice([{}, {"lowest": 0.0}, {"lowest": 0.75, "highest": 6.0}])
+
+
+def _convolution(random, op_type, dtype):
+    spatial, kernel, attributes = _window(random)
+    last, fused = attributes["channels_last"], op_type.startswith("Fused")
+    group = random.choice([1, 1, 1, 2, 5])
+    channels, filters = (random.choice([1, 2, 3, 17, 32] if group == 1 else [1, 2]) for _ in "ck")
+    attributes |= {"group": group, "math": random.choice(["fast", "fast", "strict"])}
+    if fused:
+        attributes["filter_channels_last"] = random.randint(0, 1)
+    filter_last = attributes.get("filter_channels_last", last)
+    x = _tensor(random, group * channels, spatial, last, dtype)
+    w = _tensor(random, channels, kernel, filter_last, dtype, group * filters)
+    y = _like_output(random, Case("Fused" * fused + "ConvFprop", [x, w], attributes))
+    if op_type.endswith("Wgrad"):
+        return Case(op_type, [y, x], attributes | {"kernel_shape": kernel}, [True, True])
+    forward = op_type.endswith("Fprop")
+    inputs = [x, w] if forward else [y, w, sizes(*x.shape)]
+    inputs.append(filled(random, [group * (filters if forward else channels)]))
+    extra = _clamp(random) if fused else {}
+    return Case(op_type, inputs + [y if forward else x] * fused, attributes | extra)
+
+
+def _resize(random, op_type, dtype):
+    x = filled(random, [random.randint(1, 6) for _ in range(random.randint(1, 5))], dtype)
+    forward = ALL_OPERATORS[op_type.removesuffix("Grad")]
+    attributes = {each.name: random.choice(each.choices) for each in forward.attributes}
+    scales = np.array([random.choice([1, 1, 2, 1.5]) for _ in x.shape], F32)
+    given = random.choice([[scales, None], [None, sizes(*(random.randint(1, 9) for _ in x.shape))]])
+    case = Case(forward.name, [x, *given], attributes)
+    if op_type == forward.name:
+        return case
+    return Case(op_type, [_like_output(random, case), sizes(*x.shape), given[0]], attributes)
+
+
+def _batch_norm(random, op_type, dtype):
+    channels, last, fused = random.choice([1, 3, 8, 19]), random.randint(0, 1), "Fused" in op_type
+    spatial = [random.randint(1, 5) for _ in range(random.randint(0, 3))]
+    x = _tensor(random, channels, spatial, last, dtype)
+    attributes = {"channels_last": last, "training_mode": random.randint(0, 1)}
+    attributes |= _clamp(random) if fused else {}
+    tensors = [filled(random, x.shape, dtype), x] if op_type.endswith("Grad") else [x]
+    inputs = tensors + [filled(random, [channels]) for _ in range(5 - len(tensors))]
+    inputs += [filled(random, x.shape, dtype)] * fused
+    return Case(op_type, inputs, attributes, [True] * len(ALL_OPERATORS[op_type].outputs))
+
+
+def _pool(random, op_type, dtype):
+    spatial, kernel, attributes = _window(random)
+    attributes |= {"kernel_shape": kernel, "kind": random.choice(["max", "average"])}
+    attributes |= {name: random.randint(0, 1) for name in ("ceil_mode", "count_include_pad")}
+    if attributes.get("auto_pad", "").startswith("SAME"):  # Pool allows it only on plain windows.
+        attributes |= {"dilations": [1] * len(kernel), "strides": [min(k, 2) for k in kernel]}
+    x = _tensor(random, random.choice([1, 3, 17]), spatial, attributes["channels_last"], dtype)
+    case = Case("Pool", [x], attributes)
+    return case if op_type == "Pool" else Case(op_type, [_like_output(random, case), x], attributes)
+
+
+def _program(random, op_type, dtype):
+    shape = [random.randint(1, 7) for _ in range(random.randint(0, 4))]
+    other = [random.choice([size, 1]) for size in shape[random.randint(0, len(shape)) :]]
+    build = ProgramBuilder()
+    value = build("Add", build.input(0), build("Mul", build.scalar(0), build.input(1)))
+    program = build.finish([value], [ir.DataType.FLOAT])
+    attributes = {name: list(values) for name, values in program.attributes().items()}
+    target = None
+    if op_type == "Reduce":
+        attributes |= {"kind": random.choice(["sum", "mean", "max"])}
+        if shape and random.random() < 0.5:
+            attributes["axes"] = [random.randrange(-len(shape), len(shape))]
+        elif random.random() < 0.5:
+            target = sizes(*other)
+    tensors = [filled(random, shape, dtype), filled(random, other)]
+    return Case(op_type, port_inputs(tensors, filled(random, [1]), target), attributes)
+
+
+def _noise(random, op_type, dtype):
+    shape = sizes(*(random.randint(1, 7) for _ in range(random.randint(0, 4))))
+    return Case(op_type, [sizes(random.getrandbits(63), 3), shape], {"stream": 1})
+
+
+_FAMILIES = {
+    "Conv": _convolution,
+    "Interp": _resize,
+    "BatchNorm": _batch_norm,
+    "Pool": _pool,
+    "Pointwise": _program,
+    "Reduce": _program,
+    "Noise": _noise,
+}
+
+
+def valid_case(random, op_type):
+    (make,) = (make for word, make in _FAMILIES.items() if word in op_type)
+    return make(random, op_type, random.choice(TYPES))
