@@ -1,5 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
-project(ortgrad LANGUAGES CXX)
+project(ortgrad LANGUAGES NONE)
+
+if(NOT CMAKE_CXX_COMPILER)
+  set(candidates c++ g++ clang++)
+  if(NOT "$ENV{CXX}" STREQUAL "")
+    get_filename_component(candidates "$ENV{CXX}" PROGRAM PROGRAM_ARGS ignored)
+  endif()
+  find_program(compiler NAMES ${candidates} "")
+  if(NOT compiler)
+    message(FATAL_ERROR " ortgrad needs a C++17 compiler, and none was found.\n"
+                        " Install one with `apt install g++` or `dnf install gcc-c++`,\n"
+                        " or name yours in the CXX environment variable.")
+  endif()
+endif()
+enable_language(CXX)
 
 if(NOT SKBUILD)
   set(SKBUILD_PROJECT_VERSION 0.0.0)
