@@ -20,6 +20,7 @@ import onnx_ir as ir
 from ortgrad.kernels.cuda.compiler import OPTIONS, source_for
 from ortgrad.kernels.cuda.plan import Argument, Buffer, Hardware, Launch, Plan, Struct, Zero
 from ortgrad.kernels.cuda.planners import Layout, make_plan
+from ortgrad.kernels.cuda.wgmma_check import WgmmaCheck, wgmma_wanted
 from ortgrad.opset.table import ALL_OPERATORS
 
 _runtime = cupy.cuda.runtime
@@ -52,7 +53,9 @@ class Device:
             int(self._cupy_device.compute_capability),
             attributes["MultiProcessorCount"],
             attributes["MaxSharedMemoryPerBlockOptin"],
+            wgmma_wanted(int(self._cupy_device.compute_capability)),
         )
+        self.wgmma_check = WgmmaCheck(self)
         with self._cupy_device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
         self._lent: dict[int, Any] = {}
@@ -87,19 +90,12 @@ class Device:
     def compute(self, request: bytes, port_addresses: Sequence[int]) -> None:
         """Run one node. `request` is the native provider's description of it."""
         with self._current():
-            program = self._program(request)
-            plan = program.plan
-            memories = {buffer: _allocate(buffer) for buffer in plan.workspaces}
-            addresses = [*port_addresses[: program.ports], *[0] * (plan.slots - program.ports)]
-            for buffer, memory in (memories | program.constants).items():
-                addresses[buffer.slot or 0] = memory.ptr
-            for step, function in zip(plan.steps, program.functions, strict=True):
-                if isinstance(step, Zero):
-                    address = _address(step.buffer, addresses)
-                    _runtime.memsetAsync(address, 0, _bytes(step.buffer), self._stream.ptr)
-                else:
-                    arguments = tuple(_packed(argument, addresses) for argument in step.arguments)
-                    function(step.grid, step.block, arguments, shared_mem=step.shared_bytes)
+            self._execute(self._program(request), port_addresses)
+
+    def run(self, plan: Plan, port_addresses: Sequence[int]) -> None:
+        """Run a plan once, and keep only its compiled kernels."""
+        with self._current():
+            self._execute(self._load(plan, len(port_addresses)), port_addresses)
 
     def array(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: Any) -> Any:
         """A CuPy array on a tensor that ORT holds. It keeps that memory alive."""
@@ -118,10 +114,31 @@ class Device:
         with self._cupy_device, self._stream:
             yield
 
+    def _execute(self, program: _Program, port_addresses: Sequence[int]) -> None:
+        plan = program.plan
+        memories = {buffer: _allocate(buffer) for buffer in plan.workspaces}
+        addresses = [*port_addresses[: program.ports], *[0] * (plan.slots - program.ports)]
+        for buffer, memory in (memories | program.constants).items():
+            addresses[buffer.slot or 0] = memory.ptr
+        for step, function in zip(plan.steps, program.functions, strict=True):
+            if isinstance(step, Zero):
+                address = _address(step.buffer, addresses)
+                _runtime.memsetAsync(address, 0, _bytes(step.buffer), self._stream.ptr)
+            else:
+                arguments = tuple(_packed(argument, addresses) for argument in step.arguments)
+                function(step.grid, step.block, arguments, shared_mem=step.shared_bytes)
+
     def _build_program(self, request: bytes) -> _Program:
         name, attributes, *ports = json.loads(request)
         layouts = [port and _layout(*port) for port in ports]
         plan = make_plan(self.hardware, ALL_OPERATORS[name], attributes, layouts)
+        if not self.wgmma_check.passes(plan):
+            self.hardware = dataclasses.replace(self.hardware, wgmma=False)
+            self._program.cache_clear()
+            return self._build_program(request)
+        return self._load(plan, len(ports))
+
+    def _load(self, plan: Plan, ports: int) -> _Program:
         with self._compiling:
             functions = [
                 self._function(step) if isinstance(step, Launch) else None for step in plan.steps
@@ -130,12 +147,13 @@ class Device:
         for buffer, array in plan.constants.items():
             upload = _runtime.memcpyHostToDevice
             self.copy(constants[buffer].ptr, array.ctypes.data, array.nbytes, upload)
-        return _Program(plan, len(ports), functions, constants)
+        return _Program(plan, ports, functions, constants)
 
     def _function(self, launch: Launch) -> Any:
         source, expression = source_for(launch), launch.kernel.expression
         if source not in self._functions:
-            module = cupy.RawModule(code=source, options=OPTIONS, name_expressions=[expression])
+            options = OPTIONS + launch.kernel.options
+            module = cupy.RawModule(code=source, options=options, name_expressions=[expression])
             self._functions[source] = module.get_function(expression)
         function = self._functions[source]
         if launch.shared_bytes > function.max_dynamic_shared_size_bytes:

@@ -49,6 +49,7 @@ class Hardware:
     capability: int  # 90 for sm_90.
     multiprocessors: int
     shared_bytes: int  # The most that one block may ask for.
+    wgmma: bool = False  # Whether convolution may use it. See wgmma_check.py.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +127,7 @@ Argument = Buffer | Struct | np.generic
 class Kernel:
     file: str  # Relative to this folder.
     expression: str  # Such as "gather<bf16, 8>".
+    options: tuple[str, ...] = ()  # For NVRTC, besides those of compiler.py.
 
 
 @dataclasses.dataclass(frozen=True)

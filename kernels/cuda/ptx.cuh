@@ -63,8 +63,69 @@ ORTGRAD_MMA(mma_f16, "m16n8k16", "f16")
 ORTGRAD_MMA(mma_tf32, "m16n8k8", "tf32")
 #undef ORTGRAD_MMA
 
-// Bits that the tensor cores, which ignore the lowest 13, take for the nearest TF32. Ties go to even,
-// or before sm_90 away from zero.
+// From here to `pin` needs sm_90a.
+
+// Lets wgmma see this thread's finished writes to shared memory, once a barrier has followed.
+__device__ __forceinline__ void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A batch of wgmma starts with this, after any other use of its sums.
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Starts sums (64xN) += a (64x16) * b (16xN), by four warps, on descriptors of shared memory. The
+// 16 terms of a sum are adjacent there, or with kTransposed the results are.
+#define ORTGRAD_WGMMA(name, type, columns, registers, operands, ...)                        \
+  template <bool kTransposed>                                                               \
+  __device__ __forceinline__ void name(float (&sums)[columns / 8][4], unsigned long long a, \
+                                       unsigned long long b) {                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type      \
+                 " {" registers "}, " operands ";"                                          \
+                 : __VA_ARGS__                                                              \
+                 : "l"(a), "l"(b), "n"(int{kTransposed})                                    \
+                 : "memory");                                                               \
+  }
+// clang-format off
+#define ORTGRAD_FOUR(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
+#define ORTGRAD_EIGHT(j) ORTGRAD_FOUR(j), ORTGRAD_FOUR(j + 1)
+#define ORTGRAD_SUMS(j) \
+  ORTGRAD_EIGHT(j), ORTGRAD_EIGHT(j + 2), ORTGRAD_EIGHT(j + 4), ORTGRAD_EIGHT(j + 6)
+#define ORTGRAD_TEN(tens) \
+  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, " \
+  "%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define ORTGRAD_THIRTY(a, b, c) ORTGRAD_TEN(a) ORTGRAD_TEN(b) ORTGRAD_TEN(c)
+#define ORTGRAD_WGMMAS(name, type) \
+  ORTGRAD_WGMMA(name, type, 64, ORTGRAD_THIRTY(, 1, 2) "%30, %31", \
+                "%32, %33, 1, 1, 1, %34, %34", ORTGRAD_SUMS(0)) \
+  ORTGRAD_WGMMA(name, type, 128, \
+                ORTGRAD_THIRTY(, 1, 2) ORTGRAD_THIRTY(3, 4, 5) "%60, %61, %62, %63", \
+                "%64, %65, 1, 1, 1, %66, %66", ORTGRAD_SUMS(0), ORTGRAD_SUMS(8)) \
+  ORTGRAD_WGMMA(name, type, 256, \
+                ORTGRAD_THIRTY(, 1, 2) ORTGRAD_THIRTY(3, 4, 5) ORTGRAD_THIRTY(6, 7, 8) \
+                ORTGRAD_THIRTY(9, 10, 11) "%120, %121, %122, %123, %124, %125, %126, %127", \
+                "%128, %129, 1, 1, 1, %130, %130", \
+                ORTGRAD_SUMS(0), ORTGRAD_SUMS(8), ORTGRAD_SUMS(16), ORTGRAD_SUMS(24))
+ORTGRAD_WGMMAS(wgmma_bf16, "bf16")
+ORTGRAD_WGMMAS(wgmma_f16, "f16")
+// clang-format on
+
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until at most kPending of this warp's committed batches are still in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. No use of a sum moves across this.
+__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum) : : "memory"); }
+
+// Bits that the tensor cores, which ignore the lowest 13, take for the nearest TF32. Ties go to
+// even, or before sm_90 away from zero.
 __device__ __forceinline__ unsigned round_to_tf32(float value) {
   unsigned bits = __float_as_uint(value);
 #if __CUDA_ARCH__ >= 900

@@ -12,6 +12,7 @@ from support.nodes import conv_nodes
 
 # With so few multiprocessors, a small problem is planned like a large one.
 SMALL_GPU = dataclasses.replace(simulator.H100, multiprocessors=2)
+SMALL_GPUS = {"wgmma": SMALL_GPU, "mma": dataclasses.replace(SMALL_GPU, wgmma=False)}
 
 
 def directions(x_shape, w_shape, dtype, *, make=ints, w_dtype=None, **attributes):

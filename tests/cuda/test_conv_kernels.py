@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from convolutions import SMALL_GPU, counters_of, directions, fused
+from convolutions import SMALL_GPUS, counters_of, directions, fused
 from variants import Problem, families
 
-from ortgrad.kernels.cuda.conv import problems
+from ortgrad.kernels.cuda.conv import operators, problems, tiling
 from support.data import BF16, F16, F32, TYPES, ints
 
 PADDED = {"pads": [1] * 4}
@@ -14,6 +14,7 @@ PATHS = {
     "depthwise": ((5, 16, 6, 7), (16, 1, 3, 3), PADDED | {"group": 16}),
     "direct": ((5, 2, 6, 7), (5, 2, 3, 3), PADDED),
 }
+both_engines = pytest.mark.parametrize("gpu", SMALL_GPUS.values(), ids=SMALL_GPUS)
 both_layouts = pytest.mark.parametrize("channels_last", [0, 1])
 
 
@@ -27,24 +28,27 @@ def sector_ratio(counters):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "math", "width"),
+    ("dtype", "math", "engine", "width"),
     [
-        (BF16, "fast", 64),
-        (BF16, "fast", 128),
-        (F32, "fast", 64),
-        (F32, "tf32", 64),
-        (F32, "tf32", 128),
+        *((BF16, "fast", "wgmma", width) for width in (64, 128, 256)),
+        *((BF16, "fast", "mma", width) for width in (64, 128)),
+        *((F32, "tf32", "mma", width) for width in (64, 128)),
+        (F32, "fast", "mma", 64),
     ],
     ids=str,
 )
 @both_layouts
-def test_the_gemm_has_no_bank_conflicts_and_wastes_no_sectors(dtype, math, width, channels_last):
-    shapes = (1, width, 16, 16), (width, width, 1, 2)
+def test_the_gemm_has_no_bank_conflicts_and_wastes_no_sectors(
+    monkeypatch, dtype, math, engine, width, channels_last
+):
+    """What wgmma itself reads is not counted."""
+    tiles = tiling.tiles_for(SMALL_GPUS[engine], dtype, math == "tf32")
+    (tile,) = (tile for tile in tiles if tile.width == width)
+    monkeypatch.setattr(operators, "tiles_for", lambda *_, **__: [tile])
+    shapes = (1, 128, 8, 16), (128, 128, 1, 2)
     attributes = {"pads": [0, 1, 0, 0], "split_k": 2, "channels_last": channels_last, "math": math}
     for problem in directions(*shapes, dtype, **attributes):
-        result = problem.check(exact=True, count=True, hardware=SMALL_GPU)
-        counters = counters_of(result, "gemm")
-        assert any(name.endswith(f"{width}>") for name in problem.launches(SMALL_GPU))
+        counters = counters_of(problem.check(exact=True, count=True), "gemm")
         assert counters.shared_wavefronts == counters.ideal_wavefronts
         assert sector_ratio(counters) <= 1.05
 
@@ -69,7 +73,8 @@ def test_depthwise_wastes_few_sectors(dtype, channels_last):
 
 
 @pytest.mark.parametrize(("stride", "taps"), [(2, 3), (2, 1), (3, 2)])
-def test_a_strided_data_gradient_multiplies_no_more_than_the_forward(stride, taps):
+@both_engines
+def test_a_strided_data_gradient_multiplies_no_more_than_the_forward(stride, taps, gpu):
     """Every step of the main loop moves the same through shared memory. More channels to sum over
     add steps and nothing else, and must add as many in both directions."""
 
@@ -78,7 +83,9 @@ def test_a_strided_data_gradient_multiplies_no_more_than_the_forward(stride, tap
         w_shape = (out_channels, in_channels, taps, taps)
         attributes = {"strides": [stride] * 2, "auto_pad": "SAME_UPPER", "channels_last": 1}
         problem = directions(x_shape, w_shape, BF16, **attributes)[direction]
-        return counters_of(problem.check(exact=True, count=True), "gemm").ideal_wavefronts
+        return counters_of(
+            problem.check(exact=True, count=True, hardware=gpu), "gemm"
+        ).ideal_wavefronts
 
     assert traffic(1, 64, 64) - traffic(1, 64, 32) == traffic(0, 64, 64) - traffic(0, 32, 64) > 0
 
@@ -89,23 +96,26 @@ def positive(shape, dtype, seed=0):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize("groups", [1, 8], ids=["gemm", "depthwise"])
-def test_a_long_weight_gradient_in_one_slice_is_accurate(dtype, groups):
+@pytest.mark.parametrize(("groups", "engine"), [(1, "mma"), (1, "wgmma"), (8, "mma")])
+def test_a_long_weight_gradient_in_one_slice_is_accurate(dtype, groups, engine):
     attributes = {"group": groups, "channels_last": 1, "split_k": 1}
     *_, wgrad = directions((1, 8, 50_000), (8, 8 // groups, 1), dtype, make=positive, **attributes)
     dy, x = (array[0].astype(np.float64) for array in wgrad.inputs)
     expected = dy.T @ x if groups == 1 else (dy * x).sum(0)[:, None]
-    result = wgrad.check()
+    result = wgrad.check(hardware=SMALL_GPUS[engine])
     assert len(result.launches) == 1
     assert np.abs(result.outputs["dW"][:, 0] / expected - 1).max() <= 1e-5
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-def test_a_long_forward_sum_is_accurate_before_it_is_rounded(dtype):
+@both_engines
+def test_a_long_forward_sum_is_accurate_before_it_is_rounded(dtype, gpu):
     """A float32 bias takes the true sum away, which leaves the error for Y to show."""
     x, w = positive((1, 1, 30_000), dtype), positive((8, 1, 30_000), dtype, seed=1)
     sums = w[:, 0].astype(np.float64) @ x[0, 0].astype(np.float64)
-    result = Problem("ConvFprop", [x, w, -sums.astype(F32)], {"channels_last": 1}).check()
+    result = Problem("ConvFprop", [x, w, -sums.astype(F32)], {"channels_last": 1}).check(
+        hardware=gpu
+    )
     assert np.abs(result.outputs["Y"][0, 0].astype(np.float64) / sums).max() <= 1e-5
 
 

@@ -1,5 +1,6 @@
 """What the convolution planners choose for problems too large to simulate."""
 
+import dataclasses
 import math
 
 import pytest
@@ -42,7 +43,7 @@ def test_aligned_channels_last_data_is_not_copied():
 def test_odd_channels_reach_the_tensor_cores(channels, channels_last):
     for plan in plans((8, channels, 32, 32), (64, channels, 3, 3), channels_last=channels_last):
         (gemm,) = launches(plan, "gemm")
-        assert "TensorCores" in gemm.kernel.expression
+        assert "Warpgroups" in gemm.kernel.expression
 
 
 @pytest.mark.parametrize(
@@ -64,14 +65,27 @@ def test_only_strict_math_with_padding_pays_for_a_repair(mode, pad, repairs):
 
 @pytest.mark.parametrize("multiprocessors", [78, 114, 132, 148])
 @pytest.mark.parametrize(("channels", "size"), [(64, 56), (128, 28), (256, 14), (512, 7)])
-def test_the_weight_gradient_fills_the_gpu(multiprocessors, channels, size):
-    hardware = Hardware(90, multiprocessors, simulator.H100.shared_bytes)
+@pytest.mark.parametrize(("wgmma", "widest"), [(False, 128), (True, 256)])
+def test_the_weight_gradient_fills_the_gpu(multiprocessors, channels, size, wgmma, widest):
+    hardware = Hardware(90, multiprocessors, simulator.H100.shared_bytes, wgmma)
     shapes = (128, channels, size, size), (channels, channels, 3, 3)
     (gemm,) = launches(plans(*shapes, hardware=hardware, pads=[1] * 4)[2], "gemm")
-    assert gemm.kernel.expression.endswith("64>" if channels == 64 else "128>")
+    assert gemm.kernel.expression.endswith(f" {min(channels, widest)}>")
     slots = multiprocessors * (228 * 1024 // (gemm.shared_bytes + 1024))
     waves = gemm.grid[0] / slots
     assert waves / math.ceil(waves) >= 0.8
+
+
+@pytest.mark.parametrize(
+    ("images", "taps", "multiprocessors", "width"),
+    [(256, 3, 132, 256), (256, 1, 132, 128), (32, 3, 132, 128), (32, 3, 50, 256), (8, 3, 132, 64)],
+)
+def test_a_wgmma_tile_is_as_wide_as_its_sum_and_the_gpu_allow(images, taps, multiprocessors, width):
+    hardware = dataclasses.replace(simulator.H100, multiprocessors=multiprocessors)
+    shapes = (images, 256, 14, 14), (256, 256, taps, taps)
+    for plan in plans(*shapes, hardware=hardware, auto_pad="SAME_UPPER")[:2]:
+        (gemm,) = launches(plan, "gemm")
+        assert gemm.kernel.expression.endswith(f"Warpgroups, {width}>")
 
 
 @pytest.mark.parametrize(("split_k", "slices"), [(1, 0), (7, 7), (2**62, 28)])

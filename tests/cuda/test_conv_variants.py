@@ -1,9 +1,11 @@
 """Every convolution kernel that a plan can launch: its results and its machine code."""
 
 import functools
+import itertools
+import re
 
 import pytest
-from convolutions import SMALL_GPU, directions
+from convolutions import SMALL_GPUS, directions
 from hypothesis import given
 from hypothesis import strategies as st
 from variants import compile_without_spills, count_opcodes, family, hollow
@@ -16,9 +18,11 @@ from support.data import BF16, F16, F32, TYPES
 NARROW = ("bf16", "f16")
 GEMM_TILES = [
     *(f"{name}, TensorCores, {width}" for name in (*NARROW, "float") for width in (64, 128)),
+    *(f"{name}, Warpgroups, {width}" for name in NARROW for width in (64, 128, 256)),
     "float, FloatCores, 64",
 ]
 GEMMS = [f"gemm_{name}<{tile}>" for name in ("correlate", "weight_gradient") for tile in GEMM_TILES]
+WGMMAS = [variant for variant in GEMMS if "Warpgroups" in variant]
 VARIANTS = [
     *GEMMS,
     *(
@@ -33,7 +37,7 @@ VARIANTS = [
 ]
 GPUS = [
     simulator.H100,
-    SMALL_GPU,
+    *SMALL_GPUS.values(),
     Hardware(80, 108, 163 * 1024),
     Hardware(86, 84, 99 * 1024),
     Hardware(100, 148, 227 * 1024),
@@ -43,35 +47,50 @@ GPUS = [
 SHAPES = {
     "narrow tile": ((2, 19, 11, 13), (42, 19, 3, 3), {"pads": [1, 0, 2, 1], "strides": [1, 2]}),
     "wide tile": ((1, 240, 9, 30), (240, 120, 1, 2), {"group": 2, "dilations": [1, 2]}),
+    "widest tile": ((1, 136, 5, 26), (140, 136, 2, 3), {"pads": [1, 1, 0, 1]}),
+    "long sum": ((1, 24, 21, 31), (136, 24, 2, 3), {"pads": [0, 1, 1, 1]}),
     "volume": ((2, 8, 4, 5, 6), (72, 8, 2, 3, 2), {"pads": [1] * 6, "strides": [2, 1, 3]}),
     "depthwise": ((2, 40, 9, 20), (40, 1, 3, 4), {"group": 40, "pads": [1, 2, 0, 1]}),
     "thin groups": ((2, 22, 90), (33, 2, 3), {"group": 11, "strides": [2], "mode": "convolution"}),
     "few channels": ((3, 6, 17, 16), (10, 3, 2, 3), {"group": 2, "pads": [1] * 4}),
 }
 ARITHMETIC = {
-    "bf16": (BF16, "fast"),
-    "f16": (F16, "fast"),
-    "f32": (F32, "fast"),
-    "tf32": (F32, "tf32"),
+    "bf16": (BF16, "fast", "mma"),
+    "f16": (F16, "fast", "mma"),
+    "bf16 wgmma": (BF16, "fast", "wgmma"),
+    "f16 wgmma": (F16, "fast", "wgmma"),
+    "f32": (F32, "fast", "wgmma"),
+    "tf32": (F32, "tf32", "wgmma"),
 }
+WIDEST = ("widest tile", "long sum")
+THIN = ("depthwise", "thin groups", "few channels")
+EXAMPLES = [
+    (shape, arithmetic)
+    for shape in SHAPES
+    for arithmetic in ARITHMETIC
+    if (shape not in THIN if "wgmma" in arithmetic else shape not in WIDEST)
+]
 
 
 def examples(shape, arithmetic):
     """NCHW with master weights, then NHWC."""
     x_shape, w_shape, attributes = SHAPES[shape]
-    dtype, math = ARITHMETIC[arithmetic]
+    dtype, math, _ = ARITHMETIC[arithmetic]
     for layout in ({"w_dtype": F32}, {"channels_last": 1}):
         yield from directions(x_shape, w_shape, dtype, math=math, split_k=2, **layout, **attributes)
+
+
+def gpu_for(arithmetic):
+    return SMALL_GPUS[ARITHMETIC[arithmetic][-1]]
 
 
 @functools.cache
 def example_launches():
     return {
         expression: launch
-        for shape in SHAPES
-        for arithmetic in ARITHMETIC
+        for shape, arithmetic in EXAMPLES
         for problem in examples(shape, arithmetic)
-        for expression, launch in problem.launches(SMALL_GPU).items()
+        for expression, launch in problem.launches(gpu_for(arithmetic)).items()
     }
 
 
@@ -79,11 +98,10 @@ def test_the_examples_reach_every_variant():
     assert set(example_launches()) == set(VARIANTS)
 
 
-@pytest.mark.parametrize("arithmetic", ARITHMETIC)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("shape", "arithmetic"), EXAMPLES)
 def test_the_examples_are_exact(shape, arithmetic):
     for problem in examples(shape, arithmetic):
-        problem.check(exact=True, hardware=SMALL_GPU)
+        problem.check(exact=True, hardware=gpu_for(arithmetic))
 
 
 @given(strategies.convolutions(), st.sampled_from([1, 100]), st.sampled_from([1, 8]), st.data())
@@ -106,7 +124,7 @@ def main_loop(cubin, opcode):
 
 
 @pytest.mark.parametrize("arch", simulator.sass.ARCHITECTURES)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant not in WGMMAS])
 def test_it_compiles_without_spills_to_the_right_instructions(variant, arch):
     cubin = compile_without_spills(example_launches()[variant], arch)
     products = {each.opcode for each in cubin.instructions if each.opcode.startswith("HMMA")}
@@ -141,6 +159,32 @@ def test_the_main_loop_keeps_the_tensor_cores_fed(variant, arch):
         budget = 500 if arch == "sm_80" else 440
     loop = main_loop(simulator.sass.compile_launch(example_launches()[variant], arch), "HMMA")
     assert len(loop) * 256 / (4 * count_opcodes(loop, "HMMA")) <= budget
+
+
+@pytest.mark.parametrize("variant", WGMMAS)
+def test_wgmma_runs_in_whole_batches_beside_the_copies(variant):
+    """Where ptxas serialises wgmma, it says so, and waits for each one by itself."""
+    launch = example_launches()[variant]
+    cubin = compile_without_spills(launch, "sm_90")
+    assert not re.search("serializ|C75|warning", cubin.log)
+    width = int(variant.split()[-1].rstrip(">"))
+    loop = main_loop(cubin, "HGMMA")
+    products = [each for each in loop if each.opcode.startswith("HGMMA")]
+    suffix = ".BF16" if "bf16" in variant else ""
+    assert {each.opcode for each in products} == {f"HGMMA.64x{width}x16.F32{suffix}"}
+    assert all((".tnspA.tnspB" in each.text) == ("weight" in variant) for each in products)
+    assert ["gsb0" in each.text for each in products] == [False] * (len(products) - 1) + [True]
+
+    order = r"DEPBAR|FENCE\.VIEW\.ASYNC|WARPGROUP\.\w+|BAR|HGMMA|LDGSTS|LDGDEPBAR|BRA"
+    found = (match[0] for each in loop if (match := re.match(order, each.opcode)))
+    assert [name for name, _ in itertools.groupby(found)] == [
+        *("DEPBAR", "FENCE.VIEW.ASYNC", "WARPGROUP.DEPBAR", "BAR"),
+        *("WARPGROUP.ARRIVE", "HGMMA", "LDGSTS", "LDGDEPBAR", "BRA"),
+    ]
+    assert not count_opcodes(loop, r"LDG\.|STS|LDSM|MUFU|HMMA")
+
+    # An m64nNk16 takes N/2 clocks, during which each scheduler serves a warp of every warpgroup.
+    assert len(loop) * 256 / (len(products) * width / 2) <= {64: 280, 128: 150, 256: 120}[width]
 
 
 @pytest.mark.parametrize("arch", simulator.sass.ARCHITECTURES)

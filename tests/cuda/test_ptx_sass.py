@@ -22,30 +22,55 @@ KERNELS = {
     "widen_f16": r"HADD2\.F32",
 }
 SIDES = ("kOurs", "kNvidia", "kSwapped")
-SOURCE = probes.FOLDER / "wrappers.cu"
+FILES = ("wrappers.cu", "wgmma_wrappers.cu")
+
+# The same for wgmma_wrappers.cu. Each width is in both types, and in both layouts.
+HOPPER_KERNELS = {
+    "publish_shared<{}>": r"FENCE\.VIEW\.ASYNC",
+    **{
+        f"wgmma<{{}}, {name}, {width}, {str(transposed).lower()}>": (
+            rf"HGMMA\.64x{width}x16\.F32{suffix} R\d+, gdesc\[UR\d+\]{'.tnspA.tnspB' * transposed},"
+        )
+        for index, (name, suffix) in enumerate([("bf16", ".BF16"), ("f16", "")])
+        for width, transposed in [(64, index == 0), (128, index == 1), (256, index == 0)]
+    },
+}
 
 
 @functools.cache
-def listings(arch):
-    names = [f"{kernel}<{side}>" for kernel in KERNELS for side in SIDES]
-    kernels = sass.instructions_of(f'#include "{SOURCE}"\n', names, arch, cute.include_options())
+def listings(file, patterns, arch):
+    names = [pattern.format(side) for pattern in patterns for side in SIDES]
+    source = (probes.FOLDER / file).read_text()
+    options = (*cute.include_options(), f"-I{probes.FOLDER}")
     # CuTe's cp.async also asks L2 to prefetch, which changes no result.
     return {
         name: [each.text.replace(".LTC128B", "") for each in instructions]
-        for name, instructions in kernels.items()
+        for name, instructions in sass.instructions_of(source, names, arch, options).items()
     }
+
+
+def assert_only_ours_is_nvidias(compiled, pattern, instruction):
+    ours, nvidia, swapped = (compiled[pattern.format(side)] for side in SIDES)
+    assert any(re.search(instruction, text) for text in ours)
+    assert ours == nvidia
+    assert swapped != nvidia
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("arch", sass.ARCHITECTURES)
 def test_a_wrapper_compiles_to_nvidias_code(arch, kernel):
-    ours, nvidia, swapped = (listings(arch)[f"{kernel}<{side}>"] for side in SIDES)
-    assert any(re.search(KERNELS[kernel], text) for text in ours)
-    assert ours == nvidia
-    assert swapped != nvidia
+    compiled = listings("wrappers.cu", tuple(name + "<{}>" for name in KERNELS), arch)
+    assert_only_ours_is_nvidias(compiled, kernel + "<{}>", KERNELS[kernel])
+
+
+@pytest.mark.parametrize("kernel", HOPPER_KERNELS)
+def test_wgmma_and_its_fences_compile_to_nvidias_code(kernel):
+    compiled = listings("wgmma_wrappers.cu", tuple(HOPPER_KERNELS), "sm_90a")
+    assert_only_ours_is_nvidias(compiled, kernel, HOPPER_KERNELS[kernel])
 
 
 def test_every_wrapper_is_compared():
     header = (compiler.FOLDER / "ptx.cuh").read_text()
-    wrappers = re.findall(r"^(?:__device__ .*? |ORTGRAD_MMA\()(\w+)[(,]", header, re.MULTILINE)
-    assert set(wrappers) == set(re.findall(r"ptx::(\w+)", SOURCE.read_text()))
+    wrappers = re.findall(r"^(?:__device__ .*? |ORTGRAD_\w+\()(\w+)[(,]", header, re.MULTILINE)
+    sources = "".join((probes.FOLDER / file).read_text() for file in FILES)
+    assert set(wrappers) == set(re.findall(r"ptx::(\w+)", sources))

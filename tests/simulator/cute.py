@@ -29,10 +29,15 @@ def include_options() -> tuple[str, ...]:
     return tuple(options)
 
 
-@functools.cache
 def layouts() -> dict[str, np.ndarray]:
     """For each fragment, the index in its matrix of every lane's every element."""
-    source = '#include "cute_layouts.cc"\n'
+    return {name: indices.reshape(32, -1) for name, indices in tables("cute_layouts.cc").items()}
+
+
+@functools.cache
+def tables(file: str) -> dict[str, np.ndarray]:
+    """The lists that a program among the probes prints, by their names."""
+    source = f'#include "{file}"\n'
     command, _ = host_compiler.gcc()
     options = ("-std=c++17", "-w", f"-I{probes.FOLDER}", *include_options())
 
@@ -41,5 +46,5 @@ def layouts() -> dict[str, np.ndarray]:
         subprocess.run(arguments, input=source, text=True, check=True)
 
     program = cache.built("layouts", source, [probes.FOLDER], options, build)
-    tables = (json.loads(line) for line in subprocess.check_output([program]).splitlines())
-    return {name: np.array(indices).reshape(32, -1) for name, *indices in tables}
+    lists = (json.loads(line) for line in subprocess.check_output([program]).splitlines())
+    return {name: np.array(numbers, np.uint64) for name, *numbers in lists}

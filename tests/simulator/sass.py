@@ -38,6 +38,7 @@ class Cubin:
     resources: Resources
     spill_bytes: int  # Stores and loads together.
     instructions: list[Instruction]
+    log: str
 
     @property
     def registers(self) -> int:
@@ -63,14 +64,14 @@ class Cubin:
 
 def compile_launch(launch: Launch, arch: str) -> Cubin:
     """Raises Fault if the block exceeds the kernel's launch bounds, or the registers."""
-    expression = launch.kernel.expression
-    image, symbols, log, listing = _compile(compiler.source_for(launch), (expression,), arch, ())
+    source, expression = compiler.source_for(launch), launch.kernel.expression
+    image, symbols, log, listing = _compile(source, (expression,), arch, launch.kernel.options)
     resources = Resources.of(image, symbols[expression])
     resources.check_block(expression, launch.block)
     spills = _SPILLS.findall(log)
     assert spills, f"ptxas did not report its spills:\n{log}"
     spill_bytes = sum(int(stores) + int(loads) for stores, loads in spills)
-    return Cubin(resources, spill_bytes, _instructions(listing, symbols[expression]))
+    return Cubin(resources, spill_bytes, _instructions(listing, symbols[expression]), log)
 
 
 def instructions_of(
@@ -88,7 +89,8 @@ def _compile(
     from cupy.cuda.compiler import _NVRTCProgram
     from cupy_backends.cuda.libs import nvrtc
 
-    options = (*compiler.OPTIONS, *_ADDED_BY_CUPY, f"-arch={arch}", "--ptxas-options=-v", *options)
+    # In CuPy's order: it names the GPU's architecture even after a kernel has named its own.
+    options = (*compiler.OPTIONS, *options, *_ADDED_BY_CUPY, f"-arch={arch}", "--ptxas-options=-v")
 
     def build(path: Path) -> None:
         log = io.StringIO()

@@ -15,7 +15,7 @@ from simulator import host_compiler
 from simulator.fault import Fault, forbid
 from simulator.memory import Allocation, Pointer
 
-H100 = Hardware(capability=90, multiprocessors=132, shared_bytes=227 * 1024)
+H100 = Hardware(capability=90, multiprocessors=132, shared_bytes=227 * 1024, wgmma=True)
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_BLOCK = (1024, 1024, 64)

@@ -51,7 +51,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     depthwise_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                         const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                        T* __restrict__ target, const T* __restrict__ addend, const unsigned* __restrict__ phases,
+                        T* __restrict__ target, const T* __restrict__ addend,
+                        const unsigned* __restrict__ phases,
                         const __grid_constant__ DepthwiseCorrelation problem) {
   constexpr int kSize = kPackSize<T>;
   const Seating& seating = problem.seating;

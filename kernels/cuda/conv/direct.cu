@@ -91,7 +91,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     direct_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                      const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                     T* __restrict__ target, const T* __restrict__ addend, const i64* __restrict__ phases,
+                     T* __restrict__ target, const T* __restrict__ addend,
+                     const i64* __restrict__ phases,
                      const __grid_constant__ DirectCorrelation problem) {
   const Channels& channels = problem.channels;
   const Strides& strides = problem.target;

@@ -1,4 +1,4 @@
-// The two ways to multiply a stage. Four warps share the tile, two by two.
+// The two ways to multiply a stage in registers. Four warps share the tile, two by two.
 //
 // An engine splits a stage into kParts. `load` reads one part of both operands into registers, and
 // `multiply` adds its products to the sums. Sum [i][j][e] lies in row `own_row() + row(2i + e / 2)`
@@ -7,12 +7,17 @@
 
 #include "tiles.cuh"
 
-// A thread's rows come in runs of kRun.
+// Tensor cores truncate, so their error grows with the length of a sum and not with its root.
+// Products of bf16 are short, and lose the least.
+template <class T>
+constexpr int kTensorChainSteps = kSame<T, bf16> ? 32 : 16;
+
+// Where the operands' packs run across results, a thread's rows come in runs that it loads at once.
 template <class T, int kTileWidth, Reduce kReduce, int kRowRun>
 struct WarpTile {
   static constexpr int kRun = kReduce == Reduce::kDownColumns ? kRowRun : 1;
   static constexpr int kWidth = kTileWidth, kWarpHeight = kHeight / 2, kWarpWidth = kWidth / 2;
-  static constexpr bool kDown = kReduce == Reduce::kDownColumns;
+  static constexpr bool kDown = kReduce == Reduce::kDownColumns, kAsynchronous = false;
   using Left = OperandTile<T, kHeight, kReduce>;
   using Right = OperandTile<T, kWidth, kReduce>;
   using Sums = float[kWarpHeight / 16][kWarpWidth / 8][4];
@@ -29,10 +34,7 @@ struct WarpTile {
 template <class T, int kWidth, Reduce kReduce>
 struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
   using Warp = typename TensorCores::WarpTile;
-  static constexpr int kParts = 2;
-  // Tensor cores truncate, so their error grows with the length of a sum and not with its root.
-  // Products of bf16 are short, and lose the least.
-  static constexpr int kChainSteps = kSame<T, bf16> ? 32 : 16;
+  static constexpr int kParts = 2, kChainSteps = kTensorChainSteps<T>;
 
   struct Fragments {
     unsigned left[Warp::kWarpHeight / 16][4], right[Warp::kWarpWidth / 16][4];
@@ -83,7 +85,8 @@ struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
         const unsigned own = Tile::offset(lane % 4, first / 4 + lane / 8) + lane / 4 % 2 * 8;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const auto pair = shared_at<Pack<unsigned, 2>>(moved<Tile>(tile, own, 8 * part + 4 * half, 4 * i));
+          const auto pair =
+              shared_at<Pack<unsigned, 2>>(moved<Tile>(tile, own, 8 * part + 4 * half, 4 * i));
           to[i][2 * half] = pair.items[0];
           to[i][2 * half + 1] = pair.items[1];
         }
@@ -92,7 +95,8 @@ struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           const Quarter at = quarter<kLeft>(e);
-          to[i][e] = shared_at<unsigned>(moved<Tile>(tile, own, 8 * part + 4 * at.depth, 4 * i + at.side / 4));
+          to[i][e] = shared_at<unsigned>(
+              moved<Tile>(tile, own, 8 * part + 4 * at.depth, 4 * i + at.side / 4));
         }
       }
       if constexpr (kSame<T, float>) {
@@ -115,7 +119,8 @@ struct FloatCores : WarpTile<T, kWidth, kReduce, 4> {
   };
 
   static DEVICE void load(Fragments& to, char* left, char* right, int part) {
-    load_side<typename Warp::Left, Warp::kRun, 8 * Warp::kRun>(to.left, left, Warp::own_row(), part);
+    load_side<typename Warp::Left, Warp::kRun, 8 * Warp::kRun>(to.left, left, Warp::own_row(),
+                                                               part);
     load_side<typename Warp::Right, 2, 8>(to.right, right, Warp::own_column(), part);
   }
 

@@ -4,27 +4,35 @@
 
 // How many blocks the registers must leave room for. `Tile.resident` in tiling.py agrees.
 template <class T, int kWidth>
-constexpr int kResident = sizeof(T) == 2 && kWidth == 64 ? 3 : 2;
+constexpr int kResident = kWidth == kWidest                ? 1
+                          : sizeof(T) == 2 && kWidth == 64 ? 3
+                                                           : 2;
 
-// Stores the totals with a thread for each row, for a result in which rows are adjacent.
+// Stores the totals with a warp along each column, for a result in which rows are adjacent.
 template <int kWidth, class Store>
 DEVICE void store_by_rows(i64 column_stride, int columns, Store store) {
-  i64 at = SharedTiles<kWidth>::row_offsets()[threadIdx.x];
+  constexpr int kSharing = kThreads<kWidth> / kHeight;
+  const unsigned row = threadIdx.x % kHeight;
+  const int first = threadIdx.x / kHeight % kSharing * 4;
+  i64 at = SharedTiles<kWidth>::row_offsets()[row];
   if (at < 0) return;
+  at += first * column_stride;
 #pragma unroll 2
-  for (int column = 0; column < columns; column += 4) {
-    const unsigned from = TotalsTile<kWidth>::offset(threadIdx.x, column / 4);
+  for (int column = first; column < columns; column += 4 * kSharing) {
+    const unsigned from = TotalsTile<kWidth>::offset(row, column / 4);
     const auto totals = shared_at<Pack<float>>(SharedTiles<kWidth>::totals() + from);
 #pragma unroll
     for (int e = 0; e < 4; ++e, at += column_stride) {
       if (column + e < columns) store(at, column + e, totals.items[e]);
     }
+    at += 4 * (kSharing - 1) * column_stride;
   }
 }
 
 // Stores the totals with a thread for each pack, for a result in which columns are adjacent.
 template <int kWidth, class T>
-DEVICE void store_by_packs(const Epilogue<T>& epilogue, bool whole_packs, int columns, Bias<T> bias) {
+DEVICE void store_by_packs(const Epilogue<T>& epilogue, bool whole_packs, int columns,
+                           Bias<T> bias) {
   constexpr int kSize = kPackSize<T>, kAcross = kWidth / kSize;
   const int column = threadIdx.x % kAcross * kSize, count = columns - column;
   if (count <= 0) return;
@@ -32,7 +40,7 @@ DEVICE void store_by_packs(const Epilogue<T>& epilogue, bool whole_packs, int co
 #pragma unroll
   for (int e = 0; e < kSize; ++e) biases[e] = e < count ? bias[column + e] : 0.0f;
 #pragma unroll 2
-  for (unsigned row = threadIdx.x / kAcross; row < kHeight; row += kThreads / kAcross) {
+  for (unsigned row = threadIdx.x / kAcross; row < kHeight; row += kThreads<kWidth> / kAcross) {
     const i64 offset = SharedTiles<kWidth>::row_offsets()[row];
     if (offset < 0) return;
     float values[kSize];
@@ -60,10 +68,11 @@ struct GemmCorrelation {
 // Forward and data gradient. Fast because patches go straight from the source into a pipeline of
 // swizzled stages, and a block of a strided gradient sees one phase, so only taps that contribute.
 template <class T, template <class, int, Reduce> class Cores, int kWidth>
-__global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
+__global__ void __launch_bounds__(kThreads<kWidth>, kResident<T, kWidth>)
     gemm_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                    const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                   T* __restrict__ target, const T* __restrict__ addend, const unsigned* __restrict__ phases,
+                   T* __restrict__ target, const T* __restrict__ addend,
+                   const unsigned* __restrict__ phases,
                    const __grid_constant__ GemmCorrelation problem) {
   const Digits block = block_digits(problem.grid);
   const unsigned group = block.rest, group_packs = group * problem.tap_packs.value;
@@ -76,8 +85,10 @@ __global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
   const Strides& strides = problem.target;
   const unsigned pixel = pixels.first + threadIdx.x;
   const i64 corner = group * strides.group + channels.first * strides.channel;
-  SharedTiles<kWidth>::row_offsets()[threadIdx.x] =
-      pixel < pixels.end ? corner + window.target_offset(pixel, strides.outer, strides.cell) : -1;
+  if (threadIdx.x < kHeight) {
+    SharedTiles<kWidth>::row_offsets()[threadIdx.x] =
+        pixel < pixels.end ? corner + window.target_offset(pixel, strides.outer, strides.cell) : -1;
+  }
 
   const Patches<T> patches{source, group_packs, window, problem.tap_packs};
   const Filters<T> filters{filter,
@@ -96,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
     store_by_packs<kWidth>(epilogue, problem.whole_packs, columns, bias);
   } else {
     store_by_rows<kWidth>(strides.channel, columns, [&](i64 at, int column, float total) {
- epilogue.store(at, total + bias[column]);
-});
+      epilogue.store(at, total + bias[column]);
+    });
   }
 }
 
@@ -110,10 +121,10 @@ struct GemmWeightGradient {
   i64 slice_stride;
 };
 
-// One slice of the weight gradient. Fast because ldmatrix transposes both operands on their way out
+// One slice of the weight gradient. Fast because both operands are transposed on their way out
 // of the same pipeline, and the blocks of a slice run together and share its pixels in the cache.
 template <class T, template <class, int, Reduce> class Cores, int kWidth>
-__global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
+__global__ void __launch_bounds__(kThreads<kWidth>, kResident<T, kWidth>)
     gemm_weight_gradient(const T* __restrict__ x, const T* __restrict__ dy, float* __restrict__ dw,
                          const __grid_constant__ GemmWeightGradient problem) {
   constexpr unsigned kSize = kPackSize<T>;
@@ -127,8 +138,10 @@ __global__ void __launch_bounds__(kThreads, kResident<T, kWidth>)
   unsigned tap = patch_packs.first + threadIdx.x / kSize;
   const unsigned channel = problem.tap_packs.split(tap) * kSize + threadIdx.x % kSize;
   const bool exists = tap < window.taps() && channel < problem.in_channels;
-  SharedTiles<kWidth>::row_offsets()[threadIdx.x] =
-      exists ? tap * strides.cell + channel * strides.channel : -1;
+  if (threadIdx.x < kHeight) {
+    SharedTiles<kWidth>::row_offsets()[threadIdx.x] =
+        exists ? tap * strides.cell + channel * strides.channel : -1;
+  }
 
   const Patches<T> patches{x, group * problem.tap_packs.value, window, problem.tap_packs};
   const Pixels<T> gradients{dy, group * problem.dy_group_packs, problem.dy_pitch};

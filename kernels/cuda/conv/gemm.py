@@ -7,8 +7,8 @@ import numpy as np
 from ortgrad.kernels.cuda.conv.problems import Correlation, WeightGradient, batch_parts, flat_grid
 from ortgrad.kernels.cuda.conv.slices import Workload, most_slices, sliced
 from ortgrad.kernels.cuda.conv.tensor import CELL, CHANNEL, GROUP, OUTER, pack_size, packed
-from ortgrad.kernels.cuda.conv.tiling import HEIGHT, STEP_BYTES, THREADS, Tile
-from ortgrad.kernels.cuda.plan import Plan, Struct, ceil_div, divisor
+from ortgrad.kernels.cuda.conv.tiling import HEIGHT, STEP_BYTES, Tile
+from ortgrad.kernels.cuda.plan import VECTOR_BYTES, Plan, Struct, ceil_div, divisor
 
 # Filling the pipeline, then writing a tile of float32 and reading it again.
 _SLICE_OVERHEAD_STEPS = 16
@@ -16,8 +16,12 @@ _SLICE_OVERHEAD_STEPS = 16
 
 def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
     window, dtype = problem.window, problem.source.dtype
-    out_channels, _, groups, _ = problem.filter.shape
+    out_channels, taps, groups, _ = problem.filter.shape
     parts = batch_parts(CHANNEL, problem.source, problem.target)
+
+    steps = ceil_div(
+        taps * problem.source.packs(CHANNEL) * VECTOR_BYTES, window.phases * STEP_BYTES
+    )
 
     def grid_for(tile: Tile, images: range) -> tuple[list[int], list[Struct]]:
         pixel_tiles = ceil_div(len(images) * window.phase_pixels, HEIGHT)
@@ -25,7 +29,8 @@ def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
 
     def time(tile: Tile) -> int:
         (blocks,), _ = grid_for(tile, parts[0])
-        return ceil_div(blocks, plan.hardware.multiprocessors) * tile.step_cost
+        turns = ceil_div(blocks, plan.hardware.multiprocessors)
+        return turns * (steps + tile.idle_steps) * tile.step_cost
 
     tile = min(tiles, key=time)
     filters, phases = packed(plan, problem.filter, dtype, CHANNEL), window.phase_table(plan)
@@ -49,7 +54,7 @@ def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
         plan.launch(
             tile.kernel("gemm_correlate"),
             grid,
-            [THREADS],
+            [tile.threads],
             source.buffer,
             filters.buffer,
             *part.epilogue_arguments(),
@@ -69,7 +74,7 @@ def weight_gradient(plan: Plan, problem: WeightGradient, tiles: Sequence[Tile]) 
             blocks=groups * patch_tiles * ceil_div(out_channels, tile.width),
             slots=hardware.multiprocessors * tile.resident(hardware),
             step=STEP_BYTES // dtype.itemsize,
-            overhead=_SLICE_OVERHEAD_STEPS,
+            overhead=_SLICE_OVERHEAD_STEPS + tile.idle_steps,
         )
 
     def time(tile: Tile) -> int:
@@ -102,7 +107,7 @@ def weight_gradient(plan: Plan, problem: WeightGradient, tiles: Sequence[Tile]) 
         plan.launch(
             tile.kernel("gemm_weight_gradient"),
             grid,
-            [THREADS],
+            [tile.threads],
             x.buffer,
             dy.buffer,
             part.dw.buffer,

@@ -3,8 +3,7 @@
 
 #include "engines.cuh"
 #include "operands.cuh"
-
-constexpr int kStages = 3;
+#include "warpgroups.cuh"
 
 // The block's shared memory. `Tile.shared_bytes` in tiling.py is its size.
 template <int kWidth>
@@ -12,7 +11,11 @@ struct SharedTiles {
   static constexpr int kStageBytes = (kHeight + kWidth) * kStepBytes;
 
   static DEVICE char* stages() { return ptx::shared_memory(); }
-  static DEVICE char* totals() { return stages() + kStages * kStageBytes; }
+  // Stages are named by their offsets, and form a ring.
+  static DEVICE unsigned after(unsigned stage) {
+    return stage == (kStages<kWidth> - 1) * kStageBytes ? 0 : stage + kStageBytes;
+  }
+  static DEVICE char* totals() { return stages() + kStages<kWidth> * kStageBytes; }
   // Where each row of the totals belongs in the result, or -1 if nowhere.
   static DEVICE i64* row_offsets() {
     return reinterpret_cast<i64*>(totals() + TotalsTile<kWidth>::kBytes);
@@ -43,37 +46,26 @@ DEVICE void add_to_totals(const typename Engine::Sums& sums, bool first) {
   }
 }
 
-// Leaves the product of two operands, summed over `depth`, in the totals for the block to read.
+// The loop of an engine that multiplies registers.
 //
 // Each part is read into registers while the one before is multiplied. So at the step's only
 // barrier its stage is already free, and the copies that refill it have two steps to arrive.
-template <class Engine, class Left, class Right>
-DEVICE void multiply_tile(const Left& left, Range rows, const Right& right, Range columns,
-                          Range depth) {
+template <class Engine, class Refill>
+DEVICE void sum_in_parts(int steps, Refill refill) {
   using Shared = SharedTiles<Engine::kWidth>;
-  constexpr int kStep = Engine::Left::kStep, kLeftBytes = Engine::Left::kBytes;
-  const Loader<typename Engine::Left, Left> left_loader(left, rows);
-  const Loader<typename Engine::Right, Right> right_loader(right, columns);
-  int steps = (depth.end - depth.first + kStep - 1) / kStep;
+  constexpr int kAhead = kStages<Engine::kWidth>;
   unsigned stage = 0;
   typename Engine::Fragments fragments[2];
   static_assert(Engine::kParts % 2 == 0);
 
-  const auto refill = [&](unsigned spent) {
-    const unsigned address = ptx::shared_address(Shared::stages()) + spent;
-    left_loader.copy(address, depth);
-    right_loader.copy(address + kLeftBytes, depth);
-    ptx::commit_copies();
-    depth.first += kStep;
-  };
   const auto load = [&](int part) {
     char* tiles = Shared::stages() + stage;
-    Engine::load(fragments[part % 2], tiles, tiles + kLeftBytes, part);
+    Engine::load(fragments[part % 2], tiles, tiles + Engine::Left::kBytes, part);
   };
 
 #pragma unroll
-  for (int i = 0; i < kStages; ++i) refill(i * Shared::kStageBytes);
-  ptx::wait_for_copies<kStages - 1>();
+  for (int i = 0; i < kAhead; ++i) refill(i * Shared::kStageBytes);
+  ptx::wait_for_copies<kAhead - 1>();
   __syncthreads();
   load(0);
 
@@ -86,15 +78,72 @@ DEVICE void multiply_tile(const Left& left, Range rows, const Right& right, Rang
         load(part);
         Engine::multiply(sums, fragments[(part - 1) % 2]);
       }
-      ptx::wait_for_copies<kStages - 2>();
+      ptx::wait_for_copies<kAhead - 2>();
       __syncthreads();
       const unsigned spent = stage;
-      stage = stage == (kStages - 1) * Shared::kStageBytes ? 0 : stage + Shared::kStageBytes;
+      stage = Shared::after(stage);
       load(0);
       refill(spent);
       Engine::multiply(sums, fragments[1]);
     }
     add_to_totals<Engine>(sums, first);
+  }
+}
+
+// The loop of an engine that reads its stages asynchronously.
+//
+// Copies run two steps ahead. Past the step's only barrier every warp has published its share of
+// this stage, and has finished with the one to refill. With a stage to spare, the last batch runs
+// on through the barrier. Otherwise the multiprocessor's other blocks fill that gap.
+template <class Engine, class Refill>
+DEVICE void sum_in_batches(int steps, Refill refill) {
+  using Shared = SharedTiles<Engine::kWidth>;
+  constexpr int kAhead = 2, kRunningOn = kStages<Engine::kWidth> - kAhead - 1;
+  const unsigned first_row = Engine::first_row();
+  unsigned stage = 0, spent = kAhead * Shared::kStageBytes;
+
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i) refill(i * Shared::kStageBytes);
+
+  for (bool first = true; first || steps > 0; first = false, steps -= Engine::kChainSteps) {
+    typename Engine::Sums sums = {};
+    Engine::pin(sums);
+#pragma unroll 1
+    for (int step = min(steps, Engine::kChainSteps); step > 0; --step) {
+      ptx::wait_for_copies<kAhead - 1>();
+      ptx::publish_shared();
+      ptx::wait_for_products<kRunningOn>();
+      __syncthreads();
+      Engine::start(sums, ptx::shared_address(Shared::stages()) + stage, first_row);
+      refill(spent);
+      stage = Shared::after(stage);
+      spent = Shared::after(spent);
+    }
+    ptx::wait_for_products<0>();
+    Engine::pin(sums);
+    add_to_totals<Engine>(sums, first);
+  }
+}
+
+// Leaves the product of two operands, summed over `depth`, in the totals for the block to read.
+template <class Engine, class Left, class Right>
+DEVICE void multiply_tile(const Left& left, Range rows, const Right& right, Range columns,
+                          Range depth) {
+  constexpr int kStep = Engine::Left::kStep, kCopiers = kThreads<Engine::kWidth>;
+  const Loader<typename Engine::Left, Left, kCopiers> left_loader(left, rows);
+  const Loader<typename Engine::Right, Right, kCopiers> right_loader(right, columns);
+  const int steps = (depth.end - depth.first + kStep - 1) / kStep;
+  const auto refill = [&](unsigned stage) {
+    const unsigned address = ptx::shared_address(SharedTiles<Engine::kWidth>::stages()) + stage;
+    left_loader.copy(address, depth);
+    right_loader.copy(address + Engine::Left::kBytes, depth);
+    ptx::commit_copies();
+    depth.first += kStep;
+  };
+  if constexpr (Engine::kAsynchronous) {
+    sum_in_batches<Engine>(steps, refill);
+  } else {
+    sum_in_parts<Engine>(steps, refill);
   }
   ptx::wait_for_copies<0>();
   __syncthreads();

@@ -65,7 +65,7 @@ struct Range {
 
 // A thread's share of copying an operand. Its places along the tile's side are worked out once, so
 // a stage costs only the one or two along the reduced axis.
-template <class Tile, class Operand>
+template <class Tile, class Operand, int kCopiers>
 class Loader {
  public:
   // Past the end of `side` the last item is repeated. Those results are never stored.
@@ -88,7 +88,8 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < kKept; ++i) {
         const bool valid = operand_.holds(fresh, kept_[i]) && index < depth.end;
-        const unsigned to = moved<Tile>(tile, own, (kDown ? j : i) * kRows, (kDown ? i : j) * kPacks);
+        const unsigned to =
+            moved<Tile>(tile, own, (kDown ? j : i) * kRows, (kDown ? i : j) * kPacks);
         ptx::copy_async(to, packs + (fresh.offset + kept_[i].offset), valid);
       }
     }
@@ -97,7 +98,7 @@ class Loader {
  private:
   static constexpr bool kDown = Tile::kDown;
   // What the block copies at once.
-  static constexpr int kPacks = Tile::kPanel, kRows = kThreads / kPacks;
+  static constexpr int kPacks = Tile::kPanel, kRows = kCopiers / kPacks;
   static constexpr int kKept = kDown ? Tile::kPacks / kPacks : Tile::kRows / kRows;
   static constexpr int kFresh = kDown ? Tile::kRows / kRows : Tile::kPacks / kPacks;
 

@@ -3,9 +3,15 @@
 
 #include "tensor.cuh"
 
-constexpr int kThreads = 128;
 constexpr int kHeight = 128;    // Of a block's tile of results.
 constexpr int kStepBytes = 64;  // Of the reduced axis, in one stage of the pipeline.
+
+// The widest tile is alone on its multiprocessor, so it takes more threads and more stages.
+constexpr int kWidest = 256;
+template <int kWidth>
+constexpr int kThreads = kWidth == kWidest ? 256 : 128;
+template <int kWidth>
+constexpr int kStages = kWidth == kWidest ? 4 : 3;
 
 // Both operands are matrices whose rows are runs of channels. Forward and data gradient sum along
 // a row. The weight gradient sums down a column, over pixels.

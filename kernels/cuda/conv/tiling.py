@@ -7,12 +7,12 @@ import numpy as np
 
 from ortgrad.kernels.cuda.plan import Hardware, Kernel, cpp_type
 
-# As in tiles.cuh and main_loop.cuh.
-THREADS = 128
+# As in tiles.cuh.
 HEIGHT = 128
 STEP_BYTES = 64
-_STAGES = 3
+_WIDEST = 256
 
+_WGMMA_ROWS = 64
 _RESERVED_BYTES = 1024  # Of shared memory, that CUDA takes for each block.
 
 
@@ -23,27 +23,52 @@ class Tile:
     width: int
 
     def kernel(self, name: str) -> Kernel:
-        return Kernel("conv/gemm.cu", f"{name}<{cpp_type(self.dtype)}, {self.cores}, {self.width}>")
+        expression = f"{name}<{cpp_type(self.dtype)}, {self.cores}, {self.width}>"
+        return Kernel("conv/gemm.cu", expression, ("-arch=sm_90a",) if self._wgmma else ())
+
+    @property
+    def threads(self) -> int:
+        return 256 if self.width == _WIDEST else 128
 
     @property
     def shared_bytes(self) -> int:
         """The stages, the totals, and an offset for each row."""
-        return _STAGES * (HEIGHT + self.width) * STEP_BYTES + HEIGHT * (4 * self.width + 8)
+        stages = 4 if self.width == _WIDEST else 3
+        return stages * (HEIGHT + self.width) * STEP_BYTES + HEIGHT * (4 * self.width + 8)
 
     @property
     def step_cost(self) -> int:
-        """Shared memory sets the pace, and every step moves both operands through it."""
-        return HEIGHT + self.width
+        """Shared memory sets the pace, and every step moves both operands through it.
+
+        They are written once, and wgmma reads the right one again for each band of rows.
+        """
+        reads = HEIGHT + HEIGHT // _WGMMA_ROWS * self.width if self._wgmma else 0
+        return HEIGHT + self.width + reads
+
+    @property
+    def idle_steps(self) -> int:
+        """No other block multiplies while the widest fills its pipeline and stores its totals."""
+        return 6 if self.width == _WIDEST else 0
 
     def resident(self, hardware: Hardware) -> int:
         """How many blocks share a multiprocessor."""
         room = (hardware.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
         return min(room, 3 if self.dtype.itemsize == 2 and self.width == 64 else 2)
 
+    @property
+    def _wgmma(self) -> bool:
+        return self.cores == "Warpgroups"
+
+
+def wgmma_tiles(dtype: np.dtype[Any]) -> list[Tile]:
+    return [Tile(dtype, "Warpgroups", width) for width in (64, 128, _WIDEST)]
+
 
 def tiles_for(hardware: Hardware, dtype: np.dtype[Any], tf32: bool) -> list[Tile]:
     if dtype == np.float32 and not tf32:  # A wider tile would not fit the registers.
         return [Tile(dtype, "FloatCores", 64)]
+    if dtype != np.float32 and hardware.wgmma:
+        return [tile for tile in wgmma_tiles(dtype) if tile.resident(hardware)]
     narrow, wide = Tile(dtype, "TensorCores", 64), Tile(dtype, "TensorCores", 128)
     # A block that is alone has nothing to hide its barriers behind.
     return [narrow, wide] if wide.resident(hardware) >= 2 else [narrow]

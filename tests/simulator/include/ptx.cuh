@@ -42,6 +42,29 @@ SIMULATOR_MMA(mma_f16, kF16)
 SIMULATOR_MMA(mma_tf32, kTf32)
 #undef SIMULATOR_MMA
 
+__forceinline__ void publish_shared() { simulator::publish_shared(); }
+__forceinline__ void begin_products(SIMULATOR_CALLER) { simulator::begin_products(line); }
+
+#define SIMULATOR_WGMMA(name, type)                                                                \
+  template <bool kTransposed, int kEighths>                                                        \
+  __forceinline__ void name(float (&sums)[kEighths][4], unsigned long long a,                      \
+                            unsigned long long b, SIMULATOR_CALLER) {                              \
+    simulator::start_product({simulator::Operand::type, kTransposed, 8 * kEighths, a, b}, sums[0], \
+                             line);                                                                \
+  }
+SIMULATOR_WGMMA(wgmma_bf16, kBf16)
+SIMULATOR_WGMMA(wgmma_f16, kF16)
+#undef SIMULATOR_WGMMA
+
+__forceinline__ void commit_products(SIMULATOR_CALLER) { simulator::commit_products(line); }
+
+template <int kPending>
+__forceinline__ void wait_for_products(SIMULATOR_CALLER) {
+  simulator::wait_for_products(kPending, line);
+}
+
+__forceinline__ void pin(float&) {}
+
 namespace twin {
 
 constexpr unsigned kNan = 0x7fff;

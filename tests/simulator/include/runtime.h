@@ -18,6 +18,7 @@ char* shared_memory();
 void copy_async(unsigned to, const void* from, bool valid);
 void commit_copies();
 void wait_for_copies(int pending);
+void publish_shared();
 
 // Threads must reach each of these together, from the same `line` of the source.
 void sync_block(int line);
@@ -26,6 +27,21 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned fro
 unsigned ballot(unsigned mask, bool vote, int line);
 Words load_matrices(unsigned row, bool transposed, int line);
 Floats multiply_matrices(Operand type, Floats sums, Words a, unsigned b0, unsigned b1, int line);
+
+// The sums of a wgmma go by address, so that the hooks do see every other access to them.
+struct Product {
+  Operand type;
+  bool transposed;
+  unsigned columns;
+  unsigned long long a, b;
+
+  bool operator==(const Product&) const = default;
+};
+
+void begin_products(int line);
+void start_product(Product product, float* sums, int line);
+void commit_products(int line);
+void wait_for_products(int pending, int line);
 
 }  // namespace simulator
 #pragma GCC visibility pop

@@ -1,21 +1,10 @@
 // Each wrapper of ptx.cuh in a kernel, and NVIDIA's own spelling of it in the same kernel.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cutlass/cutlass.h>
+#include "sides.cuh"
 
-// CuPy's copy of libcu++ is not in the folder where CUDA 13 keeps it.
-#undef CUDA_STD_HEADER
-#define CUDA_STD_HEADER(header) <cuda/std/header>
-
+#include <cutlass/numeric_conversion.h>
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
-#include <cutlass/numeric_conversion.h>
 #include <cute/arch/mma_sm80.hpp>
-
-#include "common.cuh"
-
-// kSwapped is our wrapper with two operands exchanged or one changed, which must give other code.
-enum Side { kOurs, kNvidia, kSwapped };
 
 using Words = Pack<unsigned>;
 using Multiply = void(float (&)[4], const unsigned (&)[4], unsigned, unsigned);

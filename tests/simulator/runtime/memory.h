@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "asynchrony.h"
 #include "races.h"
 #include "threads.h"
 
@@ -36,15 +37,20 @@ class Memory {
           {region, History<Space::kGlobal>(region.writable ? region.bytes + 16 : 0)});
     }
     kernel_ = kernel;
+    async_proxy.begin_launch(shared_bytes);
   }
 
   void end_launch() { globals_.clear(); }
-  void next_block() { shared_history_.widen_cells(); }
+  void next_block() {
+    shared_history_.widen_cells();
+    async_proxy.next_block();
+  }
 
   template <size_t kBytes, bool kWriting>
   __attribute__((always_inline)) void access(const void* pointer, const void* place) {
     const auto address = reinterpret_cast<uintptr_t>(pointer);
-    if (threads.on_stack(address)) return;
+    if (threads.on_stack(address))
+      return accumulators[threads.index()].touch(address, kBytes, place);
     if (address - uintptr_t(arena_) < sizeof arena_) {
       access_shared<kBytes, kWriting>(address, place);
     } else {
@@ -61,6 +67,7 @@ class Memory {
   template <size_t kBytes, bool kWriting>
   __attribute__((always_inline)) void check_shared(size_t offset, Stamp by, const void* place) {
     const Clock& clock = threads.clock();
+    if (kWriting && offset < shared_bytes_) async_proxy.write(offset, place);
     const bool safe = offset < shared_bytes_ && offset + kBytes <= shared_bytes_ &&
                       offset % kBytes == 0 &&
                       (kWriting ? shared_history_.write<kBytes>(offset, clock, by)

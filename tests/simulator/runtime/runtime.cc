@@ -8,6 +8,7 @@
 #include "memory.h"
 #include "tensor_core.h"
 #include "threads.h"
+#include "warpgroups.h"
 
 #define CALLER __builtin_return_address(0)
 
@@ -41,6 +42,8 @@ const Launch* launch;
 uint64_t host_float_mode;
 Copies copies[kMostThreads];
 TensorCore tensor_core;
+Warpgroups warpgroups;
+float* given_sums[32];
 
 // A lane leaves its part of an exchange in `given`, and finds its result in `taken`.
 struct {
@@ -59,10 +62,17 @@ void run_thread() {
       threads.fail(pending[0].place, "a cp.async is in flight when its thread exits");
     }
     threads.meet_block({"exit", 0}, nullptr, [] {
+      warpgroups.end_block();
       memory.next_block();
       threads.next_block();
     });
   }
+}
+
+void with_subnormals(auto multiply) {
+  set_float_mode(host_float_mode & ~kFlushBits);
+  multiply();
+  set_float_mode(host_float_mode | kFlushBits);
 }
 
 void require_full(unsigned mask, const void* place) {
@@ -96,7 +106,9 @@ void access_range(const char* begin, size_t bytes, const void* place) {
       memory.access<kBytes, kWriting>(begin + at, place);
   };
   const uintptr_t common = reinterpret_cast<uintptr_t>(begin) | bytes;
-  if (threads.on_stack(reinterpret_cast<uintptr_t>(begin))) return;
+  if (threads.on_stack(uintptr_t(begin))) {
+    return accumulators[threads.index()].touch(uintptr_t(begin), bytes, place);
+  }
   if (bytes % 32 == 0) return each.template operator()<16>();
   if (common % 4 == 0) return each.template operator()<4>();
   if (common % 2 == 0) return each.template operator()<2>();
@@ -132,9 +144,12 @@ void wait_for_copies(int pending) {
   auto copy = in_flight.begin();
   for (; copy != in_flight.end() && copy->group + pending < committed; ++copy) {
     memory.restamp_shared(copy->to, threads.stamp());
+    async_proxy.write(copy->to, copy->place);
   }
   in_flight.erase(in_flight.begin(), copy);
 }
+
+void publish_shared() { async_proxy.fence(); }
 
 void sync_block(int line) {
   threads.meet_block({"__syncthreads", line}, CALLER, [] {});
@@ -176,12 +191,34 @@ Words load_matrices(unsigned row, bool transposed, int line) {
 
 Floats multiply_matrices(Operand type, Floats sums, Words a, unsigned b0, unsigned b1, int line) {
   tensor_core.put(threads.lane(), sums, a, b0, b1);
-  threads.meet_warp({"mma", line}, CALLER, [=] {
-    set_float_mode(host_float_mode & ~kFlushBits);
-    tensor_core.multiply(type);
-    set_float_mode(host_float_mode | kFlushBits);
-  });
+  threads.meet_warp({"mma", line}, CALLER,
+                    [=] { with_subnormals([=] { tensor_core.multiply(type); }); });
   return tensor_core.take(threads.lane());
+}
+
+void begin_products(int line) {
+  accumulators[threads.index()].fence();
+  threads.meet_warp({"wgmma.fence", line}, CALLER, [] {});
+}
+
+void start_product(Product product, float* sums, int line) {
+  const void* place = CALLER;
+  accumulators[threads.index()].start(sums, product.columns / 2, place);
+  given_sums[threads.lane()] = sums;
+  threads.meet_warp({"wgmma", line}, place, [=] {
+    with_subnormals([=] { warpgroups.start(product, given_sums, line, place); });
+  });
+}
+
+void commit_products(int line) {
+  accumulators[threads.index()].commit();
+  threads.meet_warp({"wgmma.commit_group", line}, CALLER, [] { warpgroups.commit(); });
+}
+
+void wait_for_products(int pending, int line) {
+  const void* place = CALLER;
+  accumulators[threads.index()].wait(pending);
+  threads.meet_warp({"wgmma.wait_group", line}, place, [=] { warpgroups.wait(pending, place); });
 }
 
 #pragma GCC visibility push(default)
@@ -196,6 +233,8 @@ void simulator_launch(const Launch* what, Report* report) {
     each.in_flight.clear();
     each.committed = 0;
   }
+  for (Accumulators& each : accumulators) each = {};
+  warpgroups.begin_launch();
   memory.begin_launch({what->regions, what->region_count}, what->shared_bytes,
                       reinterpret_cast<const void*>(what->thread));
   host_float_mode = float_mode();

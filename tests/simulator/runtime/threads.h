@@ -38,6 +38,7 @@ struct Meeting {
 class Threads {
  public:
   unsigned index() const { return index_; }
+  unsigned size() const { return count_; }
   unsigned lane() const { return index_ % 32; }
   const Clock& clock() const { return clock_; }
   Stamp stamp() const { return clock_.now + lane(); }
