@@ -1,5 +1,5 @@
 // The pass that applies each channel's Affine. It runs backwards through the tensor, to start with
-// what the sums left in the cache.
+// what the sums left in the cache. `out` may be one of the inputs.
 #include "batch_norm.cuh"
 #include "channel_walks.cuh"
 
@@ -8,8 +8,7 @@
 template <class T>
 __global__ void __launch_bounds__(kThreads, kPlaneBlocks)
     map_planes(Extent extent, WideDivisor inner, WideDivisor channels,
-               const float* __restrict__ affines, const T* __restrict__ x, const T* __restrict__ dy,
-               T* __restrict__ out) {
+               const float* __restrict__ affines, Clamp clamp, const T* x, const T* dy, T* out) {
   const i64 first = static_cast<i64>(gridDim.x - 1 - blockIdx.x) * kLoads * kThreads + threadIdx.x;
   Spot spots[kLoads];
 #pragma unroll
@@ -25,13 +24,13 @@ __global__ void __launch_bounds__(kThreads, kPlaneBlocks)
     const Affine affine = reinterpret_cast<const Affine*>(affines)[channel];
     float values[kWidth<T>];
 #pragma unroll
-    for (int i = 0; i < kWidth<T>; ++i) values[i] = affine(xs[k][i], dys[k][i]);
+    for (int i = 0; i < kWidth<T>; ++i) values[i] = clamp(affine(xs[k][i], dys[k][i]));
     if (own != kWhole<T>) {
       const i64 following = channel + 1 < channels.value ? channel + 1 : 0;
       const Affine next = reinterpret_cast<const Affine*>(affines)[following];
 #pragma unroll
       for (int i = 1; i < kWidth<T>; ++i) {
-        if (!(own >> i & 1)) values[i] = next(xs[k][i], dys[k][i]);
+        if (!(own >> i & 1)) values[i] = clamp(next(xs[k][i], dys[k][i]));
       }
     }
     extent.store(out, spots[k], Vector<T>::rounded(values));
@@ -42,8 +41,8 @@ __global__ void __launch_bounds__(kThreads, kPlaneBlocks)
 // registers. dy may be null.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kColumnBlocks)
-    map_columns(Columns columns, const float* __restrict__ affines, const T* __restrict__ x,
-                const T* __restrict__ dy, T* __restrict__ out) {
+    map_columns(Columns columns, const float* __restrict__ affines, Clamp clamp, const T* x,
+                const T* dy, T* out) {
   const unsigned column = columns.first_column<T>();
   if (column >= columns.period) return;
   Affine affine[kWidth<T>];
@@ -61,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, kColumnBlocks)
     for (int k = 0; k < kLoads; ++k) {
       float values[kWidth<T>];
 #pragma unroll
-      for (int i = 0; i < kWidth<T>; ++i) values[i] = affine[i](xs[k][i], dys[k][i]);
+      for (int i = 0; i < kWidth<T>; ++i) values[i] = clamp(affine[i](xs[k][i], dys[k][i]));
       columns.extent.store(out, spots[k], Vector<T>::rounded(values));
     }
   }

@@ -3,7 +3,7 @@
 
 #include "channel_sums.cuh"
 
-// The output of one channel.
+// The output of one channel. In the forward, the residual takes the place of dy.
 struct alignas(16) Affine {
   float center, gain, offset, dy_gain;
 
@@ -47,7 +47,7 @@ struct Forward {
     // The offset makes up for what rounding the mean to float32 lost.
     const float center = mean;
     const double lost = settings.count ? (mean - center) * gain : 0;
-    return {center, static_cast<float>(gain), static_cast<float>(shift - lost), 0};
+    return {center, static_cast<float>(gain), static_cast<float>(shift - lost), 1};
   }
 };
 

@@ -1,14 +1,21 @@
-"""Plans for batch norm and its gradient.
+"""Plans for batch norm and its gradient, fused or not.
 
 Training reads its inputs twice, for the sums and then for the output, unless a block can keep a
-whole channel in shared memory. Frozen statistics need no sums.
+whole channel in shared memory. Frozen statistics need no sums. The gradient of a clamp is taken
+with the sums, and waits for the second pass in dZ or else in dX.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ortgrad.kernels.cuda.channel_sums import SUMS_BYTES, Partials, plan_moments, plan_products
+from ortgrad.kernels.cuda.channel_sums import (
+    SUMS_BYTES,
+    Gate,
+    Partials,
+    plan_moments,
+    plan_products,
+)
 from ortgrad.kernels.cuda.channel_walks import (
     ChannelShape,
     channel_vectors,
@@ -16,6 +23,7 @@ from ortgrad.kernels.cuda.channel_walks import (
     walk_columns,
     walk_planes,
 )
+from ortgrad.kernels.cuda.clamp import clamp_struct
 from ortgrad.kernels.cuda.plan import (
     VECTOR_BYTES,
     Argument,
@@ -45,6 +53,7 @@ _DRIVER_SHARED_BYTES = 1024  # Taken for each block, beside what it asks for.
 
 def plan_forward(plan: Plan, request: Request) -> None:
     x, y = request.inputs["X"], request.outputs["Y"]
+    z, clamp = request.inputs.get("Z", null(x.dtype)), clamp_struct(request.attributes)
     shape = ChannelShape.of(x.shape, request.attributes["channels_last"])
     learns = request.attributes["training_mode"] and x.size > 0
     parameters: tuple[Argument, ...] = (
@@ -57,37 +66,41 @@ def plan_forward(plan: Plan, request: Request) -> None:
         *(request.inputs[name] for name in ("scale", "B", "mean", "var")),
         *_optional(request, "running_mean", "running_var", "saved_mean", "saved_inv_std"),
     )
-    if learns and _plan_resident(plan, "resident_forward", shape, [x], y, parameters):
+    if learns and _plan_resident(
+        plan, "resident_forward", shape, [x, z], [y], (clamp, *parameters)
+    ):
         return
     partials = plan_moments(plan, shape, x) if learns else Partials(shape.channels)
     affines = _plan_affines(plan, "finish_forward", partials, parameters)
-    _plan_map(plan, shape, affines, x, null(x.dtype), y)
+    _plan_map(plan, shape, affines, clamp, x, z, y)
 
 
 def plan_gradient(plan: Plan, request: Request) -> None:
-    x, dy, dx = request.inputs["X"], request.inputs["dY"], request.outputs.get("dX")
+    x, dy, absent = request.inputs["X"], request.inputs["dY"], null(request.inputs["X"].dtype)
+    y, clamp = request.inputs.get("Y", absent), clamp_struct(request.attributes)
+    dx, dz = (request.outputs.get(name, absent) for name in ("dX", "dZ"))
     shape = ChannelShape.of(x.shape, request.attributes["channels_last"])
-    through_batch = request.attributes["training_mode"] and dx is not None and x.size > 0
+    through_batch = request.attributes["training_mode"] and dx is not absent and x.size > 0
     parameters: tuple[Argument, ...] = (
         np.int64(shape.per_channel if through_batch else 0),
         *(request.inputs[name] for name in ("scale", "saved_mean", "saved_inv_std")),
         *_optional(request, "dscale", "dB"),
     )
-    if (
-        dx is not None
-        and through_batch
-        and _plan_resident(plan, "resident_gradient", shape, [x, dy], dx, parameters)
+    if through_batch and _plan_resident(
+        plan, "resident_gradient", shape, [x, dy, y], [dx, dz], (clamp, *parameters)
     ):
         return
+    kept = dx if dz is absent and y is not absent else dz
     reads_x = through_batch or "dscale" in request.outputs
     partials = Partials(shape.channels)
-    if x.size > 0 and (reads_x or "dB" in request.outputs):
-        mean = request.inputs["saved_mean"]
-        partials = plan_products(plan, shape, x if reads_x else null(x.dtype), dy, mean)
+    if x.size > 0 and (reads_x or "dB" in request.outputs or kept is not absent):
+        gate, mean = Gate(y, kept, clamp), request.inputs["saved_mean"]
+        partials = plan_products(plan, shape, x if reads_x else absent, dy, gate, mean)
     affines = _plan_affines(plan, "finish_gradient", partials, parameters)
-    if dx is not None:
-        first, second = (x, dy) if through_batch else (dy, null(dy.dtype))
-        _plan_map(plan, shape, affines, first, second, dx)
+    if dx is not absent:
+        gated = dy if kept is absent else kept
+        first, second = (x, gated) if through_batch else (gated, absent)
+        _plan_map(plan, shape, affines, clamp_struct({}), first, second, dx)
 
 
 def _optional(request: Request, *names: str) -> list[Buffer]:
@@ -99,16 +112,17 @@ def _plan_resident(
     name: str,
     shape: ChannelShape,
     inputs: Sequence[Buffer],
-    out: Buffer,
+    outputs: Sequence[Buffer],
     parameters: Sequence[Argument],
 ) -> bool:
     """Plans the single launch if it suits the problem, and says whether it did."""
+    out, kept = outputs[0], sum(data.slot is not None for data in inputs)
     whole_vectors = out.size % vector_width(out) == 0 and all(data.aligned for data in inputs)
     if not whole_vectors or not has_planes(shape, out):
         return False
     vectors = channel_vectors(shape, out)
     threads = threads_for(ceil_div(vectors, LOADS), _RESIDENT_THREADS)
-    shared_bytes = threads * SUMS_BYTES + (1 + len(inputs) * vectors) * VECTOR_BYTES
+    shared_bytes = threads * SUMS_BYTES + (1 + kept * vectors) * VECTOR_BYTES
     # Two blocks must share a multiprocessor, so that one loads while the other computes.
     fits = 2 * shared_bytes + _DRIVER_SHARED_BYTES <= plan.hardware.shared_bytes
     # Few channels leave the GPU part empty, which only a tensor too small to fill it can afford.
@@ -119,9 +133,9 @@ def _plan_resident(
         Kernel("batch_norm_resident.cu", f"{name}<{cpp_type(out.dtype)}>"),
         [shape.channels],
         [threads],
-        walk_planes(plan.hardware, shape, out).struct,
+        walk_planes(plan.hardware, shape, *outputs).struct,
         *inputs,
-        out,
+        *outputs,
         *parameters,
         shared_bytes=shared_bytes,
     )
@@ -137,7 +151,13 @@ def _plan_affines(
 
 
 def _plan_map(
-    plan: Plan, shape: ChannelShape, affines: Buffer, x: Buffer, dy: Buffer, out: Buffer
+    plan: Plan,
+    shape: ChannelShape,
+    affines: Buffer,
+    clamp: Struct,
+    x: Buffer,
+    dy: Buffer,
+    out: Buffer,
 ) -> None:
     if out.size == 0:
         return
@@ -151,9 +171,10 @@ def _plan_map(
             wide_divisor(shape.inner),
             wide_divisor(shape.channels),
             affines,
+            clamp,
             *tensors,
         )
     else:
         walk = walk_columns(plan.hardware, shape, *tensors)
         kernel = Kernel(_FILE, f"map_columns<{element}>")
-        plan.launch(kernel, walk.grid, [walk.threads], walk.struct, affines, *tensors)
+        plan.launch(kernel, walk.grid, [walk.threads], walk.struct, affines, clamp, *tensors)

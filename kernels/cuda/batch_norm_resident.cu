@@ -5,36 +5,51 @@
 
 constexpr int kResidentThreads = 512;  // batch_norm.py has the same.
 
-// Shared memory holds the threads' Sums, the Affine, X's vectors, and then dY's. A thread reads
-// only the vectors that it copied, so they need no barrier.
+// Shared memory holds the threads' Sums, the Affine, and the vectors of X, dY and Y unless those
+// are null. A thread reads only the vectors that it copied, so they need no barrier.
 template <class T, class Sums>
 class ResidentChannel {
  public:
-  DEVICE ResidentChannel(const Planes& planes, const T* x, const T* dy)
+  DEVICE ResidentChannel(const Planes& planes, const T* x, const T* dy, const T* y)
       : planes_(planes),
         affine_(reinterpret_cast<Affine*>(ptx::shared_memory() + blockDim.x * sizeof(Moments))),
         x_(reinterpret_cast<Vector<T>*>(affine_ + 1)),
-        dy_(x_ + planes.vectors) {
+        dy_(x_ + planes.vectors),
+        y_(dy_ + planes.vectors),
+        has_dy_(Sums::kReadsDy || dy) {
     for_each_vector([&](unsigned index, Spot spot) {
       ptx::copy_async(ptx::shared_address(x_ + index), x + spot.at, true);
-      if (Sums::kReadsDy) ptx::copy_async(ptx::shared_address(dy_ + index), dy + spot.at, true);
+      if (has_dy_) ptx::copy_async(ptx::shared_address(dy_ + index), dy + spot.at, true);
+      if (y) ptx::copy_async(ptx::shared_address(y_ + index), y + spot.at, true);
     });
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
+  }
+
+  DEVICE void gate_dy(Clamp clamp) const {
+    for_each_vector([&](unsigned index, Spot) {
+      const Vector<T> y = y_[index];
+      dy_[index] = gated(dy_at(index), y, clamp);
+    });
+  }
+
+  DEVICE void store_dy(T* out) const {
+    for_each_vector(
+        [&](unsigned index, Spot spot) { planes_.extent.store(out, spot, dy_at(index)); });
   }
 
   // The result is thread 0's.
   DEVICE Sums sum(float mean) const {
     Sums sums = {};
     for_each_vector([&](unsigned index, Spot spot) {
-      add_vector(sums, x_at(index), dy_at(index), mean, spot.mask);
+      add_vector(sums, x_at(index), Sums::kReadsDy ? dy_at(index) : Vector<T>{}, mean, spot.mask);
     });
     return merge_block(sums);
   }
 
   // Thread 0 alone calls `finish`.
   template <class Finish>
-  DEVICE void map(T* out, Finish finish) const {
+  DEVICE void map(T* out, Clamp clamp, Finish finish) const {
     if (threadIdx.x == 0) *affine_ = finish();
     __syncthreads();
     const Affine affine = *affine_;
@@ -42,7 +57,8 @@ class ResidentChannel {
       const Vector<T> x = x_at(index), dy = dy_at(index);
       float values[kWidth<T>];
 #pragma unroll
-      for (int i = 0; i < kWidth<T>; ++i) values[i] = affine(x[i], dy[i]);
+      for (int i = 0; i < kWidth<T>; ++i)
+        values[i] = Sums::kReadsDy ? affine(x[i], dy[i]) : clamp(affine(x[i], dy[i]));
       planes_.extent.store(out, spot, Vector<T>::rounded(values));
     });
   }
@@ -57,33 +73,36 @@ class ResidentChannel {
   }
 
   DEVICE Vector<T> x_at(unsigned index) const { return x_[index]; }
-  DEVICE Vector<T> dy_at(unsigned index) const { return Sums::kReadsDy ? dy_[index] : Vector<T>{}; }
+  DEVICE Vector<T> dy_at(unsigned index) const { return has_dy_ ? dy_[index] : Vector<T>{}; }
 
   const Planes& planes_;
   Affine* affine_;
-  Vector<T>*x_, *dy_;
+  Vector<T>*x_, *dy_, *y_;
+  bool has_dy_;
 };
 
 template <class T>
 __global__ void __launch_bounds__(kResidentThreads, 2)
-    resident_forward(Planes planes, const T* x, T* y, ForwardSettings settings, const float* scale,
-                     const float* bias, const float* mean, const float* variance,
-                     float* running_mean, float* running_variance, float* saved_mean,
-                     float* saved_inv_std) {
+    resident_forward(Planes planes, const T* x, const T* z, T* y, Clamp clamp,
+                     ForwardSettings settings, const float* scale, const float* bias,
+                     const float* mean, const float* variance, float* running_mean,
+                     float* running_variance, float* saved_mean, float* saved_inv_std) {
   const Forward forward = {settings,         scale,      bias,         mean, variance, running_mean,
                            running_variance, saved_mean, saved_inv_std};
-  const ResidentChannel<T, Moments> channel(planes, x, nullptr);
+  const ResidentChannel<T, Moments> channel(planes, x, z, nullptr);
   const Moments sums = channel.sum(0);
-  channel.map(y, [&] { return forward.finish({sums.sum, sums.squares}, sums.center); });
+  channel.map(y, clamp, [&] { return forward.finish({sums.sum, sums.squares}, sums.center); });
 }
 
 template <class T>
 __global__ void __launch_bounds__(kResidentThreads, 2)
-    resident_gradient(Planes planes, const T* x, const T* dy, T* dx, i64 count, const float* scale,
-                      const float* saved_mean, const float* saved_inv_std, float* dscale,
-                      float* dbias) {
+    resident_gradient(Planes planes, const T* x, const T* dy, const T* y, T* dx, T* dz, Clamp clamp,
+                      i64 count, const float* scale, const float* saved_mean,
+                      const float* saved_inv_std, float* dscale, float* dbias) {
   const Gradient gradient = {count, scale, saved_mean, saved_inv_std, dscale, dbias};
-  const ResidentChannel<T, Products> channel(planes, x, dy);
+  const ResidentChannel<T, Products> channel(planes, x, dy, y);
+  if (y) channel.gate_dy(clamp);
+  if (dz) channel.store_dy(dz);
   const Products sums = channel.sum(saved_mean[blockIdx.x]);
-  channel.map(dx, [&] { return gradient.finish({sums.sum, sums.products}); });
+  channel.map(dx, {}, [&] { return gradient.finish({sums.sum, sums.products}); });
 }

@@ -1,7 +1,15 @@
 // One pass over a tensor that leaves a few partial sums for each channel, as [channels, parts].
-// Moments read x alone. Products read dy, and x and its mean unless those are null.
+// Moments read x alone. Products read dy, and x and its mean unless those are null. They
+// gate dy by y, and keep the gated dy, unless those are null.
 #include "channel_sums.cuh"
 #include "channel_walks.cuh"
+
+template <class T>
+struct Operands {
+  const T *x, *dy, *y;
+  T* kept;
+  Clamp clamp;
+};
 
 // What a thread holds in one turn.
 template <class T, class Sums>
@@ -9,9 +17,20 @@ struct Batch {
   Spot spots[kLoads];
   Vector<T> x[kLoads] = {}, dy[kLoads] = {};
 
-  DEVICE void load(const Extent& extent, const T* x_data, const T* dy_data) {
-    if constexpr (Sums::kReadsDy) extent.load(dy_data, spots, dy);
-    if (!Sums::kReadsDy || x_data) extent.load(x_data, spots, x);
+  DEVICE void load(const Extent& extent, const Operands<T>& from) {
+    if constexpr (Sums::kReadsDy) {
+      extent.load(from.dy, spots, dy);
+      if (from.y) {
+        extent.load(from.y, spots, x);
+#pragma unroll
+        for (int k = 0; k < kLoads; ++k) dy[k] = gated(dy[k], x[k], from.clamp), x[k] = {};
+      }
+    }
+    if (!Sums::kReadsDy || from.x) extent.load(from.x, spots, x);
+    if (Sums::kReadsDy && from.kept) {
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) extent.store(from.kept, spots[k], dy[k]);
+    }
   }
 
   DEVICE bool whole() const {
@@ -47,6 +66,7 @@ struct Batch {
 template <class T, class Sums>
 __global__ void __launch_bounds__(kThreads, kPlaneBlocks)
     sum_planes(Planes planes, const T* __restrict__ x, const T* __restrict__ dy,
+               const T* __restrict__ y, T* __restrict__ kept, Clamp clamp,
                const float* __restrict__ means, float* __restrict__ partials) {
   const float mean = Sums::kReadsDy && x ? means[blockIdx.x] : 0;
   const unsigned step = blockDim.x * kLoads;
@@ -59,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, kPlaneBlocks)
     for (int k = 0; k < kLoads; ++k) {
       batch.spots[k] = planes.spot<T>(first + k * blockDim.x + threadIdx.x);
     }
-    batch.load(planes.extent, x, dy);
+    batch.load(planes.extent, {x, dy, y, kept, clamp});
     if (__all_sync(~0u, batch.whole())) {
       batch.template add_all<false>(sums, mean);
     } else {
@@ -76,6 +96,7 @@ __global__ void __launch_bounds__(kThreads, kPlaneBlocks)
 template <class T, class Sums>
 __global__ void __launch_bounds__(kThreads, kColumnBlocks)
     sum_columns(Columns columns, const T* __restrict__ x, const T* __restrict__ dy,
+                const T* __restrict__ y, T* __restrict__ kept, Clamp clamp,
                 const float* __restrict__ means, float* __restrict__ partials) {
   const unsigned column = columns.first_column<T>();
   const bool inside = column < columns.period;
@@ -88,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, kColumnBlocks)
   for (i64 turn = blockIdx.y; inside && turn < columns.turns; turn += gridDim.y) {
     Batch<T, Sums> batch;
     columns.find<T>(turn, batch.spots);
-    batch.load(columns.extent, x, dy);
+    batch.load(columns.extent, {x, dy, y, kept, clamp});
     if (batch.whole()) {
       batch.template add_by_column<false>(sums, mean);
     } else {

@@ -1,7 +1,18 @@
 // The sums that are kept for a channel, and how threads and blocks merge them in a fixed order.
 #pragma once
 
+#include "clamp.cuh"
 #include "streaming.cuh"
+
+// dy where the clamp that gave y let its value pass, and zero elsewhere.
+template <class T>
+DEVICE Vector<T> gated(Vector<T> dy, const Vector<T>& y, Clamp clamp) {
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; ++i) {
+    if (!clamp.passes(y[i])) dy.clear(i);
+  }
+  return dy;
+}
 
 struct Sample {
   float x, dy;

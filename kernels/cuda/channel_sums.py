@@ -5,7 +5,17 @@ import dataclasses
 import numpy as np
 
 from ortgrad.kernels.cuda.channel_walks import ChannelShape, has_planes, walk_columns, walk_planes
-from ortgrad.kernels.cuda.plan import Argument, Buffer, Kernel, Plan, ceil_div, cpp_type, null
+from ortgrad.kernels.cuda.clamp import clamp_struct
+from ortgrad.kernels.cuda.plan import (
+    Argument,
+    Buffer,
+    Kernel,
+    Plan,
+    Struct,
+    ceil_div,
+    cpp_type,
+    null,
+)
 from ortgrad.kernels.cuda.streaming import LOADS, threads_for, vector_width
 
 SUMS_BYTES = 16  # The largest struct that threads merge through shared memory.
@@ -35,29 +45,44 @@ class Partials:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """The gradient of a clamp whose result was `y`. `kept` receives it. Either may be null."""
+
+    y: Buffer
+    kept: Buffer
+    clamp: Struct
+
+    @classmethod
+    def open(cls, data: Buffer) -> "Gate":
+        return cls(null(data.dtype), null(data.dtype), clamp_struct({}))
+
+
 def plan_channel_totals(plan: Plan, data: Buffer, channels_last: bool, totals: Buffer) -> None:
     """Writes the float32 sum of each channel."""
     if data.size == 0:
         plan.zero(totals)
         return
     shape = ChannelShape.of(data.shape, channels_last)
-    partials = plan_products(plan, shape, null(data.dtype), data, null(np.float32))
+    partials = plan_products(plan, shape, null(data.dtype), data, Gate.open(data), null(np.float32))
     partials.finish(plan, Kernel("channel_totals.cu", "finish_totals"), totals)
 
 
 def plan_moments(plan: Plan, shape: ChannelShape, x: Buffer) -> Partials:
-    return _plan_sums(plan, shape, "Moments", x, null(x.dtype), null(np.float32))
+    return _plan_sums(plan, shape, "Moments", x, null(x.dtype), Gate.open(x), null(np.float32))
 
 
-def plan_products(plan: Plan, shape: ChannelShape, x: Buffer, dy: Buffer, mean: Buffer) -> Partials:
-    """The sums of dy, and of dy * (x - mean) unless x is null."""
-    return _plan_sums(plan, shape, "Products", x, dy, mean)
+def plan_products(
+    plan: Plan, shape: ChannelShape, x: Buffer, dy: Buffer, gate: Gate, mean: Buffer
+) -> Partials:
+    """The sums of the gated dy, and of that times x - mean unless x is null."""
+    return _plan_sums(plan, shape, "Products", x, dy, gate, mean)
 
 
 def _plan_sums(
-    plan: Plan, shape: ChannelShape, sums: str, x: Buffer, dy: Buffer, mean: Buffer
+    plan: Plan, shape: ChannelShape, sums: str, x: Buffer, dy: Buffer, gate: Gate, mean: Buffer
 ) -> Partials:
-    tensors = [tensor for tensor in (x, dy) if tensor.slot is not None]
+    tensors = [tensor for tensor in (x, dy, gate.y, gate.kept) if tensor.slot is not None]
     if has_planes(shape, x):
         name, walk, per_thread = "sum_planes", walk_planes(plan.hardware, shape, *tensors), 1
     else:
@@ -71,6 +96,9 @@ def _plan_sums(
         walk.struct,
         x,
         dy,
+        gate.y,
+        gate.kept,
+        gate.clamp,
         mean,
         buffer,
         shared_bytes=walk.threads * per_thread * _FLOATS[sums] * buffer.dtype.itemsize,

@@ -1,4 +1,4 @@
-// The clamp that ends a fused operator. An absent bound is infinite, and NaN passes through.
+// The clamp that ends a fused operator. An absent bound is NaN, and a NaN value passes through.
 #pragma once
 
 #include "common.cuh"
@@ -8,5 +8,10 @@ struct Clamp {
 
   DEVICE float operator()(float value) const {
     return value < lowest ? lowest : value > highest ? highest : value;
+  }
+
+  // Whether the gradient passes where the clamp gave this result.
+  DEVICE bool passes(float result) const {
+    return (result > lowest || lowest != lowest) && (result < highest || highest != highest);
   }
 };

@@ -11,6 +11,6 @@ def clamp_struct(attributes: Attributes) -> Struct:
     lowest, highest = attributes.get("lowest"), attributes.get("highest")
     return Struct(
         "Clamp",
-        lowest=np.float32(-np.inf if lowest is None else lowest),
-        highest=np.float32(np.inf if highest is None else highest),
+        lowest=np.float32(np.nan if lowest is None else lowest),
+        highest=np.float32(np.nan if highest is None else highest),
     )

@@ -26,6 +26,7 @@ _CPP_TYPES = {
     np.dtype(np.float16): "f16",
     np.dtype(ml_dtypes.bfloat16): "bf16",
     np.dtype(np.bool_): "bool",
+    np.dtype(np.uint8): "unsigned char",
     np.dtype(np.uint16): "unsigned short",
     np.dtype(np.int32): "int",
     np.dtype(np.uint32): "unsigned",

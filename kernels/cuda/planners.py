@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ortgrad.kernels.cuda import batch_norm, conv, nearest
+from ortgrad.kernels.cuda import batch_norm, conv
 from ortgrad.kernels.cuda.plan import Buffer, Hardware, Plan, Planner, Request
+from ortgrad.kernels.cuda.resample import linear, nearest, pool
 from ortgrad.opset.operator import Attributes, Operator
 
 PLANNERS: dict[str, Planner] = {
@@ -20,6 +21,12 @@ PLANNERS: dict[str, Planner] = {
     "FusedConvWgrad": conv.plan_wgrad,
     "NearestInterp": nearest.plan_forward,
     "NearestInterpGrad": nearest.plan_gradient,
+    "LinearInterp": linear.plan_forward,
+    "LinearInterpGrad": linear.plan_gradient,
+    "Pool": pool.plan_forward,
+    "PoolGrad": pool.plan_gradient,
+    "FusedBatchNorm": batch_norm.plan_forward,
+    "FusedBatchNormGrad": batch_norm.plan_gradient,
     "BatchNormMixed": batch_norm.plan_forward,
     "BatchNormMixedGrad": batch_norm.plan_gradient,
 }

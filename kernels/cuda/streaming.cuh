@@ -36,6 +36,7 @@ DEVICE unsigned bits_of(f16 value) { return value.bits; }
 // 128 bits of T. Held as words, 16-bit elements stay two to a register until they are used.
 template <class T>
 struct alignas(16) Vector {
+  static constexpr int kPerWord = kWidth<T> / 4;
   unsigned words[4];
 
   static DEVICE Vector rounded(const float (&values)[kWidth<T>]) {
@@ -68,9 +69,10 @@ struct alignas(16) Vector {
   }
 
   // The element must still be zero.
-  DEVICE void fill(int i, T value) {
-    constexpr int kPerWord = kWidth<T> / 4;
-    words[i / kPerWord] |= bits_of(value) << i % kPerWord * 16;
+  DEVICE void fill(int i, T value) { words[i / kPerWord] |= bits_of(value) << i % kPerWord * 16; }
+
+  DEVICE void clear(int i) {
+    words[i / kPerWord] &= kPerWord == 1 ? 0 : i % 2 ? 0xffffu : 0xffff0000u;
   }
 };
 

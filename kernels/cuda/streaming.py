@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortgrad.kernels.cuda.plan import VECTOR_BYTES, Buffer, Struct, ceil_div
+from ortgrad.kernels.cuda.plan import VECTOR_BYTES, Argument, Buffer, Kernel, Plan, Struct, ceil_div
 
 WARP = 32
 THREADS = 256
@@ -16,6 +16,10 @@ def vector_width(buffer: Buffer) -> int:
 def threads_for(items: int, most: int = THREADS) -> int:
     """Whole warps, with a thread for each item if they fit."""
     return min(most, WARP * max(1, ceil_div(items, WARP)))
+
+
+def launch_flat(plan: Plan, kernel: Kernel, threads: int, *arguments: Argument) -> None:
+    plan.launch(kernel, [ceil_div(threads, THREADS)], [threads_for(threads)], *arguments)
 
 
 def even_share(total: int, most: int) -> int:

@@ -43,6 +43,16 @@ def gradient(shape, dtype, channels_last=0, training=1, make=normal, outputs=Non
     return Problem("BatchNormMixedGrad", inputs, problem.attributes, outputs)
 
 
+def fused(problem, make=normal, **clamp):
+    """With a residual, or with a Y that often lies on a bound."""
+    x = problem.inputs[0]
+    is_gradient = problem.op_type.endswith("Grad")
+    extra = (ints if is_gradient and make is normal else make)(x.shape, x.dtype, seed=5)
+    attributes = problem.attributes | (clamp or {"lowest": -1.0, "highest": 2.0})
+    op_type = "FusedBatchNormGrad" if is_gradient else "FusedBatchNorm"
+    return Problem(op_type, [*problem.inputs, extra], attributes, problem.outputs)
+
+
 both_directions = cases("direction", [forward, gradient])
 
 # The shape, channels_last, and the kernel that starts training on TINY_GPU.
@@ -85,6 +95,40 @@ def test_misaligned_tensors(channels_last, dtype, direction):
     direction((8, 5, 8, 8), dtype, channels_last).check(misalign=True)
 
 
+@both_directions
+@cases("dtype", [F32, BF16])
+@cases(("shape", "channels_last"), [EXAMPLES[i][:2] for i in (0, 4, 5, 7, 9)])
+def test_fused_variant_matches_the_reference(shape, channels_last, dtype, direction):
+    fused(direction(shape, dtype, channels_last)).check(hardware=TINY_GPU)
+
+
+SMALL = [((8, 5, 7, 7), 0), ((3, 3, 41), 0), ((9, 5, 6), 1)]
+
+
+@cases("training", [0, 1])
+@cases("outputs", [["dX"], ["dZ"], ["dB"], ["dX", "dscale"], ["dX", "dZ"]])
+@cases(("shape", "channels_last"), SMALL)
+def test_any_outputs_of_the_fused_gradient(shape, channels_last, outputs, training):
+    problem = gradient(shape, BF16, channels_last, training, outputs=outputs)
+    fused(problem).check()
+    Problem("FusedBatchNormGrad", problem.inputs, problem.attributes, outputs).check()
+
+
+@cases(("shape", "channels_last"), SMALL)
+def test_each_fused_tensor_may_be_misaligned(shape, channels_last):
+    for direction, port in [(forward, "Z"), (gradient, "Y"), (gradient, "dZ")]:
+        fused(direction(shape, BF16, channels_last)).check(misalign=[port])
+
+
+@cases("clamp", [{"lowest": 0.0}, {"highest": 1.0}])
+@cases(("shape", "channels_last"), SMALL)
+def test_an_absent_bound_stops_no_infinity(shape, channels_last, clamp):
+    for direction in (forward, gradient):
+        problem = fused(direction(shape, F32, channels_last), **clamp)
+        problem.inputs[-1].flat[:3] = np.inf, -np.inf, np.nan
+        problem.check()
+
+
 def test_no_other_variant_is_ever_chosen():
     random, chosen = np.random.default_rng(0), set()
     for _ in range(600):
@@ -108,7 +152,9 @@ def test_machine_code(expression, arch):
     if stage == "resident":
         assert count_opcodes(code, r"LDGSTS.*128")
     if stage in ("map", "resident"):
-        assert count_opcodes(code, r"STG.*128") == (4 if stage == "map" else 1)
+        assert count_opcodes(code, r"STG.*128") >= (
+            4 if stage == "map" else 1 + (walk == "gradient")
+        )
 
 
 def plan_totals(shape, dtype, channels_last):
@@ -188,6 +234,13 @@ def test_passes_over_memory(shape, channels_last, passes, dtype):
     assert_traffic(forward(*start, training=0), size, 1, 1)
     assert_traffic(gradient(*start, training=0, outputs=["dX"]), size, 1, 1)
     assert_traffic(gradient(*start, outputs=["dB"]), size, 1, 0)
+
+
+@cases(("shape", "channels_last", "passes"), TRAFFIC)
+def test_fusion_reads_each_further_tensor_once(shape, channels_last, passes):
+    size, start = math.prod(shape) * BF16.itemsize, (shape, BF16, channels_last)
+    assert_traffic(fused(forward(*start)), size, passes + 1, 1)
+    assert_traffic(fused(gradient(*start)), size, 2 * passes + 1, 2)
 
 
 @cases(

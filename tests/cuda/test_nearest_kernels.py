@@ -18,7 +18,7 @@ from variants import (
 )
 
 import simulator
-from ortgrad.kernels.cuda import nearest
+from ortgrad.kernels.cuda.resample import nearest
 from ortgrad.kernels.cuda.streaming import wide_divisor
 from support.data import BF16, F32, TYPES, ints, normal, sizes
 
@@ -37,9 +37,9 @@ both_directions = cases("direction", [forward, gradient])
 
 # The shapes of X and Y, and the first kernel of the forward and of the gradient.
 EXAMPLES = [
-    ((5, 5, 6, 16), (5, 10, 9, 16), "gather_cells", "sum_readers"),
-    ((2, 9, 7, 8), (2, 4, 12, 8), "gather_cells", "sum_readers"),
-    ((3, 8), (3, 8), "gather_cells", "sum_readers"),
+    ((5, 5, 6, 16), (5, 10, 9, 16), "gather_cells", "sum_taps"),
+    ((2, 9, 7, 8), (2, 4, 12, 8), "gather_cells", "sum_taps"),
+    ((3, 8), (3, 8), "gather_cells", "sum_taps"),
     ((3, 7, 16, 16), (3, 7, 32, 32), "gather_elements", "sum_pairs"),
     ((3, 3, 5, 12), (3, 7, 4, 24), "gather_elements", "sum_pairs"),
     ((2, 1100), (2, 2200), "gather_elements", "sum_pairs"),
@@ -47,10 +47,10 @@ EXAMPLES = [
     ((8, 33, 7, 7), (8, 33, 11, 13), "gather_elements", "sum_bands"),
     ((8, 130, 30), (8, 3, 7), "gather_elements", "sum_bands"),
     ((8, 30, 30, 3), (8, 45, 61, 3), "gather_elements", "sum_bands"),
-    ((5, 3, 4, 5), (5, 5, 7, 9), "gather_elements", "sum_readers"),
-    ((2, 3, 2, 3, 2, 3), (3, 3, 5, 2, 3, 3), "gather_elements", "sum_readers"),
-    ((2, 1, 2, 8), (2, 70, 50, 8), "gather_cells", "sum_readers"),
-    ((3, 1, 1), (3, 193, 193), "gather_elements", "sum_readers"),
+    ((5, 3, 4, 5), (5, 5, 7, 9), "gather_elements", "sum_taps"),
+    ((2, 3, 2, 3, 2, 3), (3, 3, 5, 2, 3, 3), "gather_elements", "sum_taps"),
+    ((2, 1, 2, 8), (2, 70, 50, 8), "gather_cells", "sum_taps"),
+    ((3, 1, 1), (3, 193, 193), "gather_elements", "sum_taps"),
 ]
 VARIANTS = {
     expression: launch
@@ -97,16 +97,15 @@ def test_the_table_chooses_the_fast_path_and_not_the_sizes():
 
 
 @cases("arch", simulator.sass.ARCHITECTURES)
-@cases("expression", sorted(VARIANTS))
+@cases("expression", sorted(name for name in VARIANTS if "nearest" in VARIANTS[name].kernel.file))
 def test_machine_code(expression, arch):
+    """The other kernels are those of test_tap_kernels.py."""
     code = compile_without_spills(VARIANTS[expression], arch).instructions
-    name, by_vectors = family(expression), expression.endswith("true>")
-    if name in ("gather_cells", "sum_pairs") or by_vectors:
+    name = family(expression)
+    if name in ("gather_cells", "sum_pairs"):
         assert loads_in_flight(code) >= 4
     if name.startswith("gather"):
         assert count_opcodes(code, r"STG.*128") >= 4
-    if by_vectors:
-        assert count_opcodes(code, r"STG.*128") == count_opcodes(code, "STG")
     if name == "sum_bands":
         assert count_opcodes(code, r"LDGSTS.*128")
     assert not count_opcodes(code, r"MUFU\.RCP|CALL")  # What a division would compile to.
@@ -174,8 +173,10 @@ def test_huge_tensors_are_planned_as_one_launch(x_shape, y_shape, direction):
     [((6, 3, 8), (6, 5, 8)), ((6, 8), (6, 16)), ((6, 16), (6, 24)), ((6, 2, 2, 8), (6, 3, 3, 9))],
 )
 def test_offsets_past_32_bits(x_shape, y_shape, direction, tmp_path):
-    field = "x_plane" if direction is forward else "y_plane"
-    assert_strides_are_64_bit(direction(x_shape, y_shape, BF16), 6, field, tmp_path)
+    problem = direction(x_shape, y_shape, BF16)
+    (first,) = problem.launches().values()
+    field = "x_plane" if first.arguments[0].name == "Resampling" else "y_plane"
+    assert_strides_are_64_bit(problem, 6, field, tmp_path)
 
 
 @cases("value", [1, 2, 3, 49, 2**31 - 1, 2**32 + 1, 2**56 - 3])

@@ -107,7 +107,7 @@ def total(result, counter):
 
 def compile_without_spills(launch, arch):
     cubin = simulator.sass.compile_launch(launch, arch)
-    assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
+    assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0), f"at {cubin.registers} registers"
     return cubin
 
 

@@ -48,7 +48,7 @@ struct DepthwiseCorrelation {
 // Forward and data gradient. Fast because accesses are 128 bits wide, and a weight and its index
 // arithmetic serve several pixels.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 5)
     depthwise_correlate(const T* __restrict__ source, const T* __restrict__ filter,
                         const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
                         T* __restrict__ target, const T* __restrict__ addend,

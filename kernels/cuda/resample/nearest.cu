@@ -1,6 +1,6 @@
 // Nearest resize. It only moves bits, so float and f16 stand for every type of their size.
 // `rows` and `columns` hold the offset in a plane of X that each row and column of Y reads.
-#include "nearest.cuh"
+#include "tables.cuh"
 
 constexpr int kRepeats = 2 * kLoads;  // nearest.py has the same.
 
@@ -8,7 +8,7 @@ constexpr int kRepeats = 2 * kLoads;  // nearest.py has the same.
 // multiply-high division, and copies that vector of kLoads planes.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    gather_cells(Resize resize, const i64* __restrict__ rows, const i64* __restrict__ columns,
+    gather_cells(Resampling resize, const i64* __restrict__ rows, const i64* __restrict__ columns,
                  const T* __restrict__ x, T* __restrict__ y) {
   const i64 position = thread_in_grid();
   const Place place = resize.shape.find(position);
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads)
 // thread finds the sources of one vector once, and writes that vector of kRepeats periods.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    gather_elements(Resize resize, Extent extent, WideDivisor period_vectors, i64 period_planes,
+    gather_elements(Resampling resize, Extent extent, WideDivisor period_vectors, i64 period_planes,
                     const i64* __restrict__ rows, const i64* __restrict__ columns,
                     const T* __restrict__ x, T* __restrict__ y) {
   i64 group = thread_in_grid();

@@ -1,5 +1,5 @@
-// A resized tensor is seen as [planes, rows, columns, cell]. The leading and the trailing axes that
-// are merely copied make the planes and the cell, and the last resized axis makes the columns.
+// A resampled tensor is seen as [planes, rows, columns, cell]. The leading and the trailing axes
+// that are merely copied make the planes and the cell, and the last other axis makes the columns.
 #pragma once
 
 #include "streaming.cuh"
@@ -30,7 +30,8 @@ struct PlaneShape {
   }
 };
 
-struct Resize {
+// X is whichever tensor a kernel reads, and Y the one that it writes.
+struct Resampling {
   PlaneShape shape;
   i64 planes, x_plane, y_plane;  // The last two in elements.
 };

@@ -1,15 +1,12 @@
 """Plans for nearest resize and its gradient. The index tables decide which kernel runs."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from ortgrad.kernels.cuda.nearest_tables import Axis, Tables
 from ortgrad.kernels.cuda.plan import (
     LARGEST_GRID,
     VECTOR_BYTES,
-    Argument,
     Buffer,
     Kernel,
     Plan,
@@ -18,28 +15,27 @@ from ortgrad.kernels.cuda.plan import (
     ceil_div,
     cpp_type,
     divisor,
-    null,
 )
+from ortgrad.kernels.cuda.resample.tables import Axis, Tables
+from ortgrad.kernels.cuda.resample.taps import MOST_TAPS, plan_sums
 from ortgrad.kernels.cuda.streaming import (
     LOADS,
     THREADS,
     even_share,
     extent,
+    launch_flat,
     threads_for,
     vector_width,
     wide_divisor,
 )
 from ortgrad.opset.nearest_index import source_indices
+from ortgrad.opset.numerics import Array
 
-_FORWARD_FILE, _GRADIENT_FILE = "nearest.cu", "nearest_gradient.cu"
+_FORWARD_FILE, _GRADIENT_FILE = "resample/nearest.cu", "resample/nearest_gradient.cu"
 _REPEATS = 2 * LOADS  # The periods for each thread of gather_elements.
 _PAIR_PLANES = 2  # The planes for each thread of sum_pairs.
 _DEEPEST_BLOCK = 64  # CUDA's limit on a block's z.
 _BAND_ELEMENTS = 2048  # Of each plane, for 32 KB in a block.
-
-# A longer sum takes several passes, which keeps it accurate and gives the GPU enough threads.
-_MOST_TERMS = 64
-_WORTHWHILE_TERMS = 8  # A pass over fewer writes nearly as much as it reads.
 
 
 def plan_forward(plan: Plan, request: Request) -> None:
@@ -48,7 +44,7 @@ def plan_forward(plan: Plan, request: Request) -> None:
     if y.size == 0:
         return
     tables = Tables.of(_axes(request, x, y))
-    if _has_vector_cells(tables, x, y):
+    if tables.has_vector_cells(x, y):
         _gather_cells(plan, tables, x, y)
     else:
         _gather_elements(plan, tables, x, y)
@@ -60,46 +56,25 @@ def plan_gradient(plan: Plan, request: Request) -> None:
         plan.zero(dx)
         return
     axes = _axes(request, dx, dy)
-    while math.prod(terms := [axis.most_readers() for axis in axes]) > _MOST_TERMS:
-        # Outer axes go first, while what lies inside them is still long and contiguous.
-        chosen = int(np.argmax(np.minimum(terms, _WORTHWHILE_TERMS)))
-        this_pass = [Axis.copy(axis.out) for axis in axes]
-        axes[chosen], this_pass[chosen] = axes[chosen].factors(_MOST_TERMS)
-        shorter = plan.workspace([axis.out for axis in axes], np.float32)
-        _sum(plan, Tables.of(this_pass), dy, shorter)
-        dy = shorter
-    if dy.dtype == dx.dtype:
-        _sum(plan, Tables.of(axes), dy, dx)
-        return
-    sums = plan.workspace(dx.shape, np.float32)
-    _sum(plan, Tables.of(axes), dy, sums)
-    kernel = Kernel(_GRADIENT_FILE, f"round_sums<{cpp_type(dx.dtype)}>")
-    _launch_flat(plan, kernel, dx.size, np.int64(dx.size), sums, dx)
+    transposed = [axis.transposed() for axis in axes]
+    if dy.aligned and math.prod(axis.most_taps() for axis in transposed) <= MOST_TAPS:
+        tables = Tables.of(axes)
+        if _has_pairs(tables, dx):
+            _sum_pairs(plan, tables, dy, dx)
+            return
+        if not tables.has_vector_cells(dy, dx) and _has_bands(tables, dy):
+            _sum_bands(plan, tables, dy, dx)
+            return
+    plan_sums(plan, transposed, dy, dx)
+
+
+def scales_of(request: Request) -> Array | None:
+    return np.array(request.lists["scales"]) if request.lists.get("scales") else None
 
 
 def _axes(request: Request, x: Buffer, y: Buffer) -> list[Axis]:
-    scales = np.array(request.lists["scales"]) if request.lists.get("scales") else None
-    return list(map(Axis, x.shape, source_indices(request.attributes, x.shape, y.shape, scales)))
-
-
-def _has_vector_cells(tables: Tables, source: Buffer, target: Buffer) -> bool:
-    return tables.cell % vector_width(source) == 0 and source.aligned and target.aligned
-
-
-def _launch_flat(plan: Plan, kernel: Kernel, threads: int, *arguments: Argument) -> None:
-    plan.launch(kernel, [ceil_div(threads, THREADS)], [threads_for(threads)], *arguments)
-
-
-def _resize(tables: Tables, written: Sequence[int]) -> Struct:
-    """`written` is the rows, the columns and the accesses in a cell of the kernel's output."""
-    rows, columns, cell = map(wide_divisor, written)
-    return Struct(
-        "Resize",
-        shape=Struct("PlaneShape", rows=rows, columns=columns, cell=cell),
-        planes=np.int64(tables.planes),
-        x_plane=np.int64(tables.x_plane),
-        y_plane=np.int64(tables.y_plane),
-    )
+    sources = source_indices(request.attributes, x.shape, y.shape, scales_of(request))
+    return list(map(Axis.picking, x.shape, sources))
 
 
 def _source_offsets(plan: Plan, tables: Tables) -> tuple[Buffer, Buffer]:
@@ -108,12 +83,11 @@ def _source_offsets(plan: Plan, tables: Tables) -> tuple[Buffer, Buffer]:
 
 
 def _gather_cells(plan: Plan, tables: Tables, x: Buffer, y: Buffer) -> None:
-    written = (tables.rows.out, tables.columns.out, tables.cell // vector_width(y))
-    _launch_flat(
+    launch_flat(
         plan,
         Kernel(_FORWARD_FILE, f"gather_cells<{cpp_type(x.dtype)}>"),
-        ceil_div(tables.planes, LOADS) * math.prod(written),
-        _resize(tables, written),
+        ceil_div(tables.planes, LOADS) * tables.y_plane // vector_width(y),
+        tables.struct(vector_width(y)),
         *_source_offsets(plan, tables),
         x,
         y,
@@ -123,49 +97,17 @@ def _gather_cells(plan: Plan, tables: Tables, x: Buffer, y: Buffer) -> None:
 def _gather_elements(plan: Plan, tables: Tables, x: Buffer, y: Buffer) -> None:
     period = math.lcm(tables.y_plane, vector_width(y))
     vectors = ceil_div(min(period, y.size), vector_width(y))
-    _launch_flat(
+    launch_flat(
         plan,
         Kernel(_FORWARD_FILE, f"gather_elements<{cpp_type(x.dtype)}>"),
         ceil_div(y.size, period * _REPEATS) * vectors,
-        _resize(tables, (tables.rows.out, tables.columns.out, tables.cell)),
+        tables.struct(1),
         extent(y),
         wide_divisor(vectors),
         np.int64(period // tables.y_plane),
         *_source_offsets(plan, tables),
         x,
         y,
-    )
-
-
-def _sum(plan: Plan, tables: Tables, dy: Buffer, dx: Buffer) -> None:
-    """One pass, to dY's type or to float32."""
-    vectored = _has_vector_cells(tables, dy, dx)
-    if not vectored and dy.dtype == dx.dtype and dy.aligned:
-        if _has_pairs(tables, dx):
-            _sum_pairs(plan, tables, dy, dx)
-            return
-        if _has_bands(tables, dy):
-            _sum_bands(plan, tables, dy, dx)
-            return
-    _sum_readers(plan, tables, dy, dx, vectored)
-
-
-def _row_readers(plan: Plan, tables: Tables) -> tuple[Buffer, Buffer]:
-    return plan.constant(tables.rows.bounds()), plan.constant(tables.rows.readers() * tables.y_line)
-
-
-def _sum_readers(plan: Plan, tables: Tables, dy: Buffer, dx: Buffer, vectored: bool) -> None:
-    width, planes = (vector_width(dy), 1) if vectored else (1, LOADS)
-    written = (tables.rows.size, tables.columns.size, tables.cell // width)
-    _launch_flat(
-        plan,
-        Kernel(_GRADIENT_FILE, f"sum_readers<{cpp_type(dy.dtype)}, {str(vectored).lower()}>"),
-        ceil_div(tables.planes, planes) * math.prod(written),
-        _resize(tables, written),
-        *_row_readers(plan, tables),
-        plan.constant(tables.columns.bounds()),
-        dy,
-        *((dx, null(np.float32)) if dx.dtype == dy.dtype else (null(dy.dtype), dx)),
     )
 
 
@@ -191,12 +133,15 @@ def _sum_pairs(plan: Plan, tables: Tables, dy: Buffer, dx: Buffer) -> None:
         vectors=np.int64(vectors),
     )
     kernel = Kernel(_GRADIENT_FILE, f"sum_pairs<{cpp_type(dy.dtype)}>")
-    plan.launch(kernel, grid, block, shape, *_row_readers(plan, tables), dy, dx)
+    readers = tables.rows.transposed()
+    bounds, offsets = map(plan.constant, (readers.bounds(), readers.sources * tables.y_line))
+    plan.launch(kernel, grid, block, shape, bounds, offsets, dy, dx)
 
 
 def _band_rows(tables: Tables) -> int:
     """The rows of X that a block has room for."""
-    return _BAND_ELEMENTS // max(tables.x_line, tables.rows.most_readers() * tables.y_line)
+    readers = tables.rows.transposed().most_taps()
+    return _BAND_ELEMENTS // max(tables.x_line, readers * tables.y_line)
 
 
 def _has_bands(tables: Tables, dy: Buffer) -> bool:
@@ -210,7 +155,7 @@ def _sum_bands(plan: Plan, tables: Tables, dy: Buffer, dx: Buffer) -> None:
     room = min(THREADS // tables.x_plane, _band_rows(tables) // tables.rows.size)
     tables = tables.with_planes_as_rows(min(room, tables.planes // width))
     band_rows = even_share(tables.rows.size, _band_rows(tables))
-    bounds = tables.rows.bounds() * tables.y_line
+    bounds = tables.rows.transposed().bounds() * tables.y_line
     longest = int(np.diff(bounds[:-1:band_rows], append=bounds[-1]).max())
     slot_vectors = ceil_div(longest + width - 1, width)  # A band may start late in a vector.
     count = ceil_div(tables.rows.size, band_rows)
@@ -232,7 +177,7 @@ def _sum_bands(plan: Plan, tables: Tables, dy: Buffer, dx: Buffer) -> None:
         [threads_for(even_share(band_rows * tables.x_line, THREADS))],
         bands,
         plan.constant(bounds),
-        plan.constant((tables.columns.bounds() * tables.cell).astype(np.uint32)),
+        plan.constant((tables.columns.transposed().bounds() * tables.cell).astype(np.uint32)),
         dy,
         dx,
         shared_bytes=width * slot_vectors * VECTOR_BYTES,

@@ -1,92 +1,9 @@
-// The gradient of nearest resize, as a gather: each dX has one writer and one order of terms.
+// The gradient of nearest resize where cells are too small for the vectors of taps.cu. These too
+// are gathers: each dX has one writer and one order of terms.
 //
 // Column c of X is read by the columns of Y from column_bounds[c] up to column_bounds[c + 1].
 // row_bounds likewise gives a range of row_offsets, which tells where those rows of Y start.
-#include "nearest.cuh"
-
-// One access of `sum_readers`.
-template <class T, bool kVectored>
-struct Access {
-  static constexpr int kCount = kWidth<T>, kPlanes = 1;
-  Vector<T> vector;
-
-  static DEVICE Access load(const T* from) { return {load_vector(from)}; }
-  DEVICE float operator[](int i) const { return vector[i]; }
-  static DEVICE void store(T* to, const float (&sums)[kCount]) {
-    store_vector(to, 0, Vector<T>::rounded(sums));
-  }
-  static DEVICE void store_unrounded(float* to, const float (&sums)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      store_vector(to, i, Vector<float>::rounded({sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}));
-    }
-  }
-};
-
-// Single elements are too few bytes in flight, so a thread takes several planes.
-template <class T>
-struct Access<T, false> {
-  static constexpr int kCount = 1, kPlanes = kLoads;
-  T element;
-
-  static DEVICE Access load(const T* from) { return {*from}; }
-  DEVICE float operator[](int) const { return widen(element); }
-  static DEVICE void store(T* to, const float (&sums)[1]) { *to = narrow<T>(sums[0]); }
-  static DEVICE void store_unrounded(float* to, const float (&sums)[1]) { *to = sums[0]; }
-};
-
-// For any resize, and by vectors if the cell is made of them, as in NHWC. Fast because it divides
-// by multiply-high, and loads kLoads terms at a time whichever rows they lie in. It writes
-// `unrounded` if dx is null.
-template <class T, bool kVectored>
-__global__ void __launch_bounds__(kThreads, 4)
-    sum_readers(Resize resize, const i64* __restrict__ row_bounds,
-                const i64* __restrict__ row_offsets, const i64* __restrict__ column_bounds,
-                const T* __restrict__ dy, T* __restrict__ dx, float* __restrict__ unrounded) {
-  using Term = Access<T, kVectored>;
-  const i64 position = thread_in_grid(), cell = resize.shape.cell.value * Term::kCount;
-  const Place place = resize.shape.find(position);
-  const i64 plane = place.plane * Term::kPlanes;
-  if (plane >= resize.planes) return;
-  const i64 first_row = row_bounds[place.row], first_column = column_bounds[place.column];
-  const int rows = row_bounds[place.row + 1] - first_row;
-  const int columns = column_bounds[place.column + 1] - first_column;
-  row_offsets += first_row;
-  dy += plane * resize.y_plane + first_column * cell + place.within_cell * Term::kCount;
-
-  float sums[Term::kPlanes][Term::kCount] = {};
-  for (int row = 0, column = 0; row < rows && columns > 0;) {
-    i64 offsets[kLoads];
-#pragma unroll
-    for (i64& offset : offsets) {
-      offset = row < rows ? row_offsets[row] + column * cell : -1;
-      if (++column == columns) column = 0, ++row;
-    }
-    Term terms[kLoads][Term::kPlanes];
-#pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-#pragma unroll
-      for (int p = 0; p < Term::kPlanes; ++p) {
-        const bool exists = offsets[k] >= 0 && plane + p < resize.planes;
-        terms[k][p] = exists ? Term::load(dy + p * resize.y_plane + offsets[k]) : Term{};
-      }
-    }
-#pragma unroll
-    for (int k = 0; k < kLoads; ++k) {
-#pragma unroll
-      for (int p = 0; p < Term::kPlanes; ++p) {
-#pragma unroll
-        for (int i = 0; i < Term::kCount; ++i) sums[p][i] += terms[k][p][i];
-      }
-    }
-  }
-
-  i64 at = (plane - place.plane) * resize.x_plane + position * Term::kCount;
-#pragma unroll
-  for (int p = 0; p < Term::kPlanes && plane + p < resize.planes; ++p, at += resize.x_plane) {
-    dx ? Term::store(dx + at, sums[p]) : Term::store_unrounded(unrounded + at, sums[p]);
-  }
-}
+#include "streaming.cuh"
 
 struct Doubling {
   i64 planes, y_plane;
@@ -212,12 +129,4 @@ __global__ void __launch_bounds__(kThreads, 4)
       if (p < planes) dx[p * x_plane + at] = narrow<T>(sums[p]);
     }
   }
-}
-
-// Ends a sum that took several passes, by when little data is left.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    round_sums(i64 size, const float* __restrict__ sums, T* __restrict__ dx) {
-  const i64 at = thread_in_grid();
-  if (at < size) dx[at] = narrow<T>(sums[at]);
 }
