@@ -41,12 +41,13 @@ def sector_ratio(counters):
 def test_the_gemm_has_no_bank_conflicts_and_wastes_no_sectors(
     monkeypatch, dtype, math, engine, width, channels_last
 ):
-    """What wgmma itself reads is not counted."""
+    """What wgmma itself reads is not counted. The waste is the bias, which each warp gathers."""
     tiles = tiling.tiles_for(SMALL_GPUS[engine], dtype, math == "tf32")
     (tile,) = (tile for tile in tiles if tile.width == width)
     monkeypatch.setattr(operators, "tiles_for", lambda *_, **__: [tile])
-    shapes = (1, 128, 8, 16), (128, 128, 1, 2)
-    attributes = {"pads": [0, 1, 0, 0], "split_k": 2, "channels_last": channels_last, "math": math}
+    channels, taps = (256, 3) if width == 256 else (128, 2)
+    shapes = (1, channels, 8, 16), (channels, channels, 1, taps)
+    attributes = {"pads": [0, 1, 0, taps - 2], "split_k": 2, "channels_last": channels_last, "math": math}
     for problem in directions(*shapes, dtype, **attributes):
         counters = counters_of(problem.check(exact=True, count=True), "gemm")
         assert counters.shared_wavefronts == counters.ideal_wavefronts

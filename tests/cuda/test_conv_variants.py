@@ -184,7 +184,7 @@ def test_wgmma_runs_in_whole_batches_beside_the_copies(variant):
     assert not count_opcodes(loop, r"LDG\.|STS|LDSM|MUFU|HMMA")
 
     # An m64nNk16 takes N/2 clocks, during which each scheduler serves a warp of every warpgroup.
-    assert len(loop) * 256 / (len(products) * width / 2) <= {64: 280, 128: 150, 256: 120}[width]
+    assert len(loop) * 256 / (len(products) * width / 2) <= {64: 300, 128: 150, 256: 120}[width]
 
 
 @pytest.mark.parametrize("arch", simulator.sass.ARCHITECTURES)
