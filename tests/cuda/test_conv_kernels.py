@@ -47,7 +47,12 @@ def test_the_gemm_has_no_bank_conflicts_and_wastes_no_sectors(
     monkeypatch.setattr(operators, "tiles_for", lambda *_, **__: [tile])
     channels, taps = (256, 3) if width == 256 else (128, 2)
     shapes = (1, channels, 8, 16), (channels, channels, 1, taps)
-    attributes = {"pads": [0, 1, 0, taps - 2], "split_k": 2, "channels_last": channels_last, "math": math}
+    attributes = {
+        "pads": [0, 1, 0, taps - 2],
+        "split_k": 2,
+        "channels_last": channels_last,
+        "math": math,
+    }
     for problem in directions(*shapes, dtype, **attributes):
         counters = counters_of(problem.check(exact=True, count=True), "gemm")
         assert counters.shared_wavefronts == counters.ideal_wavefronts

@@ -8,8 +8,6 @@ import pytest
 from support.data import BF16, F32, TYPES, flat, floats, last, line, normal, wide_ranging
 from support.nodes import Node
 
-pytestmark = pytest.mark.host_only
-
 CLAMPS = [{}, {"lowest": 0.0}, {"lowest": 0.0, "highest": 1.0}, {"highest": 0.5}]
 IDENTITY = [floats(1), floats(0), floats(0), floats(1)]
 

@@ -9,8 +9,6 @@ from support.data import BF16, TYPES, flat, floats, ints, line, normal, sizes
 from support.models import parse, run_stock
 from support.nodes import Node
 
-pytestmark = pytest.mark.host_only
-
 
 def both_ways(x, scales=None, shape=None, mode="half_pixel", **options):
     attributes = {"coordinate_transformation_mode": mode}

@@ -11,8 +11,6 @@ from ortgrad.opset.shapes import Known
 from support.data import BF16, F16, F32, TYPES, flat, ints, last, line, normal, wide_ranging
 from support.nodes import Node
 
-pytestmark = pytest.mark.host_only
-
 STEM = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
 
 
@@ -121,6 +119,7 @@ def test_same_bits_for_every_thread_count(kind):
     assert len({node.ours(threads)[0].tobytes() for threads in (1, 2, 5)}) == 1
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("kind", ["max", "average"])
 def test_reference_agrees_with_pytorch(kind):
     torch = pytest.importorskip("torch")

@@ -80,7 +80,7 @@ def _correlation(
     request: Request, window: Window, source: Tensor, filters: Tensor, target: Tensor
 ) -> Correlation:
     bias, z = request.inputs.get("B"), request.inputs.get("Z")
-    addend = z and dataclasses.replace(target, buffer=z)
+    addend = None if z is None else dataclasses.replace(target, buffer=z)
     clamp = clamp_struct(request.attributes)
     return Correlation(window, source, filters, bias, target, addend, clamp)
 
