@@ -18,23 +18,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.kernels.cuda.compiler import OPTIONS, source_for
-from ortgrad.kernels.cuda.plan import Argument, Buffer, Hardware, Launch, Plan, Struct, Zero
+from ortgrad.kernels.cuda.plan import Hardware, Launch, Plan
 from ortgrad.kernels.cuda.planners import Layout, make_plan
+from ortgrad.kernels.cuda.program import Program
 from ortgrad.kernels.cuda.wgmma_check import WgmmaCheck, wgmma_wanted
 from ortgrad.opset.table import ALL_OPERATORS
 
 _runtime = cupy.cuda.runtime
-_PLANS_KEPT = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A plan whose kernels are compiled and whose constants are on the device."""
-
-    plan: Plan
-    ports: int
-    functions: list[Any]  # For each step.
-    constants: dict[Buffer, Any]
+_PLANS_KEPT = 16384  # A run that needs more would plan every node again.
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,13 +49,15 @@ class Device:
         self.wgmma_check = WgmmaCheck(self)
         with self._cupy_device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
+        # Tokens for the work that was queued last, and for the last that is known to be done.
+        self._queued = self._done = object()
         self._lent: dict[int, Any] = {}
         self._functions: dict[str, Any] = {}
-        self._compiling = threading.Lock()
+        self._compiling: dict[str, threading.Lock] = {}  # Different sources compile side by side.
         self._program = functools.lru_cache(_PLANS_KEPT)(self._build_program)
 
     def allocate(self, size: int) -> int:
-        with self._current():
+        with self._cupy_device, self._stream:
             memory = cupy.cuda.alloc(size)
         self._lent[memory.ptr] = memory
         return int(memory.ptr)
@@ -75,27 +68,29 @@ class Device:
     def copy(self, target: int, source: int, size: int, kind: int) -> None:
         with self._current():
             _runtime.memcpyAsync(target, source, size, kind, self._stream.ptr)
-            if kind == _runtime.memcpyDeviceToHost:
-                self._stream.synchronize()
+        self._queued = object()
+        if kind == _runtime.memcpyDeviceToHost:
+            self.synchronize()
 
     def wait_for_caller(self) -> None:
         """Queue our work behind that on the calling thread's own CuPy stream."""
         with self._cupy_device:
             self._stream.wait_event(cupy.cuda.get_current_stream().record())
+        self._queued = object()
 
     def synchronize(self) -> None:
-        with self._cupy_device:
-            self._stream.synchronize()
+        if (queued := self._queued) is not self._done:
+            with self._cupy_device:
+                self._stream.synchronize()
+            self._done = queued
 
     def compute(self, request: bytes, port_addresses: Sequence[int]) -> None:
         """Run one node. `request` is the native provider's description of it."""
-        with self._current():
-            self._execute(self._program(request), port_addresses)
+        self._execute(self._program(request), port_addresses)
 
     def run(self, plan: Plan, port_addresses: Sequence[int]) -> None:
         """Run a plan once, and keep only its compiled kernels."""
-        with self._current():
-            self._execute(self._load(plan, len(port_addresses)), port_addresses)
+        self._execute(self._load(plan, len(port_addresses)), port_addresses)
 
     def array(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: Any) -> Any:
         """A CuPy array on a tensor that ORT holds. It keeps that memory alive."""
@@ -114,21 +109,18 @@ class Device:
         with self._cupy_device, self._stream:
             yield
 
-    def _execute(self, program: _Program, port_addresses: Sequence[int]) -> None:
-        plan = program.plan
-        memories = {buffer: _allocate(buffer) for buffer in plan.workspaces}
-        addresses = [*port_addresses[: program.ports], *[0] * (plan.slots - program.ports)]
-        for buffer, memory in (memories | program.constants).items():
-            addresses[buffer.slot or 0] = memory.ptr
-        for step, function in zip(plan.steps, program.functions, strict=True):
-            if isinstance(step, Zero):
-                address = _address(step.buffer, addresses)
-                _runtime.memsetAsync(address, 0, _bytes(step.buffer), self._stream.ptr)
-            else:
-                arguments = tuple(_packed(argument, addresses) for argument in step.arguments)
-                function(step.grid, step.block, arguments, shared_mem=step.shared_bytes)
+    def _execute(self, program: Program, port_addresses: Sequence[int]) -> None:
+        """Quicker than `_current`. Setting the device also gives a new thread its context."""
+        before = _runtime.getDevice()
+        _runtime.setDevice(self.index)
+        try:
+            program.run(port_addresses)
+        finally:
+            self._queued = object()
+            if before != self.index:
+                _runtime.setDevice(before)
 
-    def _build_program(self, request: bytes) -> _Program:
+    def _build_program(self, request: bytes) -> Program:
         name, attributes, *ports = json.loads(request)
         layouts = [port and _layout(*port) for port in ports]
         plan = make_plan(self.hardware, ALL_OPERATORS[name], attributes, layouts)
@@ -138,27 +130,28 @@ class Device:
             return self._build_program(request)
         return self._load(plan, len(ports))
 
-    def _load(self, plan: Plan, ports: int) -> _Program:
-        with self._compiling:
+    def _load(self, plan: Plan, ports: int) -> Program:
+        with self._current():
             functions = [
                 self._function(step) if isinstance(step, Launch) else None for step in plan.steps
             ]
-        constants = {buffer: _allocate(buffer) for buffer in plan.constants}
+            constants = {buffer: cupy.cuda.alloc(buffer.nbytes) for buffer in plan.constants}
         for buffer, array in plan.constants.items():
             upload = _runtime.memcpyHostToDevice
             self.copy(constants[buffer].ptr, array.ctypes.data, array.nbytes, upload)
-        return _Program(plan, ports, functions, constants)
+        return Program(plan, ports, functions, constants, self._stream)
 
     def _function(self, launch: Launch) -> Any:
         source, expression = source_for(launch), launch.kernel.expression
-        if source not in self._functions:
-            options = OPTIONS + launch.kernel.options
-            module = cupy.RawModule(code=source, options=options, name_expressions=[expression])
-            self._functions[source] = module.get_function(expression)
-        function = self._functions[source]
-        if launch.shared_bytes > function.max_dynamic_shared_size_bytes:
-            function.max_dynamic_shared_size_bytes = launch.shared_bytes
-        return function
+        with self._compiling.setdefault(source, threading.Lock()):
+            if source not in self._functions:
+                options = OPTIONS + launch.kernel.options
+                module = cupy.RawModule(code=source, options=options, name_expressions=[expression])
+                self._functions[source] = module.get_function(expression)
+            function = self._functions[source]
+            if launch.shared_bytes > function.max_dynamic_shared_size_bytes:
+                function.max_dynamic_shared_size_bytes = launch.shared_bytes
+            return function.kernel  # That of the current device.
 
 
 def _layout(dtype: int, shape: list[int], last: bool | list[Any]) -> Layout:
@@ -166,21 +159,3 @@ def _layout(dtype: int, shape: list[int], last: bool | list[Any]) -> Layout:
     if isinstance(last, list):
         return Layout(numpy_type, tuple(shape), values=tuple(last))
     return Layout(numpy_type, tuple(shape), aligned=last)
-
-
-def _bytes(buffer: Buffer) -> int:
-    return buffer.size * buffer.dtype.itemsize
-
-
-def _allocate(buffer: Buffer) -> Any:
-    return cupy.cuda.alloc(_bytes(buffer))
-
-
-def _address(buffer: Buffer, addresses: list[int]) -> int:
-    return 0 if buffer.slot is None else addresses[buffer.slot] + buffer.offset
-
-
-def _packed(argument: Argument, addresses: list[int]) -> Any:
-    if isinstance(argument, Buffer):
-        return np.uint64(_address(argument, addresses))
-    return argument.packed if isinstance(argument, Struct) else argument

@@ -68,6 +68,10 @@ class Buffer:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def aligned(self) -> bool:
         """For 128-bit accesses. A view that a user passes in may not be."""
         return self.slot_aligned and self.offset % VECTOR_BYTES == 0
@@ -120,8 +124,18 @@ def divisor(value: int) -> Struct:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class ByValue:
+    """A list on the host, passed as an `Array` with the values that it has when the plan runs.
+
+    A null buffer gives zeros.
+    """
+
+    buffer: Buffer
+
+
 # Python numbers are left out: CuPy would pass them as 64 bits, whatever the kernel expects.
-Argument = Buffer | Struct | np.generic
+Argument = Buffer | ByValue | Struct | np.generic
 
 
 @dataclasses.dataclass(frozen=True)

@@ -107,7 +107,19 @@ def test_weights_go_up_once_and_tensors_stay_on_the_device(traffic):
     assert sizes_of(events, "upload") == sizes_of(events, "download") == [X.nbytes]
     assert len({event.stream for event in events}) == 1 and events[0].stream != 0
     assert [event.kind for event in events if event.kind != "synchronize"][-1] == "download"
-    assert events[-1].kind == "synchronize"
+    assert [event.kind for event in events].index("synchronize") == len(events) - 1
+
+
+def test_a_node_plans_once_for_each_shape(monkeypatch):
+    from ortgrad.kernels.cuda import device
+
+    planned, plan = [], device.make_plan
+    monkeypatch.setattr(device, "make_plan", lambda *given: planned.append(given) or plan(*given))
+    session, counts = ortgrad.InferenceSession(model(CHAIN)), []
+    for width in (37, 37, 38, 37, 38):
+        session.run(None, {"x": ints((1, 3, 4, width), seed=len(counts))})
+        counts.append(len(planned))
+    assert counts == [4, 4, 8, 8, 8]
 
 
 @pytest.mark.simulated

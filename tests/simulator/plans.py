@@ -61,7 +61,7 @@ def run(
     slots = {}
     for slot, (port, layout) in enumerate(zip(ports, layouts, strict=True)):
         if layout is not None and layout.values is None:
-            size = _size(Buffer(slot, layout.dtype, layout.shape))
+            size = Buffer(slot, layout.dtype, layout.shape).nbytes
             slots[slot] = Allocation(
                 port.name, size, 0 if layout.aligned else layout.dtype.itemsize
             )
@@ -83,9 +83,9 @@ def execute(plan: Plan, ports: Mapping[int, Allocation], count: bool = False) ->
     """Runs the steps, given the memory of every slot that the plan does not own."""
     slots = dict(ports)
     for index, buffer in enumerate(plan.workspaces):
-        slots[buffer.slot] = Allocation(f"workspace {index}", _size(buffer))
+        slots[buffer.slot] = Allocation(f"workspace {index}", buffer.nbytes)
     for index, (buffer, array) in enumerate(plan.constants.items()):
-        slots[buffer.slot] = Allocation(f"constant {index}", _size(buffer))
+        slots[buffer.slot] = Allocation(f"constant {index}", buffer.nbytes)
         _make_constant(slots[buffer.slot], array)
 
     def value(argument: Argument) -> Pointer | bytes:
@@ -96,7 +96,7 @@ def execute(plan: Plan, ports: Mapping[int, Allocation], count: bool = False) ->
     launches = []
     for step in plan.steps:
         if isinstance(step, Zero):
-            Pointer(slots[step.buffer.slot], step.buffer.offset).fill(0, _size(step.buffer))
+            Pointer(slots[step.buffer.slot], step.buffer.offset).fill(0, step.buffer.nbytes)
         else:
             twin = twin_of(source_for(step), step.kernel.expression)
             values = [value(argument) for argument in step.arguments]
@@ -127,10 +127,6 @@ def _plan(
         )
         layouts.append(layout if wanted else None)
     return make_plan(hardware, operator, attributes, layouts), layouts
-
-
-def _size(buffer: Buffer) -> int:
-    return buffer.size * buffer.dtype.itemsize
 
 
 def _make_constant(allocation: Allocation, array: np.ndarray) -> None:
