@@ -16,6 +16,9 @@ from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.operator import DOMAINS, Role
 from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
 
+# Of any further input, these take only the shape or the type.
+_INPUTS_READ = {"CastLike": 1, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
+
 
 def add_backward(
     model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
@@ -145,7 +148,7 @@ def _downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir
     """The sources, and the float values that are computed from their elements."""
     found = set(sources)
     for node in nodes:
-        inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        inputs = node.inputs[: _INPUTS_READ.get(node.op_type)]
         if not (found.isdisjoint(inputs) and found.isdisjoint(_captured(node))):
             found.update(value for value in node.outputs if not _is_discrete(value))
     return found

@@ -102,8 +102,6 @@ def _bind(method: Any, name: str, buffer: Buffer) -> None:
 def _options(placement: Placement, training: bool) -> onnxruntime.SessionOptions:
     device = "cpu" if placement.gpu is None else f"cuda:{placement.gpu}"
     options = session_options(device, placement.threads)
-    # The default order may finish all data gradients first, and so keep every activation alive.
-    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # A memory pattern is a second block beside the arena's first, for each new batch shape.
     options.enable_mem_pattern = False
     # Evaluation is occasional, so it returns its memory instead of keeping a second arena.

@@ -15,8 +15,10 @@ from ortgrad.graphs.training.head import replace_head
 from ortgrad.graphs.training.losses import LOSSES
 from ortgrad.opset.errors import InputError, TrainingWarning, blame, require
 from ortgrad.opset.numerics import DATA_TYPES, Array
+from ortgrad.opset.table import describe
 
 _CALLER = 3  # Counted from `take_in`: whoever made the Trainer.
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,5 +57,9 @@ def take_in(
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     if has_folded_batch_norm(model):
         warnings.warn(ADVICE, TrainingWarning, stacklevel=_CALLER)
+    random = next((n for n in model.graph.all_nodes() if n.op_type.startswith(_RANDOM)), None)
+    if random is not None:
+        message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"
+        warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     new_head = [] if classes is None else replace_head(model, floats[chosen], classes, seed)
     return Intake(*Blueprint.of(model), chosen, new_head)

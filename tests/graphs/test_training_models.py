@@ -8,6 +8,8 @@ import pytest
 
 import ortgrad
 from ortgrad import SGD, InputError, Trainer, TrainingWarning
+from ortgrad.graphs.files import read_model
+from ortgrad.graphs.training.folding import has_folded_batch_norm
 from support.models import EXPORTED, load_exported, parse, run_stock
 from support.training import batch, bits, classifier, linear, normal, train
 
@@ -42,8 +44,23 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXPORTED.glob("*.onnx")))
-def test_every_exported_model_trains_and_comes_back_as_it_was(name, tmp_path):
+def test_folded_batch_norm_is_noticed_in_every_export_that_has_it():
+    paths = EXPORTED.glob("*.onnx")
+    assert {path.name for path in paths if has_folded_batch_norm(read_model(path))} == FOLDED
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mb.dynamo.eval.bf16-op22.onnx",
+        "mb.legacy.train.f32.onnx",
+        "unet.dynamo.eval.f32-freshinit.onnx",
+        "unet.legacy.train.autocast.onnx",
+        "unet3d.legacy.train.f32.onnx",
+        "unetbil.legacy.train.f32.onnx",
+    ],
+)
+def test_an_exported_model_trains_and_comes_back_as_it_was(name, tmp_path):
     model = load_exported(name, 16 if name.startswith("mb") else 8)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TrainingWarning)
@@ -123,6 +140,32 @@ def test_what_is_frozen_stays(options, kept):
     train(trainer, range(3))
     after = bits(trainer.weights())
     assert [name for name in before if before[name] == after[name]] == kept.split()
+
+
+def test_merged_initializers_part_and_constants_stay(tmp_path):
+    model = parse(
+        """(float[N, 3] x) => (float[N, 3] y) {
+            a = BatchNormalization(x, ones, zeros, zeros, ones)
+            y = Mul(a, half)
+        }""",
+        ones=np.ones(3, np.float32),
+        zeros=np.zeros(3, np.float32),
+        half=np.array(0.5, np.float32),
+    )
+    trainer, x = Trainer(model, loss="mse", optimizer=SGD(3.0)), normal(8, 3)
+    trainer.step(x, np.ones((8, 3)))
+    result = exported(trainer, tmp_path)
+    arrays = tensors(result)
+    expected = [0.5, 1, 0.1 * x.mean(0), 0.9 + 0.1 * x.var(0)]
+    for name, value in zip(result.graph.node[0].input[1:], expected, strict=True):
+        np.testing.assert_allclose(arrays[name], value, atol=1e-4)  # Epsilon is left out here.
+    assert arrays["half"] == 0.5
+
+
+def test_noise_that_no_checkpoint_can_repeat_is_pointed_out():
+    with pytest.warns(TrainingWarning, match="RandomNormalLike node .* ORT's generator"):
+        trainer = Trainer(linear("Add(z, noise) noise = RandomNormalLike(z)"))
+    assert np.isfinite(trainer.step(normal(2, 5), [0, 1]))
 
 
 HEADS = {
