@@ -49,7 +49,7 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @click.option("--data", type=flags.PATH, required=True, help="An .npz file, or a folder.")
 @flags.output
 @click.option("--val", type=flags.PATH, help="Validation data, of either kind.")
-@click.option("--val-split", default=0.1, callback=_share, help="Else, the share to hold out.")
+@click.option("--val-split", default=0.1, callback=_share, help="Or, the share to hold out.")
 @click.option(
     "--image-size",
     metavar="H[xW]",

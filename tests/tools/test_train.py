@@ -156,6 +156,13 @@ def test_two_inputs_and_a_batch_size_that_is_built_in(steps):
     assert "batch size of 2 is built in" in train("--batch-size 3", 2).stderr
 
 
+def test_an_integer_input_is_never_rounded():
+    text = "(int32[N] x) => (float[N, 3] y) { y = Gather(w, x) }"
+    onnx.save(parse(text, w=normal(4, 3)), "model.onnx")
+    np.savez("data.npz", x=[0, 1.5, 3], y=[0, 1, 2])
+    assert "'x' has values that int32 cannot hold" in train(status=2).stderr
+
+
 def test_a_fixed_picture_size_is_used_or_replaced(steps):
     text = """(float[1, 6, 6, 1] x) => (float[1, 3, 1, 1] y) {
         t = Transpose<perm = [0, 3, 1, 2]>(x) c = Conv(t, w) y = GlobalAveragePool(c) }"""

@@ -123,6 +123,19 @@ def test_files_and_arrays_are_resized_as_pillow_does():
     assert (typical_size(Path("set")), typical_size(Path("large"))) == ((4, 6), (224, 336))
 
 
+@pytest.mark.parametrize(
+    ("shape", "channels_last", "result"),
+    [
+        ((2, 3, 9, 1), False, (2, 9, 1, 3)),
+        ((2, 3, 9, 3), False, (2, 9, 3, 3)),
+        ((2, 3, 9, 3), True, (2, 3, 9, 3)),
+        ((2, 1, 9, 8), True, (2, 9, 8, 1)),
+    ],
+)
+def test_where_the_channels_are_taken_to_be(shape, channels_last, result):
+    assert as_pictures(np.zeros(shape), 3, channels_last).shape == result
+
+
 def test_a_folder_with_all_that_does_not_belong_in_it():
     for index, (x, y) in enumerate(zip(*pictures(12), strict=True)):
         name = ["dark", "dark/deeper", "très clair"][y]

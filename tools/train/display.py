@@ -72,6 +72,8 @@ class Display:
         drawn = self._bars.live.is_started
         if drawn:
             self._bars.stop()
-        click.echo(printable(line), err=err)
+        # Ctrl-C also ends a `tee` behind us, and the run must live on to save.
+        with contextlib.suppress(BrokenPipeError):
+            click.echo(printable(line), err=err)
         if drawn:
             self._bars.start()

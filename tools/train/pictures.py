@@ -57,18 +57,19 @@ class PictureFormat:
 
 def as_pictures(array: Array, channels: int, channels_last: bool) -> Array:
     """A view as [N, H, W, C]. Where both layouts are possible, the model's is assumed."""
+    shape = list(array.shape)
     if array.ndim == 3:
         array = array[..., None]
         axes = [3]
     else:
         shapes = "[N, H, W], [N, H, W, C] or [N, C, H, W]"
-        require(array.ndim == 4, f"pictures must have shape {shapes}, not {list(array.shape)}")
+        require(array.ndim == 4, f"pictures must have shape {shapes}, not {shape}")
         axes = [3, 1] if channels_last else [1, 3]
     exact = [axis for axis in axes if array.shape[axis] == channels]
     close = [axis for axis in axes if array.shape[axis] <= _MOST_CHANNELS and channels in (1, 3)]
-    has = f"the pictures have shape {list(array.shape[: array.ndim - (axes == [3])])}"
+    has = f"the pictures have shape {shape}"
     require(bool(exact or close), f"the model takes {channels} channel(s), but {has}")
-    return np.moveaxis(array, min(exact + close, key=lambda axis: array.shape[axis]), 3)
+    return np.moveaxis(array, (exact or close)[0], 3)
 
 
 def _opaque(image: Image.Image) -> Array:

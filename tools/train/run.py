@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import signal
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,6 @@ from ortgrad.tools.words import count
 
 METADATA_KEY = "ortgrad train"
 MOST_SKIPS = 50  # In a row. fp16's loss scale needs at most 40 to find its level.
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclasses.dataclass
@@ -64,7 +61,7 @@ class Run:
                         self._report()
                     elif ledger.step < ledger.length and ledger.step % checkpoint_every == 0:
                         self._save()
-            self._save()
+                self._save()
             if ledger.step < ledger.length:
                 saved = f"Stopped after step {ledger.step:,}, and saved {self.checkpoint}"
                 self.display.note(f"{saved}. Add --resume to continue.")
@@ -126,7 +123,9 @@ class Run:
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         """A signal only takes note, so that neither a step nor a save is ever cut in half."""
-        numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+            numbers.append(signal.SIGHUP)
         before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
         try:
             yield

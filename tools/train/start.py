@@ -17,6 +17,7 @@ from ortgrad.graphs.training.custom_loss import describe_tensor
 from ortgrad.graphs.training.feeds import checked_feeds
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.numerics import is_float
 from ortgrad.opset.shapes import shape_of
 from ortgrad.tools.train.data import Reader
 from ortgrad.tools.train.display import Display
@@ -161,6 +162,10 @@ def _examples(
     examples = Examples(source.inputs, targets, np.arange(len(targets)), form)
     size = built_in_batch(trainer.inputs) or BATCH_SIZE
     with blame(str(source.path)):
+        for info in (info for info in trainer.inputs if not is_float(info.dtype)):
+            array = source.inputs[info.name]
+            exact = np.array_equal(array.astype(info.dtype, copy=False), array)
+            require(exact, f"input {info.name!r} has values that {info.dtype} cannot hold")
         checked_feeds(examples.batch(np.zeros(size, int), trainer.inputs)[0], trainer.inputs)
         try:
             for start in range(0, len(targets), size):
