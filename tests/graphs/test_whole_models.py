@@ -1,6 +1,5 @@
 """The built-in networks and real exporter output, end to end."""
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -16,6 +15,7 @@ from support.models import (
     bare_session,
     in_float32,
     load_exported,
+    narrow_resnet_weights,
     run_stock,
     unmapped,
 )
@@ -131,27 +131,6 @@ def test_a_whole_network_gives_the_same_bits_on_any_thread_count(exported, name)
     feeds = feeds_for(exported(name))
     sessions = [ortgrad.InferenceSession(exported(name), threads=count) for count in (1, 2, 5)]
     assert len({session.run(None, feeds)[0].tobytes() for session in sessions}) == 1
-
-
-def narrow_resnet_weights():
-    """ResNet-18's parameter names at an eighth of its width, so the example needs no download."""
-    weights = {"fc.weight": normal((1000, 64)), "fc.bias": normal((1000,))}
-
-    def add(conv, norm, *shape):
-        weights[f"{conv}.weight"] = normal(shape) / np.float32(np.sqrt(np.prod(shape[1:])))
-        for part in ("weight", "bias", "running_mean", "running_var"):
-            weights[f"{norm}.{part}"] = np.full(shape[0], part in ("weight", "running_var"), F32)
-
-    add("conv1", "bn1", 8, 3, 7, 7)
-    inputs = 8
-    for layer, width in enumerate((8, 16, 32, 64), 1):
-        for block in (f"layer{layer}.0", f"layer{layer}.1"):
-            add(f"{block}.conv1", f"{block}.bn1", width, inputs, 3, 3)
-            add(f"{block}.conv2", f"{block}.bn2", width, width, 3, 3)
-            if inputs != width:
-                add(f"{block}.downsample.0", f"{block}.downsample.1", width, inputs, 1, 1)
-            inputs = width
-    return weights
 
 
 @pytest.mark.heavy

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 import ortgrad
 from ortgrad.graphs.runner import Runner, session_options
+from support.data import F32, normal
 
 EXPORTED = Path(__file__).parents[1] / "models"
 MAPPED_TYPES = {"Conv", "ConvTranspose", "BatchNormalization", "Resize", "Upsample"}
@@ -93,3 +95,24 @@ def load_exported(name, image_size=None):
             for dim in value.type.tensor_type.shape.dim[2:]:
                 dim.dim_value = image_size
     return model
+
+
+def narrow_resnet_weights():
+    """ResNet-18's parameter names at an eighth of its width, so the example needs no download."""
+    weights = {"fc.weight": normal((1000, 64)), "fc.bias": normal((1000,))}
+
+    def add(conv, norm, *shape):
+        weights[f"{conv}.weight"] = normal(shape) / np.float32(np.sqrt(np.prod(shape[1:])))
+        for part in ("weight", "bias", "running_mean", "running_var"):
+            weights[f"{norm}.{part}"] = np.full(shape[0], part in ("weight", "running_var"), F32)
+
+    add("conv1", "bn1", 8, 3, 7, 7)
+    inputs = 8
+    for layer, width in enumerate((8, 16, 32, 64), 1):
+        for block in (f"layer{layer}.0", f"layer{layer}.1"):
+            add(f"{block}.conv1", f"{block}.bn1", width, inputs, 3, 3)
+            add(f"{block}.conv2", f"{block}.bn2", width, width, 3, 3)
+            if inputs != width:
+                add(f"{block}.downsample.0", f"{block}.downsample.1", width, inputs, 1, 1)
+            inputs = width
+    return weights
