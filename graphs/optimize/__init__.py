@@ -17,6 +17,7 @@ from ortgrad.graphs.optimize.gates import FuseGates
 from ortgrad.graphs.optimize.grouping import group_steps
 from ortgrad.graphs.optimize.layout import choose_layout
 from ortgrad.graphs.optimize.narrowing import absorb_casts
+from ortgrad.graphs.optimize.originals import original_tensors
 from ortgrad.graphs.optimize.reductions import resolve_axes
 from ortgrad.graphs.optimize.selection import MoveOntoOurs
 from ortgrad.graphs.optimize.simplify import (
@@ -29,7 +30,7 @@ from ortgrad.graphs.optimize.size_lists import RebuildSizeLists
 from ortgrad.opset.operator import DOMAINS, VERSION
 from ortgrad.opset.table import operator_of
 
-__all__ = ["optimize", "origins"]
+__all__ = ["optimize", "original_tensors", "origins"]
 
 
 def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.files import tensor_array
 from ortgrad.graphs.onnx_tools import standard_opset
 from ortgrad.graphs.optimize.inference import STEP, infer
+from ortgrad.graphs.optimize.originals import CHANNELS_LAST
 from ortgrad.graphs.optimize.sizes import Sizes, is_single
 from ortgrad.opset.builder import Names
 from ortgrad.opset.numerics import FLOAT32, Array
@@ -84,6 +85,7 @@ class Editor:
         self.on_host: set[ir.Value] = set()
         # One strict convolution forbids every rewrite that would change a rounding.
         self.strict = any(attributes_of(node).get("math") == "strict" for node in self.graph)
+        self._given_names = {value.name for node in self.graph for value in node.outputs}
         self._small_constants: dict[object, ir.Value] = {}
         for value in self.graph.initializers.values():
             if is_constant(value):
@@ -152,6 +154,8 @@ class Editor:
         """Let the users of the node's first outputs read `values`, which are equal to them."""
         for old, new in zip(node.outputs, values, strict=False):
             old.replace_all_uses_with(new)
+            if new.producer() and self._is_original(old) and not self._is_original(new):
+                old.name, new.name = new.name, old.name
         self.discard(node)
 
     def absorb(self, producer: ir.Node, consumer: ir.Node) -> None:
@@ -172,6 +176,10 @@ class Editor:
                 captured = [value for inner in inner_nodes(node) for value in _released(inner)]
                 pending += [value.producer() for value in (*captured, *_released(node))]
                 self.graph.remove(node)
+
+    def _is_original(self, value: ir.Value) -> bool:
+        name = value.name or ""
+        return name in self._given_names or name.removesuffix(CHANNELS_LAST) in self._given_names
 
     def _stays_on_host(self, node: ir.Node) -> bool:
         inputs = operands(node)

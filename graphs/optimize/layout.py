@@ -12,6 +12,7 @@ from ortgrad.graphs.optimize.editor import Editor, is_constant, operand
 from ortgrad.graphs.optimize.emitter import Emitter, is_spellable, set_attributes
 from ortgrad.graphs.optimize.fused_forms import make_fused
 from ortgrad.graphs.optimize.layout_rules import Change, change_of, data_rank, to_first, to_last
+from ortgrad.graphs.optimize.originals import CHANNELS_LAST
 from ortgrad.graphs.optimize.sizes import moves_nothing
 from ortgrad.opset.shapes import Shape
 from ortgrad.opset.table import attributes_of
@@ -119,7 +120,7 @@ class _Mover:
         name, shape = value.name, known.shape or ()
         original = ir.Value(name=name, type=value.type)
         value.replace_all_uses_with(original)
-        value.name = editor.names.fresh(f"{name}/channels_last")
+        value.name = editor.names.fresh(f"{name}{CHANNELS_LAST}")
         editor.known[original] = known
         editor.known[value] = dataclasses.replace(
             known, shape=tuple(shape[i] for i in to_last(rank))
