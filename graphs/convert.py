@@ -48,7 +48,11 @@ def convert_model(
     source: ModelSource | ir.Model, *, precision: str | None = None, math: str | None = None
 ) -> Conversion:
     """An `ir.Model` is used up."""
-    conversion = map_model(source, precision=precision, math=math)
+    return finish_conversion(map_model(source, precision=precision, math=math), precision)
+
+
+def finish_conversion(conversion: Conversion, precision: str | None) -> Conversion:
+    """The second half, after `map_model`: types and Casts. The argument is used up."""
     model = conversion.model
     if precision is not None:
         set_precision(model, PRECISIONS[precision])

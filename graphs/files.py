@@ -1,6 +1,7 @@
 """Reads models in any of the forms that users have, and writes files atomically."""
 
 import contextlib
+import copy
 import itertools
 import os
 import tempfile
@@ -34,6 +35,16 @@ def read_model(source: ModelSource) -> ir.Model:
         private.CopyFrom(source)  # The IR's tensors write their names through to the proto.
         return _deserialize(private, None)
     raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+
+
+def copy_model(model: ir.Model) -> ir.Model:
+    """A copy that is safe to change, and shares the weights. The nodes must be in order."""
+    copied = model.clone()
+    for graph in copied.graphs():
+        computed = (value for node in graph for value in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *computed):
+            value.type = copy.copy(value.type)  # Setting a value's dtype writes to its type.
+    return copied
 
 
 def read_bytes(path: Path) -> bytes:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.files import ModelSource, read_model
-from ortgrad.graphs.gradient.api import gradient, gradient_name, is_float_tensor
+from ortgrad.graphs.gradient.api import gradient_model, gradient_name, is_float_tensor
 from ortgrad.graphs.parameters import trainable
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.opset.numerics import Array
@@ -18,18 +17,20 @@ from ortgrad.tools.static_checks import check_standard_nodes
 Shapes = Mapping[str, Sequence[int]]
 
 
-def backward_model(source: ModelSource) -> onnx.ModelProto:
-    """With the gradients of the parameters or, in a model that has none, of the inputs."""
-    model = read_model(source)
+def backward_model(model: ir.Model) -> ir.Model:
+    """With the gradients of the parameters or, if there are none, of the inputs. Uses it up."""
     inputs = [value.name or "" for value in model.graph.inputs if is_float_tensor(value)]
-    return gradient(source, None if trainable(model) or not inputs else inputs)
+    return gradient_model(model, None if trainable(model) or not inputs else inputs, "file")
 
 
 def with_seed_shapes(
-    source: ModelSource, feeds: Mapping[str, Array], shapes: Shapes, seed: int
+    model: ir.Model, feeds: Mapping[str, Array], shapes: Shapes, seed: int
 ) -> tuple[Mapping[str, Array], Shapes]:
-    """An output's gradient must have the output's shape, which only a run can tell for certain."""
-    model = convert_model(source).model
+    """An output's gradient must have the output's shape, which only a run can tell for certain.
+
+    Uses up the model.
+    """
+    model = convert_model(model).model
     check_standard_nodes(model)
     if list(feeds) == [UNNAMED]:
         feeds = {only_input(required_inputs(model.graph)): feeds[UNNAMED]}

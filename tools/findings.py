@@ -53,6 +53,8 @@ def failure_facts(report: Report, name_width: int) -> dict[str, str]:
         facts["cause"] = node.detail
     if len(node.span) > 1:
         facts["span"] = f"{len(node.span)} nodes judged as one: {names(node.span)}"
+    if node.runs_as and node.span:
+        facts["runs as"] = ", ".join(node.runs_as)
     if node.odd_one_out:
         facts["odd one out"] = _ODD_ONE_OUT[node.odd_one_out].format(subject=report.subject)
     elif node.ort_ratio is not None and node.ort_ratio > 1:

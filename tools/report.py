@@ -43,6 +43,7 @@ class NodeResult:
     problem: str | None = None  # Its problem string, if it runs as one of our operators.
     span: tuple[str, ...] = ()  # All the nodes judged as one, if tensors between them are missing.
     odd_one_out: Party | None = None
+    runs_as: tuple[str, ...] = ()  # The operators that do its work in one of our sessions.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,6 +42,7 @@ def _node(node: NodeResult) -> dict[str, object]:
         "detail": node.detail,
         "problem": node.problem,
         "span": node.span,
+        "runs_as": node.runs_as,
         "odd_one_out": node.odd_one_out,
         "worst": node.worst and _element(node.worst),
     }

@@ -32,7 +32,7 @@ def gradient(
     `batch_norm` is "batch" for the batch's statistics, "frozen" for the running ones, or "file"
     for what each node says.
     """
-    return to_proto(_gradient_model(model, wrt, batch_norm))
+    return to_proto(gradient_model(model, wrt, batch_norm))
 
 
 def register_gradient(op_type: str, rule: Rule, *, domain: str = "") -> None:
@@ -56,7 +56,10 @@ def gradient_name(name: str | None) -> str:
     return f"{name}_grad"
 
 
-def _gradient_model(source: ModelSource, wrt: Iterable[str] | None, batch_norm: str) -> ir.Model:
+def gradient_model(
+    source: ModelSource | ir.Model, wrt: Iterable[str] | None, batch_norm: str
+) -> ir.Model:
+    """An `ir.Model` is used up."""
     model = prepare(map_model(source, precision=None, math=None).model, batch_norm)
     graph = model.graph
     variables = _variables(model, wrt)

@@ -15,8 +15,8 @@ import pytest
 from click.testing import CliRunner
 
 import ortgrad
-from ortgrad.tools import validate as validator
 from ortgrad.tools.cli import main
+from ortgrad.tools.subjects import own
 from support.data import ints, normal
 from support.models import EXPORTED, bare_session, parse, unmapped
 
@@ -166,8 +166,8 @@ def test_a_fault_in_the_built_in_suite(tmp_path, monkeypatch):
     def tampered(*arguments):
         return {k: v + 1 if k == "Conv_1:0" else v for k, v in honest(*arguments).items()}
 
-    honest = validator.record
-    monkeypatch.setattr(validator, "record", tampered)
+    honest = own.record
+    monkeypatch.setattr(own, "record", tampered)
     flags = "--json", tmp_path / "r.json", "--repro", tmp_path / "fault"
     result = cli("validate", "--precision", "bf16", *flags)
     assert result.exit_code == 1 and "FAIL: Conv node 'residual/bf16/Conv_1'" in result.stdout

@@ -173,6 +173,7 @@ def test_version_1_of_the_json_report():
                 "detail": "it is off",
                 "problem": PROBLEM,
                 "span": ["stem", "norm"],
+                "runs_as": [],
                 "odd_one_out": "subject",
                 "worst": {
                     "tensor": "y",

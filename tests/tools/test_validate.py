@@ -8,8 +8,8 @@ import pytest
 import ortgrad
 from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.opset.table import OPERATORS
-from ortgrad.tools import validate as validator
 from ortgrad.tools.compare import compare, relative_error
+from ortgrad.tools.subjects import own
 from support.data import BF16, F16, floats, ints, normal
 from support.models import EXPORTED, parse
 from support.nodes import Node
@@ -31,13 +31,13 @@ def test_comparison_accepts_the_same_nan_and_a_true_overflow():
 
 def plant(monkeypatch, name, damage):
     """Changes one value after the run, as a faulty kernel would have."""
-    honest = validator.record
+    honest = own.record
 
     def faulty(*arguments):
         trace = honest(*arguments)
-        return trace | {name: damage(trace[name].copy())}
+        return trace | {name: damage(trace[name].copy())} if name in trace else trace
 
-    monkeypatch.setattr(validator, "record", faulty)
+    monkeypatch.setattr(own, "record", faulty)
 
 
 def scale_largest(array):
@@ -122,14 +122,14 @@ FUSES = """(float[4, 8] x) => (float[4, 8] y) {
 
 def test_a_wrong_fusion_cannot_hide(monkeypatch):
     """ORT fuses these two only when the tensor between them is not recorded."""
-    honest, model = validator.record, parse(FUSES, w=normal((8, 8)), b=normal((8,)))
+    honest, model = own.record, parse(FUSES, w=normal((8, 8)), b=normal((8,)))
     assert ortgrad.validate(model).ok
 
     def wrong_when_fused(*arguments):
         trace = honest(*arguments)
         return trace if "a" in trace else trace | {"y": trace["y"] * np.float32(1.001)}
 
-    monkeypatch.setattr(validator, "record", wrong_when_fused)
+    monkeypatch.setattr(own, "record", wrong_when_fused)
     verdicts = [(node.verdict, node.span) for node in ortgrad.validate(model).nodes]
     assert verdicts == [("fail", ("product", "activation"))] * 2
 
@@ -193,7 +193,7 @@ def test_a_provider_that_is_not_installed_is_refused():
     ],
 )
 def test_static_faults_are_named_before_anything_runs(monkeypatch, body, cause, traced):
-    monkeypatch.delattr(validator, "record")
+    monkeypatch.delattr(own, "record")
     model = parse(f"(float[1, 2, 4] x) => (float[?, ?, ?] y) {{[bad] {body}}}", w=ints((1, 3, 1)))
     with pytest.raises(ortgrad.InputError, match=f"'bad'.*{cause}"):
         ortgrad.validate(model, trace={"x": ints((1, 2, 4))} if traced else None)

@@ -9,12 +9,12 @@ import onnx_ir as ir
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.table import attributes_of, describe, operator_of
+from ortgrad.tools.replay.decisions import COMPARES, DECIDES, doubt
 from ortgrad.tools.replay.rules import Rule, rule_for
 from ortgrad.tools.replay.step import Step
 
 READS_ONLY_THE_SHAPE = ("Shape", "Size")
-_COMPARES = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_DECIDES_EXACTLY = (*_COMPARES, "ArgMax", "ArgMin", "Cast", "CastLike", "IsInf", "IsNaN", "NonZero")
+_DECIDES_EXACTLY = (*COMPARES, "ArgMax", "ArgMin", "Cast", "CastLike", "IsInf", "IsNaN", "NonZero")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +70,8 @@ def _errors(
     }
     floats = [isinstance(array, np.ndarray) and is_float(array.dtype) for array in step.outputs]
     if not any(floats):
+        if uncertain and activation and node.op_type in DECIDES:
+            return [doubt(node.op_type, step, uncertain)]
         if uncertain and activation:
             raise NoReference(f"{describe(node)} decides by values that were not recorded")
         if (

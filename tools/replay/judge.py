@@ -43,7 +43,7 @@ class Expectation:
 
 def is_tainted(node: ir.Node, inputs: Sequence[Estimate | None]) -> bool:
     """An infinity is an ordinary value, such as a mask, except where products may spread it."""
-    spreads = node.op_type.startswith(("Conv", "BatchNorm", "Gemm", "MatMul"))
+    spreads = node.op_type.removeprefix("Fused").startswith(("Conv", "BatchNorm", "Gemm", "MatMul"))
     values = [item.value for item in inputs if item is not None and item.is_float]
     return any((~np.isfinite(value) if spreads else np.isnan(value)).any() for value in values)
 

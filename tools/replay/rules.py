@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float, sum_roundoff
 from ortgrad.opset.operator import Operator
 from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.tools.replay.decisions import where_spread
 from ortgrad.tools.replay.normalization import GroupedNorm, batch_norm_spread
 from ortgrad.tools.replay.step import Errors, Step, by_corners, by_products
 
@@ -115,7 +116,7 @@ def _rows(rule: Rule, *op_types: str) -> dict[str, Rule]:
 _MOVES = """
     Cast CastLike Compress Concat Constant ConstantOfShape DepthToSpace Expand EyeLike Flatten
     Gather GatherElements GatherND Identity Pad Reshape Shape Size Slice SpaceToDepth Split Squeeze
-    Tile Transpose Trilu Unsqueeze Where
+    Tile Transpose Trilu Unsqueeze
 """
 _SELECTS = """
     Abs Ceil Clip Floor GlobalMaxPool Max MaxPool Min Neg ReduceMax ReduceMin Relu Round Sign
@@ -127,6 +128,7 @@ _STANDARD: dict[str, Rule] = {
     **_rows(Rule(), *_MOVES.split(), *_SELECTS.split()),
     **_rows(Rule(_rounds(1)), "Add", "Sub", "Mul", "LeakyRelu", "PRelu"),
     **_rows(Rule(_rounds(2)), "Div", "Reciprocal", "Sqrt"),
+    "Where": Rule(None, where_spread),
     "Dropout": Rule(_rounds(3), _of_data),
     **_rows(Rule(_library(lambda x, y: 0)), "Exp", "Softsign"),
     **_rows(Rule(_library(lambda x, y: 1)), "Cos", "Elu", "Erf", "HardSigmoid", "Log", "Selu"),

@@ -1,155 +1,127 @@
-"""Turns findings about the graph that ran into a verdict for each node of the user's file."""
+"""Turns findings about one recorded run into a verdict for each node of the user's file."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
+from ortgrad.graphs.convert import Conversion
+from ortgrad.graphs.optimize import origins
 from ortgrad.opset.numerics import Array
-from ortgrad.opset.table import operator_of
 from ortgrad.tools.replay.evidence import collect_evidence
-from ortgrad.tools.replay.judge import agrees_with_ort, ask_ort, worst
+from ortgrad.tools.replay.opinion import result_of, unchecked
 from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.replay.walk import Finding, Skipped, Walk
-from ortgrad.tools.report import Element, Evidence, NodeResult, Party
+from ortgrad.tools.report import Evidence, NodeResult
 
 Progress = Callable[[int, int], None]
 
-_ODD_ONES = {
-    "subject": "the reference and ORT agree against it",
-    "reference": "ORT agrees with it, so the reference may be wrong",
-    None: "the reference and ORT do not agree either",
-}
-
 
 class Verdicts:
-    """`own` says that the tensors come from our kernels, so ORT's are always asked as well."""
+    """Of the nodes that are `wanted` and have an output in `trace`. `judge` fills them in."""
 
-    def __init__(self, model: ir.Model, op_types: Mapping[str, str], *, own: bool) -> None:
-        self._model = model
-        self._op_types = op_types
-        self._own = own
-        self._results: dict[ir.Node, NodeResult] = {}
-        self.evidence: Evidence | None = None
-
-    def judge(
+    def __init__(
         self,
+        conversion: Conversion,
         trace: Mapping[str, Array],
         rounding: Rounding,
-        progress: Progress | None = None,
         wanted: Callable[[ir.Node], bool] = lambda node: True,
     ) -> None:
-        """May be called again with another trace of the same run. A failure then stands."""
-        for name, array in trace.items():
-            require_memory(
-                f"the reference for {name!r}", getattr(array, "size", 0) * REFERENCE_BYTES
-            )
-        walk, earlier = Walk(self._model, trace, rounding), dict(self._results)
-        total = sum(bool(walk.recorded(node)) for node in self._model.graph)
-        for done, finding in enumerate(walk.findings(wanted), 1):
+        self._model, self._op_types = conversion.model, conversion.op_types
+        self._trace, self._own = trace, rounding.own
+        self._walk = Walk(self._model, trace, rounding)
+        self.targets = {n for n in self._model.graph if wanted(n) and self._walk.recorded(n)}
+        self._results: dict[ir.Node, NodeResult] = {}
+        self._failed_on_own_output: set[ir.Node] = set()
+        self._first_failure: Finding | None = None
+
+    def steps(self) -> Iterator[None]:
+        """Judges one target at each step."""
+        for finding in self._walk.findings(self.targets):
             if isinstance(finding, Skipped):
-                unchecked = NodeResult("", "", "unchecked", detail=finding.reason)
-                self._results.setdefault(finding.node, unchecked)
+                self._results.setdefault(finding.node, unchecked(finding.reason))
             else:
-                self._enter(finding, trace, earlier, walk)
-            if progress is not None:
-                progress(done, total)
+                self._enter(finding)
+            yield
 
-    def by_users_node(self) -> tuple[NodeResult, ...]:
+    def by_users_node(self) -> dict[str, NodeResult]:
         """A Cast or other helper from conversion counts as part of the node that it serves."""
-        parts: dict[str, list[NodeResult]] = {}
-        op_types: dict[str, str] = {}
-        for node in self._model.graph.all_nodes():
-            where = "later" if node.graph is self._model.graph else "inside its subgraph"
-            missing = NodeResult("", "", "unchecked", detail=f"no tensor {where} could be judged")
-            name = self._users_name(node)
-            op_types.setdefault(name, self._op_types.get(name, node.op_type))
-            results = parts.setdefault(name, [])
-            results.insert(
-                0 if name == node.name else len(results), self._results.get(node, missing)
-            )
-        merged = []
-        for name, results in parts.items():
+        merged = {}
+        for name, nodes in self._parts().items():
+            results = list(map(self._result, nodes))
             result = next((each for each in results if each.verdict == "fail"), results[0])
-            merged.append(dataclasses.replace(result, name=name, op_type=op_types[name]))
-        return tuple(merged)
+            op_type = self._op_types.get(name, nodes[0].op_type)
+            merged[name] = dataclasses.replace(result, name=name, op_type=op_type)
+        return merged
 
-    def _users_name(self, node: ir.Node) -> str:
-        name = stem = node.name or ""
+    def op_types_by_users_node(self) -> dict[str, tuple[str, ...]]:
+        parts = self._parts().items()
+        return {name: tuple(dict.fromkeys(n.op_type for n in nodes)) for name, nodes in parts}
+
+    def unproved(self) -> dict[str, str]:
+        """Why nothing came of it, for each of the user's nodes that a replay was tried on."""
+        return {
+            name: result.detail
+            for node, result in self._results.items()
+            if result.verdict == "unchecked"
+            for name in self._users_names([node])
+        }
+
+    def evidence(self, about: str | None = None) -> Evidence | None:
+        """Of the first failure, unless that does not concern the user's node `about`."""
+        finding = self._first_failure
+        if finding is None or about not in (None, *self._users_names(finding.carriers)):
+            return None
+        return collect_evidence(self._model, finding, self._trace)
+
+    def _parts(self) -> dict[str, list[ir.Node]]:
+        """The nodes that work for each of the user's. One that still has its name is first."""
+        parts: dict[str, list[ir.Node]] = {}
+        for node in self._model.graph.all_nodes():
+            for name in self._users_names([node]):
+                nodes = parts.setdefault(name, [])
+                nodes.insert(0 if name == node.name else len(nodes), node)
+        return parts
+
+    def _users_names(self, nodes: Iterable[ir.Node]) -> tuple[str, ...]:
+        names = (name for node in nodes for name in origins(node))
+        return tuple(dict.fromkeys(map(self._users_name, names)))
+
+    def _users_name(self, name: str) -> str:
+        stem = name
         while stem and stem not in self._op_types:
             stem = stem.rpartition("/")[0]
         return stem or name
 
-    def _enter(
-        self,
-        finding: Finding,
-        trace: Mapping[str, Array],
-        earlier: Mapping[ir.Node, NodeResult],
-        walk: Walk,
-    ) -> None:
-        result = self._result(finding)
-        if result.verdict == "fail" and self.evidence is None:
-            self.evidence = collect_evidence(self._model, finding, trace)
-        for node in finding.carriers if result.verdict == "fail" else finding.span:
-            before = self._results.get(node)
-            if node in earlier and earlier[node].verdict != "unchecked":
-                replaces = result.verdict == "fail" != earlier[node].verdict
-            elif before is None or before.verdict == "unchecked":
-                replaces = True
-            else:  # In two spans: one that passes clears it, unless it failed on its own output.
-                replaces = result.verdict == "pass" and before.span[-1:] not in ((), (node.name,))
-                replaces |= result.verdict == "fail" and node is finding.node
-            if replaces:
-                self._results[node] = dataclasses.replace(result, problem=walk.problem(node))
+    def _result(self, node: ir.Node) -> NodeResult:
+        where = "later" if node.graph is self._model.graph else "inside its subgraph"
+        return self._results.get(node) or unchecked(f"no tensor {where} could be judged")
 
-    def _result(self, finding: Finding) -> NodeResult:
-        comparison, tensor = finding.comparison, finding.node.outputs[finding.output].name or ""
-        names = tuple(dict.fromkeys(map(self._users_name, finding.carriers)))
-        span = names if len(names) > 1 else ()
-        if comparison.ok and (reason := _why_nothing_is_proved(finding)):
-            return NodeResult("", "", "unchecked", detail=reason, span=span)
-        element = comparison.worst and Element(tensor, *comparison.worst)
-        result = NodeResult("", "", "pass", comparison.ratio, worst=element, span=span)
-        if not comparison.ok:
-            result = dataclasses.replace(
-                result, verdict="fail", detail=f"{tensor!r} {comparison.detail}"
-            )
-        return self._with_orts_opinion(finding, result)
+    def _enter(self, finding: Finding) -> None:
+        result = result_of(finding, always_ask_ort=self._own)
+        names = self._users_names(finding.carriers)
+        span, failed = names if len(names) > 1 else (), result.verdict == "fail"
+        if failed:
+            self._first_failure = self._first_failure or finding
+            self._failed_on_own_output.add(finding.node)
+        for node in finding.carriers if failed else finding.span:
+            if self._replaces(node, result, finding):
+                problem = self._walk.problem(node)
+                self._results[node] = dataclasses.replace(result, span=span, problem=problem)
 
-    def _with_orts_opinion(self, finding: Finding, result: NodeResult) -> NodeResult:
-        operator = operator_of(finding.node)
-        exact = all(item is None or item.error is None for item in finding.inputs)
-        if operator is None or not exact or not (self._own or result.verdict == "fail"):
-            return result
-        ort = ask_ort(finding.node, operator, finding.inputs, list(finding.got))
-        if ort is None:
-            return result
-        comparison = worst(finding.expectations, ort)[1]
-        odd = _odd_one_out(finding, ort, ort_ok=comparison.ok)
-        result = dataclasses.replace(result, ort_ratio=comparison.ratio, odd_one_out=odd)
-        if odd == "ort":
-            detail = f"it matches the reference, but ORT's own result {comparison.detail}"
-            return dataclasses.replace(result, verdict="fail", detail=detail)
-        if result.verdict == "fail":
-            return dataclasses.replace(result, detail=f"{result.detail}; {_ODD_ONES[odd]}")
-        return result
+    def _replaces(self, node: ir.Node, result: NodeResult, finding: Finding) -> bool:
+        """A node can lie in several spans. One that passes clears it, unless it was the last."""
+        before = self._results.get(node)
+        if before is None or before.verdict == "unchecked":
+            return True
+        if result.verdict == "pass":
+            return before.verdict == "fail" and node not in self._failed_on_own_output
+        return result.verdict == "fail" and node is finding.node
 
 
-def _odd_one_out(finding: Finding, ort: Mapping[int, Array], *, ort_ok: bool) -> Party | None:
-    """The one of the three that the other two agree against."""
-    if finding.comparison.ok:
-        return None if ort_ok else "ort"
-    if ort_ok:
-        return "subject"
-    return "reference" if agrees_with_ort(finding.expectations, finding.got, ort) else None
-
-
-def _why_nothing_is_proved(finding: Finding) -> str | None:
-    expectation = finding.expectations[finding.output]
-    judged = expectation.judged(finding.got[finding.output])
-    if judged is not None and judged.size and not judged.any():
-        return "NaN or Inf in its inputs reaches all of its output"
-    if len(finding.carriers) > 1 and expectation.proves_nothing():
-        return "its span is so long that the bound exceeds the values; record more tensors"
-    return None
+def judge(replays: Sequence[Verdicts], progress: Progress | None) -> None:
+    total = sum(len(each.targets) for each in replays)
+    for done, _ in enumerate(itertools.chain.from_iterable(each.steps() for each in replays), 1):
+        if progress is not None:
+            progress(done, total)

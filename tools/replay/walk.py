@@ -5,14 +5,16 @@ One that is missing is estimated, with an error that the next recorded tensor al
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.graphs.files import tensor_array
+from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.operator import DOMAIN
 from ortgrad.opset.problem_string import format_problem
 from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
 from ortgrad.tools.compare import Comparison
@@ -51,6 +53,9 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
 
 class Walk:
     def __init__(self, model: ir.Model, trace: Mapping[str, Array], rounding: Rounding) -> None:
+        for name, array in trace.items():
+            size = getattr(array, "size", 0) * REFERENCE_BYTES
+            require_memory(f"the reference for {name!r}", size)
         self._graph = model.graph
         self._trace = trace
         self._rounding = rounding
@@ -68,9 +73,8 @@ class Walk:
             if isinstance(array := self._recorded_value(value), np.ndarray)
         }
 
-    def findings(self, wanted: Callable[[ir.Node], bool]) -> Iterator[Finding | Skipped]:
-        """One for each node that has a recorded output and is wanted."""
-        targets = {node for node in self._graph if self.recorded(node) and wanted(node)}
+    def findings(self, targets: Set[ir.Node]) -> Iterator[Finding | Skipped]:
+        """One for each of these nodes, which must have a recorded output."""
         needed: set[ir.Value] = set()
         for node in reversed(self._graph):
             if node in targets or not needed.isdisjoint(node.outputs):
@@ -86,11 +90,12 @@ class Walk:
                     continue
             if finding is not None:
                 yield finding
+        self._estimates.clear()
 
     def problem(self, node: ir.Node) -> str | None:
-        """The problem string of one of our nodes, once the walk has passed it."""
+        """The problem string of a public operator's node, as the walk passes it."""
         operator = operator_of(node)
-        if operator is None:
+        if operator is None or operator.domain != DOMAIN:
             return None
         try:
             inputs = list(map(self._lookup, node.inputs))

@@ -1,0 +1,1 @@
+"""What `validate` can judge: our own kernels, another provider, or a trace."""

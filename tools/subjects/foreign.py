@@ -1,0 +1,83 @@
+"""Judges the tensors of another runtime: a trace, or a run on another ORT provider."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from ortgrad.graphs.arrays import native_array
+from ortgrad.graphs.convert import Conversion
+from ortgrad.graphs.lower import lower_model
+from ortgrad.graphs.runner import session_options
+from ortgrad.opset.errors import DeviceError, InputError, require
+from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array, is_float
+from ortgrad.tools.replay.rounding import Rounding
+from ortgrad.tools.replay.verdicts import Progress, Verdicts, judge
+from ortgrad.tools.report import Report
+from ortgrad.tools.subjects.recording import computed_values, record
+
+
+def validate_trace(
+    mapped: Conversion,
+    trace: Mapping[str, Array],
+    precision: str | None,
+    subject: str,
+    notes: list[str],
+    progress: Progress | None,
+) -> Report:
+    """`mapped` is only the first half of a conversion: another runtime has none of our Casts."""
+    verdicts = Verdicts(mapped, trace, _rounding(mapped.model, precision))
+    judge([verdicts], progress)
+    nodes = tuple(verdicts.by_users_node().values())
+    return Report(nodes, (), tuple(notes), subject, verdicts.evidence())
+
+
+def record_provider(model: ir.Model, provider: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """Uses up the model."""
+    installed = onnxruntime.get_available_providers()
+    if provider not in installed:
+        raise DeviceError(f"provider {provider!r} is not installed; ORT has {', '.join(installed)}")
+    names = {value.name for value in computed_values(model)}
+    model = lower_model(model)
+    watched = [value for value in computed_values(model) if value.name in names]
+    return record(model, session_options(None), feeds, watched, provider)
+
+
+def checked_trace(trace: Mapping[str, Array]) -> dict[str, Array]:
+    arrays = {}
+    for name, given in trace.items():
+        try:
+            arrays[name] = array = native_array(np.asarray(given))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the trace's {name!r} is not an array") from error
+        numeric = is_float(array.dtype) or array.dtype.kind in "biu"
+        require(numeric, f"the trace's {name!r} is {array.dtype}, which is not a numeric type")
+    return arrays
+
+
+def with_traced_inputs(
+    graph: ir.Graph, trace: Mapping[str, Array], feeds: Mapping[str, Array]
+) -> dict[str, Array]:
+    for value in graph.inputs:
+        given = value.is_initializer() or value.name in trace or value.name in feeds
+        require(given, f"the trace lacks the model's input {value.name!r}")
+    traced = {name: trace[name] for value in graph.inputs if (name := value.name or "") in trace}
+    return {**traced, **feeds}
+
+
+def unknown_names(model: ir.Model, trace: Mapping[str, Array]) -> list[str]:
+    known = {value.name for value in (*model.graph.inputs, *computed_values(model))}
+    unknown = sorted(trace.keys() - model.graph.initializers.keys() - known)
+    if not unknown:
+        return []
+    return [
+        f"the model has no value for {len(unknown)} tensor(s) of the trace, such as {unknown[0]!r}"
+    ]
+
+
+def _rounding(model: ir.Model, precision: str | None) -> Rounding:
+    declared = (value.dtype for value in computed_values(model))
+    types = declared if precision is None else [PRECISIONS[precision]]
+    narrow = next((dtype.numpy() for dtype in types if dtype in NARROW_TYPES), None)
+    return Rounding(narrow, follows_types=precision is None)
