@@ -1,6 +1,7 @@
 """Rules about the project itself."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from ortgrad.opset.table import OPERATORS
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = ("opset", "kernels", "graphs", "tools")
 
 
@@ -26,9 +28,23 @@ def test_the_readmes_python_runs(monkeypatch):
     assert names["y"].shape == (1, 10) and (names["dw"] == 62 * 62).all()
 
 
-def test_every_operator_port_and_attribute_is_documented():
+def test_the_operator_reference_follows_the_schemas():
+    script = runpy.run_path(str(ROOT / "scripts" / "operator_reference.py"))
+    assert script["PAGE"].read_text() == script["page"]()
+
+
+def test_every_attribute_is_explained():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "operators.md").read_text()))
     for operator in OPERATORS.values():
-        parts = (operator, *operator.inputs, *operator.outputs, *operator.attributes)
-        choices = {str(word) for attribute in operator.attributes for word in attribute.choices}
-        assert {part.name for part in parts} | choices <= words
+        for attribute in operator.attributes:
+            assert {attribute.name, *map(str, attribute.choices)} <= words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
