@@ -13,8 +13,9 @@ from ortgrad.graphs.optimize.boundary import Boundary
 from ortgrad.graphs.optimize.editor import Editor, origins
 from ortgrad.graphs.optimize.epilogues import FuseEpilogues
 from ortgrad.graphs.optimize.expansions import delay_expand, widen_expand
-from ortgrad.graphs.optimize.gates import FuseGates
+from ortgrad.graphs.optimize.gates import FuseGates, GateBeforePooling
 from ortgrad.graphs.optimize.grouping import group_steps
+from ortgrad.graphs.optimize.joins import convolve_parts
 from ortgrad.graphs.optimize.layout import choose_layout
 from ortgrad.graphs.optimize.narrowing import absorb_casts
 from ortgrad.graphs.optimize.originals import original_tensors
@@ -27,6 +28,7 @@ from ortgrad.graphs.optimize.simplify import (
     remove_identities,
 )
 from ortgrad.graphs.optimize.size_lists import RebuildSizeLists
+from ortgrad.graphs.optimize.upsampling import convolve_before_upsampling
 from ortgrad.opset.operator import DOMAINS, VERSION
 from ortgrad.opset.table import operator_of
 
@@ -60,10 +62,13 @@ def _run_passes(editor: Editor, everything: bool) -> None:
     editor.apply(absorb_casts)
     editor.apply(RebuildSizeLists(editor))
     editor.apply(fold_batch_norm)
+    editor.apply(convolve_parts)
+    editor.apply(convolve_before_upsampling)
     choose_layout(editor)
     remove_dead(editor)
     editor.apply(RebuildSizeLists(editor), remove_identities, widen_expand)
     editor.apply(FuseEpilogues(editor))
+    editor.apply(GateBeforePooling())
     editor.apply(FuseGates(editor))
     group_steps(editor)
     editor.apply(remove_identities, RemoveDuplicates())

@@ -3,7 +3,6 @@
 No pass then needs a case for either: a value that is used by an unknown node stays as it is.
 """
 
-import collections
 import dataclasses
 
 import onnx_ir as ir
@@ -96,12 +95,14 @@ class Boundary:
     def _name_after_origins(self) -> None:
         """So that an error in one of our new nodes names the user's."""
         graph = self._editor.graph
-        counts = collections.Counter(node.name for node in graph)
+        taken = {node.name for node in graph}
         for node in graph:
             if operator_of(node) and node.name not in self._own_names:
-                name = "+".join(origins(node)[:_MOST_NAMED_ORIGINS])
-                node.name = self._editor.names.fresh(name) if counts[name] else name
-                counts[node.name] += 1
+                name = stem = "+".join(origins(node)[:_MOST_NAMED_ORIGINS])
+                while name in taken:
+                    name = self._editor.names.fresh(stem)
+                node.name = name
+                taken.add(name)
 
 
 def _omit_unused_outputs(node: ir.Node) -> None:

@@ -20,10 +20,10 @@ from ortgrad.opset.shapes import Known, Shape
 
 
 class Emitter:
-    """Puts nodes in front of `anchor`, whose origins they share. Constant ones are folded."""
+    """Puts nodes in front of `anchor`, to do its work and that of `others`. Folds constants."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
-        self.editor, self._anchor = editor, anchor
+    def __init__(self, editor: Editor, anchor: ir.Node, *others: ir.Node) -> None:
+        self.editor, self._anchor, self._others = editor, anchor, others
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         values = list(map(self.value, inputs))
@@ -85,7 +85,7 @@ class Emitter:
             for index, dtype in enumerate(types)
         ]
         node = ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=name)
-        set_origins(node, [self._anchor])
+        set_origins(node, [self._anchor, *self._others])
         self._anchor.prepend(node)
         self.editor.infer(node)
         return outputs

@@ -15,7 +15,7 @@ from ortgrad.graphs.optimize import optimize, origins
 from ortgrad.graphs.training import bound
 from support.data import normal
 from support.models import EXPORTED, load_exported
-from support.optimized import assert_close, counts, left_to_ort, optimized, run, work
+from support.optimized import assert_close, left_to_ort, optimized, run, work
 
 pytestmark = pytest.mark.host_only
 
@@ -41,6 +41,12 @@ def feeds_for(model):
         shape = [3, *(dim.dim_value or 8 for dim in tensor.shape.dim[1:])]
         feeds[value.name] = normal(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     return feeds
+
+
+def changes_of_layout(model):
+    """A merged filter is transposed too, but on its first axis."""
+    orders = [node.attributes["perm"].value for node in model.graph if node.op_type == "Transpose"]
+    return sum(order[0] == 0 for order in orders)
 
 
 def check_against_float64(model, after):
@@ -70,7 +76,7 @@ def test_a_gradient_graph_computes_the_same_function(name):
 def test_a_bf16_network_has_no_casts_and_transposes_only_at_its_edges(name):
     after = optimized(load(name), precision="bf16", training=True)
     assert left_to_ort(after) == []
-    assert counts(after)["Transpose"] <= 2
+    assert changes_of_layout(after) <= 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -86,7 +92,7 @@ def test_a_training_step_leaves_no_arithmetic_to_ort(name, precision, monkeypatc
     ortgrad.Trainer(load(name), optimizer=ortgrad.AdamW(), precision=precision)
     (step,) = made
     assert left_to_ort(step) == []
-    assert counts(step)["Transpose"] <= 2  # The input and the target.
+    assert changes_of_layout(step) <= 2  # The input and the target.
     updates = {value.producer() for value in step.graph.outputs if "/mean/" in value.name}
     assert {(node.op_type, len(node.outputs)) for node in updates} == {("Pointwise", 3)}
 

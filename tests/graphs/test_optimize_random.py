@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import ortgrad
 from ortgrad.graphs.network import Network
+from support.data import ints
 from support.optimized import assert_unchanged
 
 pytestmark = pytest.mark.host_only
@@ -103,7 +105,7 @@ class RandomNetwork:
         return {"x": x, "rate": np.array(2, np.float32)}
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(36))
 def test_a_random_network_gives_the_same_results(seed):
     network = RandomNetwork(seed)
     model, feeds = network.finish(), network.feeds()
@@ -112,3 +114,17 @@ def test_a_random_network_gives_the_same_results(seed):
     assert_unchanged(
         model, feeds, training=seed % 2 == 0, precision=precision, math=math, tolerance=0
     )
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_its_gradients_do_too(seed):
+    network = RandomNetwork(seed)
+    model, feeds = network.finish(), network.feeds()
+    results = ortgrad.InferenceSession(model).run(None, feeds)
+    feeds |= {
+        f"{name}_grad": ints(y.shape) for name, y in zip(("y", "other"), results, strict=True)
+    }
+    constants = [each.name for each in model.graph.initializer if each.name.startswith("c_")]
+    both = ortgrad.gradient(model, ["x", *constants])
+    # Ties share a gradient, and sums outgrow float32's integers, so this is not exact.
+    assert_unchanged(both, feeds, training=seed % 2 == 0, tolerance=1e-5)

@@ -135,6 +135,21 @@ def test_the_gradient_of_a_clamp_fuses_into_that_of_batch_norm(activation):
     assert "Pointwise" not in op_types(after)
 
 
+@pytest.mark.parametrize(("kind", "first"), [("max", "Pointwise"), ("average", "PoolGrad")])
+def test_a_gate_moves_in_front_of_the_gradient_of_a_max_pool(kind, first):
+    window = f'<kind="{kind}", kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>'
+    body = f"""p = ai.ortgrad.internal.Pool{window}(c)
+        d = ai.ortgrad.internal.PoolGrad{window}(p, c)
+        above = Greater(c, low)
+        below = Less(c, high)
+        inside = And(above, below)
+        y = Where(inside, d, zero)"""
+    model = network(body)
+    model.opset_import.add(domain="ai.ortgrad.internal", version=1)
+    kinds = work(assert_unchanged(model, {"x": X}, tolerance=ROUNDING))
+    assert kinds[kinds.index("Pool") + 1] == first
+
+
 def test_a_program_rounds_where_the_graph_did():
     graph = "(bfloat16[N] x) => (bfloat16[N] y) { a = Mul(x, x) b = Add(a, x) y = Mul(b, a) }"
     after = assert_unchanged(parse(graph), {"x": normal((300,), BF16)}, training=True)
