@@ -41,6 +41,7 @@ class Settings:
     def from_json(cls, fields: Mapping[str, Any], loss: bytes | None) -> "Settings":
         options = dict(fields["optimizer"])
         optimizer = OPTIMIZERS[options.pop("kind")](**options)
+        require(bool(loss) or isinstance(fields["loss"], str), "the checkpoint names no loss")
         checked_integer("seed", fields["seed"], 0, 2**63 - 1)
         checked_integer("ignore_index", fields["ignore_index"], -(2**63), 2**63 - 1)
         return cls(**{**fields, "optimizer": optimizer, "loss": loss or fields["loss"]})

@@ -97,7 +97,7 @@ void differentiate(const ChannelGroup& group, int64_t count, const BatchNormAttr
                   map.center);
     for (int64_t i = 0, c = channels.first; i < channels.count; ++i, ++c) {
       const double inv_std = get(tensors.saved_inv_std, c);
-      const double dscale = total.products[i] * inv_std;
+      const double dscale = count ? total.products[i] * inv_std : 0;  // Whatever inv_std is.
       put(tensors.dscale, c, dscale);
       put(tensors.dbias, c, total.sums[i]);
       if (!attributes.training) continue;

@@ -35,7 +35,8 @@ def _change_attribute(random, case):
         rank = max(np.ndim(case.inputs[0]) - 2, 1) if case.inputs else 1
         plain = [0] * 2 * rank if attribute.name == "pads" else [1] * rank
         old = case.attributes.get(attribute.name)
-        value = _damaged_list(random, old if isinstance(old, list) else plain, INTEGERS) or [1]
+        usable = isinstance(old, list) and all(isinstance(item, int) for item in old)
+        value = _damaged_list(random, old if usable else plain, INTEGERS) or [1]
     else:
         pools = {_Kind.INT: INTEGERS, _Kind.FLOAT: FLOATS, _Kind.STRING: (*attribute.choices, "?")}
         value = random.choice(pools.get(kind, (1, 1.0, "1", [1], [1.0], ["1"])))

@@ -147,3 +147,9 @@ def test_any_gradient_output_may_be_omitted(outputs, training):
 
 def test_running_outputs_may_be_omitted_before_saved_ones():
     Node("BatchNormMixed", [X, *fresh()], TRAINING, ["Y", "saved_inv_std"]).check()
+
+
+def test_an_empty_batch_has_zero_gradients_whatever_was_saved():
+    x, nan = np.zeros((0, 2, 3), np.float32), np.full(2, np.nan, np.float32)
+    _, dscale, dbias = Node("BatchNormMixedGrad", [x, x, nan, nan, nan]).ours()
+    assert dscale.tolist() == dbias.tolist() == [0, 0]
