@@ -10,6 +10,7 @@ from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.table import attributes_of, describe, operator_of
 from ortgrad.tools.replay.decisions import COMPARES, DECIDES, doubt
+from ortgrad.tools.replay.rewrites import Rewrites
 from ortgrad.tools.replay.rules import Rule, rule_for
 from ortgrad.tools.replay.step import Step
 
@@ -29,7 +30,10 @@ class Estimate:
 
 
 def estimate_node(
-    evaluator: Evaluator, node: ir.Node, inputs: Sequence[Estimate | None]
+    evaluator: Evaluator,
+    node: ir.Node,
+    inputs: Sequence[Estimate | None],
+    rewrites: Rewrites | None = None,
 ) -> list[Estimate]:
     """The outputs before they are rounded to their type. Raises NoReference."""
     given = [item for item in inputs if item is not None]
@@ -42,6 +46,8 @@ def estimate_node(
     try:
         step = Step(attributes_of(node), values, run(values), run)
         errors = _errors(node, step, inputs, activation, rule_for(node, evaluator.opset))
+        if rewrites is not None and (more := rewrites.error(node, step)) is not None:
+            errors[0] = more if errors[0] is None else errors[0] + more
     except (IndexError, ValueError) as error:  # A faulty node upstream may have given any shape.
         raise NoReference(f"its inputs do not fit: {error}") from error
     return [

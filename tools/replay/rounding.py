@@ -5,16 +5,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
 from ortgrad.opset.numerics import NARROW_TYPES, Array, rounding_error, widen
 from ortgrad.opset.operator import Port, Role
 from ortgrad.opset.table import operator_of
 from ortgrad.tools.replay.decisions import COMPARES
 from ortgrad.tools.replay.estimate import Estimate
+from ortgrad.tools.replay.rewrites import is_frozen_norm
 
 _FLOAT32 = np.dtype(np.float32)
 _BIAS_PORTS = {"ConvFprop": 2, "ConvDgrad": 3, "Gemm": 2}
@@ -57,10 +56,9 @@ class Rounding:
         if not any(item and item.activation for item in inputs):
             return inputs
         exact = inputs if self.narrow else self._as_typed(node, inputs)
-        if self.own and not _may_be_folded(node):
+        if self.own and _takes_constants_as_they_are(node):
             return [_widened(item, None) for item in exact]
-        loose = list(map(loosened, exact))
-        return _with_filter_rounded_again(node, loose) if self.own else loose
+        return list(map(loosened, exact))
 
     def stored(self, value: ir.Value, estimate: Estimate) -> Estimate:
         """An output that was not recorded, as later nodes find it."""
@@ -142,34 +140,17 @@ def _after_rounding(estimate: Estimate, dtype: np.dtype[Any]) -> Array:
     return total
 
 
-def _may_be_folded(node: ir.Node) -> bool:
-    """Of our nodes, only a frozen batch norm and the node in front of it ever are."""
-    if operator_of(node) is None:
-        return node.op_type not in _CHOOSES
-    return any(
-        operator_of(each) is BATCH_NORM_MIXED and not each.attributes.get_int("training_mode")
-        for each in (node, *node.outputs[0].consumers())
-    )
-
-
-def _narrow_filter_type(node: ir.Node) -> np.dtype[Any] | None:
-    """The type that a convolution rounds its filter to, unless that is float32."""
-    operator, data = operator_of(node), next(iter(node.inputs), None)
-    if operator is None or data is None or data.dtype is None or data.dtype not in NARROW_TYPES:
-        return None
-    return data.dtype.numpy() if "W" in (port.name for port in operator.inputs) else None
+def _takes_constants_as_they_are(node: ir.Node) -> bool:
+    """In our own runs. `Rewrites` answers for a convolution's filter."""
+    return not is_frozen_norm(node) if operator_of(node) else node.op_type in _CHOOSES
 
 
 def _with_master_weight_rounded(node: ir.Node, inputs: Inputs) -> Inputs:
-    dtype = _narrow_filter_type(node)
-    return inputs if dtype is None else [inputs[0], _widened(inputs[1], dtype), *inputs[2:]]
-
-
-def _with_filter_rounded_again(node: ir.Node, inputs: Inputs) -> Inputs:
-    """A filter is rounded once with a gain folded in and once without, each by a relative eps/2."""
-    dtype = _narrow_filter_type(node)
-    if dtype is None or (w := inputs[1]) is None or w.error is None:
+    operator = operator_of(node)
+    dtype = node.inputs[0].dtype if operator and node.inputs[0] else None
+    if operator is None or dtype is None or dtype not in NARROW_TYPES:
         return inputs
-    size = np.abs(w.value)
-    error = w.error + rounding_error(size, dtype) + float(ml_dtypes.finfo(dtype).eps) / 2 * size
-    return [inputs[0], dataclasses.replace(w, error=error), *inputs[2:]]
+    return [
+        _widened(item, dtype.numpy()) if port.name == "W" else item
+        for port, item in zip(operator.inputs, inputs, strict=False)
+    ]

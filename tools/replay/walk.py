@@ -20,6 +20,7 @@ from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_
 from ortgrad.tools.compare import Comparison
 from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE, Estimate, estimate_node
 from ortgrad.tools.replay.judge import Expectation, is_tainted, worst
+from ortgrad.tools.replay.rewrites import Rewrites
 from ortgrad.tools.replay.rounding import Inputs, Rounding
 
 
@@ -65,6 +66,7 @@ class Walk:
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
         self._estimated: set[ir.Node] = set()
         self._activations = _activations(model.graph)
+        self._rewrites = Rewrites(self._is_hidden, self._shape) if rounding.own else None
 
     def recorded(self, node: ir.Node) -> dict[int, Array]:
         return {
@@ -114,6 +116,13 @@ class Walk:
             None if fixed or value.graph is not self._graph else self._trace.get(value.name or "")
         )
 
+    def _is_hidden(self, value: ir.Value) -> bool:
+        return value.graph is self._graph and self._recorded_value(value) is None
+
+    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+        found = self._lookup(value)
+        return () if found is None else found.value.shape
+
     def _lookup(self, value: ir.Value | None) -> Estimate | None:
         if value is None:
             return None
@@ -143,7 +152,7 @@ class Walk:
             return [estimate for estimate in map(self._lookup, branch.outputs) if estimate]
         if subgraphs_of(node):
             raise NoReference(f"{describe(node)} repeats tensors that were not recorded")
-        return estimate_node(self._evaluator, node, inputs)
+        return estimate_node(self._evaluator, node, inputs, self._rewrites)
 
     def _judge(self, node: ir.Node) -> Finding:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))
