@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortgrad.kernels.cuda.plan import Buffer, Launch, Struct, cpp_type
+from ortgrad.kernels.cuda.plan import Buffer, ByValue, Launch, Struct, cpp_type
 
 FOLDER = Path(__file__).resolve().parent
 OPTIONS = ("-std=c++20", f"-I{FOLDER}")
@@ -22,6 +22,7 @@ def source_for(launch: Launch) -> str:
         f"// Sources {_fingerprint()}",  # CuPy's cache does not look into included files.
         f'#include "{launch.kernel.file}"',
         '#include "signature.cuh"',
+        launch.kernel.generated,
         f"static_assert(signature::kAccepts<decltype(+&{expression}){types}>,",
         '              "the launch does not match the parameters of its kernel");',
         *(_field_check(index, struct) for index, struct in enumerate(structs.values())),
@@ -40,6 +41,8 @@ def _fingerprint() -> str:
 def _type_of(value: object) -> str:
     if isinstance(value, Buffer):
         return f"{cpp_type(value.dtype)}*"
+    if isinstance(value, ByValue):
+        return f"Array<{cpp_type(value.buffer.dtype)}, {value.buffer.size}>"
     if isinstance(value, Struct):
         return value.name
     if isinstance(value, list | np.ndarray):

@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from ortgrad.kernels.cuda.compiler import OPTIONS, source_for
 from ortgrad.kernels.cuda.plan import Hardware, Launch, Plan
-from ortgrad.kernels.cuda.planners import Layout, make_plan
+from ortgrad.kernels.cuda.planners import MOVES, Layout, make_moves_plan, make_plan
 from ortgrad.kernels.cuda.program import Program
 from ortgrad.kernels.cuda.wgmma_check import WgmmaCheck, wgmma_wanted
 from ortgrad.opset.table import ALL_OPERATORS
@@ -123,6 +123,8 @@ class Device:
     def _build_program(self, request: bytes) -> Program:
         name, attributes, *ports = json.loads(request)
         layouts = [port and _layout(*port) for port in ports]
+        if name == MOVES:
+            return self._load(make_moves_plan(self.hardware, attributes, layouts), len(ports))
         plan = make_plan(self.hardware, ALL_OPERATORS[name], attributes, layouts)
         if not self.wgmma_check.passes(plan):
             self.hardware = dataclasses.replace(self.hardware, wgmma=False)

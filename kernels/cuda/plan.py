@@ -143,6 +143,7 @@ class Kernel:
     file: str  # Relative to this folder.
     expression: str  # Such as "gather<bf16, 8>".
     options: tuple[str, ...] = ()  # For NVRTC, besides those of compiler.py.
+    generated: str = ""  # C++ that follows the file, and that the expression may name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,8 +165,8 @@ class Request:
     """A node whose shapes, types and attributes have been checked. Omitted ports are absent."""
 
     attributes: Attributes  # With defaults filled in.
-    inputs: Mapping[str, Buffer]
-    lists: Mapping[str, tuple[Any, ...]]  # x_shape, sizes and scales, which stay on the host.
+    inputs: Mapping[str, Buffer]  # `scalars` and `key` are on the host: pass them ByValue.
+    lists: Mapping[str, tuple[Any, ...]]  # Shapes, sizes and scales, which stay on the host.
     outputs: Mapping[str, Buffer]
 
 

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ortgrad.kernels.cuda import batch_norm, conv
+from ortgrad.kernels.cuda import batch_norm, conv, movement, pointwise
 from ortgrad.kernels.cuda.plan import Buffer, Hardware, Plan, Planner, Request
 from ortgrad.kernels.cuda.resample import linear, nearest, pool
 from ortgrad.opset.operator import Attributes, Operator
+
+# What the provider calls any standard operator that only moves data.
+MOVES = "Moves"
 
 PLANNERS: dict[str, Planner] = {
     "ConvFprop": conv.plan_fprop,
@@ -29,6 +32,9 @@ PLANNERS: dict[str, Planner] = {
     "FusedBatchNormGrad": batch_norm.plan_gradient,
     "BatchNormMixed": batch_norm.plan_forward,
     "BatchNormMixedGrad": batch_norm.plan_gradient,
+    "Pointwise": pointwise.plan_pointwise,
+    "Reduce": pointwise.plan_reduce,
+    "Noise": pointwise.plan_noise,
 }
 
 
@@ -59,4 +65,18 @@ def make_plan(
     complete = operator.bind(attributes, layouts[: len(operator.inputs)]).attributes
     plan = Plan(hardware, len(layouts))
     PLANNERS[operator.name](plan, Request(complete, inputs, lists, outputs))
+    return plan
+
+
+def make_moves_plan(
+    hardware: Hardware, attributes: Attributes, layouts: Sequence[Layout | None]
+) -> Plan:
+    """`layouts` has an item for every input that is moved, then every output."""
+    tensors = {
+        slot: Buffer(slot, layout.dtype, layout.shape, 0, layout.aligned)
+        for slot, layout in enumerate(layouts)
+        if layout is not None
+    }
+    plan, moves = Plan(hardware, len(layouts)), map(movement.Move._make, attributes["moves"])
+    movement.plan_moves(plan, tensors, moves, attributes["filler"])
     return plan

@@ -110,6 +110,7 @@ struct CustomOp {
   ROW(345, Graph_GetNodes, OrtStatus*, (const OrtGraph*, const OrtNode**, size_t)) \
   ROW(350, Node_GetOperatorType, OrtStatus*, (const OrtNode*, const char**)) \
   ROW(351, Node_GetDomain, OrtStatus*, (const OrtNode*, const char**)) \
+  ROW(352, Node_GetSinceVersion, OrtStatus*, (const OrtNode*, int*)) \
   ROW(353, Node_GetNumInputs, OrtStatus*, (const OrtNode*, size_t*)) \
   ROW(354, Node_GetInputs, OrtStatus*, (const OrtNode*, const OrtValueInfo**, size_t)) \
   ROW(355, Node_GetNumOutputs, OrtStatus*, (const OrtNode*, size_t*)) \

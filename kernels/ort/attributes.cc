@@ -62,6 +62,13 @@ Shape Attributes::integers(const char* name) {
   return values;
 }
 
+Shape Attributes::any_integers(const char* name) {
+  size_t count = 0;
+  const Handle<OrtStatus> absent(
+      api().KernelInfoGetAttributeArray_int64(info_, name, nullptr, &count));
+  return absent || count == 0 ? Shape{} : integers(name);
+}
+
 bool Attributes::input_is_constant(size_t index) const {
   int constant = 0;
   const OrtValue* value = nullptr;

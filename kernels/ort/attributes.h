@@ -17,6 +17,8 @@ class Attributes {
   float real(const char* name, float fallback);
   bool flag(const char* name);
   Shape integers(const char* name);
+  // For a standard operator, whose attribute types ORT has checked. The list may be empty.
+  Shape any_integers(const char* name);
 
   // `words` are in the order of the enumeration, and the first is the default.
   template <class Enum>

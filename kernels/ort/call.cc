@@ -100,7 +100,7 @@ void Call::check_type(const Port& port, DType given) const {
   if (port.type == PortType::kDataOrFloat32 && data != DType::kFloat32) {
     return expect_type(port, given, {data, DType::kFloat32});
   }
-  const bool whole = port.type == PortType::kSizes || port.type == PortType::kInt64;
+  const bool whole = port.type == PortType::kSizes || port.type == PortType::kKey;
   expect_type(port, given,
               {port.type == PortType::kData ? data
                : whole                      ? DType::kInt64

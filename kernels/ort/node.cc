@@ -19,10 +19,14 @@ const std::vector<Operator>& operators() {
   return *table;
 }
 
-Node::Node(const Operator& op, const OrtKernelInfo* info) : op(op) {
+std::string subject_of(const char* op_type, const OrtKernelInfo* info) {
   const std::string name = read_string(
       [&](char* buffer, size_t* size) { return api().KernelInfo_GetNodeName(info, buffer, size); });
-  subject = std::string(op.name) + " node '" + name + "'";
+  return std::string(op_type) + " node '" + name + "'";
+}
+
+Node::Node(const Operator& op, const OrtKernelInfo* info)
+    : op(op), subject(subject_of(op.name, info)) {
   Attributes attributes(info);
   try {
     kernel = op.create(attributes);

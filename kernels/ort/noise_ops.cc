@@ -31,7 +31,7 @@ class Noise final : public Kernel {
 
 std::vector<Operator> noise_operators() {
   return {{"Noise",
-           {{"key", PortType::kInt64}, {"shape", PortType::kSizes}},
+           {{"key", PortType::kKey}, {"shape", PortType::kSizes}},
            {{"Y", PortType::kFloat32}},
            create<Noise>,
            kInternalDomain}};

@@ -19,12 +19,12 @@ enum class PortType {
   kData,  // The operator's T, which its first input sets.
   kDataOrFloat32,
   kFloat32,
-  kInt64,
   kAny,      // An input of a float type, bool, int32 or int64.
   kResult,   // An output of the kernel's `result_type`, which the model must declare.
   kSizes,    // A list of int64 on the host, from which shapes follow.
   kScales,   // The same in float32.
   kScalars,  // A list of float32 on the host. Its values may change without changing a plan.
+  kKey,      // The same in int64.
 };
 
 struct Port {
@@ -33,7 +33,8 @@ struct Port {
   abi::Presence presence = abi::Presence::kRequired;
 
   bool on_host() const {
-    return type == PortType::kSizes || type == PortType::kScales || type == PortType::kScalars;
+    return type == PortType::kSizes || type == PortType::kScales || type == PortType::kScalars ||
+           type == PortType::kKey;
   }
 };
 

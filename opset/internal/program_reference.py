@@ -21,7 +21,7 @@ class Bounded:
     error: Array
 
     def extremes(self) -> list[Array]:
-        """Every operation is monotonic on either side of zero, so it strays most at one of these."""
+        """Every operation is monotonic on each side of zero, so it strays most at one of these."""
         if not self.error.any():
             return [self.value]
         low, high = self.value - self.error, self.value + self.error

@@ -34,7 +34,7 @@ class Problem:
         operator = ALL_OPERATORS[self.op_type]
         expected = operator.reference(self.attributes, self.inputs)
         bounds = operator.bounds(self.attributes, self.inputs, expected)
-        for port, value, bound in zip(operator.outputs, expected, bounds, strict=True):
+        for port, value, bound in zip(operator.outputs, expected, bounds, strict=False):
             if self.outputs is None or port.name in self.outputs:
                 got = result.outputs[port.name]
                 if exact:

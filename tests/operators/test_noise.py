@@ -6,8 +6,6 @@ import pytest
 from support.data import sizes
 from support.nodes import Node
 
-pytestmark = pytest.mark.host_only
-
 COUNT = 1 << 17
 # Of a statistic with unit variance. Chance exceeds it once in 1.7 million.
 DEVIATIONS = 5
@@ -26,6 +24,7 @@ def test_kernel_reference_and_lowering_agree(backend, shape):
     noise(-(2**62) - 3, 2**40 + 1, 2**33 + 7, shape).check(exact=True)
 
 
+@pytest.mark.host_only
 def test_values_are_uniform_and_neighbours_unrelated():
     (values,) = noise().ours()
     assert values.min() >= 0 and values.max() < 1
@@ -38,6 +37,7 @@ def test_values_are_uniform_and_neighbours_unrelated():
         assert correlation(values[lag:], values[:-lag]) < DEVIATIONS
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("change", [1, 2**32])
 @pytest.mark.parametrize("part", ["seed", "step", "stream"])
 def test_every_word_of_the_key_gives_unrelated_values(part, change):

@@ -10,15 +10,13 @@ import pytest
 import ortgrad
 from ortgrad.graphs.single_node import single_node_model
 from ortgrad.opset.internal.pointwise import POINTWISE, port_inputs
-from ortgrad.opset.internal.program import Program, ProgramBuilder, Step
+from ortgrad.opset.internal.program import MOST_RESULTS, Program, ProgramBuilder, Step
 from ortgrad.opset.internal.program_operations import OPERATIONS
 from ortgrad.opset.shapes import Known
 from ortgrad.tools.compare import compare
 from support.data import BF16, F16, F32, floats, ints, normal
 from support.nodes import Node
-from support.programs import operation, pointwise, program_of
-
-pytestmark = pytest.mark.host_only
+from support.programs import adamw, operation, pointwise, program_of
 
 RESULT_TYPES = (F32, BF16, F16, np.bool_)
 # These round as NumPy's float32 does.
@@ -30,8 +28,9 @@ def copies(_, *inputs):
 
 
 @pytest.mark.parametrize("source", [*RESULT_TYPES, np.int32, np.int64])
-def test_every_type_is_cast_to_every_type(backend, source):
-    x = (normal((3, 23)) * 3).astype(source)
+@pytest.mark.parametrize("length", [23, 24])
+def test_every_type_is_cast_to_every_type(backend, source, length):
+    x = (normal((3, length)) * 3).astype(source)
     results = pointwise(lambda _, x: [x] * 4, x, types=RESULT_TYPES).check()
     for result, dtype in zip(results, RESULT_TYPES, strict=True):
         assert result.dtype == dtype
@@ -93,27 +92,14 @@ def in_numpy(program, tensors, scalars):
     return [np.broadcast_to(values[place], shape).astype(dtype.numpy()) for place, dtype in pairs]
 
 
-def test_random_programs_equal_numpy_in_float32(backend):
+def test_random_programs_equal_numpy_in_float32(backend, simulated):
     """Registers are reused, and steps are skipped, in every way that the shapes allow."""
     random, scalars = np.random.default_rng(list(backend.encode())), floats(9, -1.5)
-    for _ in range(50):
+    for _ in range(8 if simulated else 50):
         program, tensors = random_case(random)
         node = Node("Pointwise", port_inputs(tensors, scalars), program.attributes())
         for got, wanted in zip(node.ours(), in_numpy(program, tensors, scalars), strict=True):
             assert got.dtype == wanted.dtype and np.array_equal(got, wanted), program
-
-
-def adamw(build, weight, gradient, first, second):
-    def blend(old, new, keep):
-        kept = build("Mul", old, build.constant(keep))
-        return build("Add", kept, build("Mul", new, build.constant(1 - keep)))
-
-    first = blend(first, gradient, 0.9)
-    second = blend(second, build("Pow", gradient, build.constant(2)), 0.999)
-    root = build("Add", build("Sqrt", second), build.constant(1e-8))
-    decay = build("Sub", build.constant(1), build("Mul", build.scalar(0), build.scalar(1)))
-    step = build("Mul", build.scalar(0), build("Div", first, root))
-    return [build("Sub", build("Mul", weight, decay), step), first, second]
 
 
 def test_an_optimizer_update_has_a_tight_bound(backend):
@@ -150,6 +136,7 @@ def test_the_bound_opens_only_near_a_tie():
     assert bound[0] > 5 and bound[1:].max() < 1e-6
 
 
+@pytest.mark.host_only
 def test_the_bound_rejects_a_slightly_wrong_result():
     node = operation("Exp", normal((100,)))
     (expected,) = node.reference()
@@ -157,6 +144,7 @@ def test_the_bound_rejects_a_slightly_wrong_result():
     assert not compare((expected * (1 + 1e-6)).astype(F32), expected, bound).ok
 
 
+@pytest.mark.host_only
 def test_a_program_survives_its_attributes():
     build = ProgramBuilder()
     values = [build.constant(value) for value in (0.0, -0.0, np.nan, np.nan, np.inf)]
@@ -164,6 +152,7 @@ def test_a_program_survives_its_attributes():
     assert values == [0, 1, 2, 2, 3] and Program.of(program.attributes()) == program
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize(
     ("first", "second", "result"),
     [
@@ -185,14 +174,20 @@ def test_onnx_infers_symbolic_shapes_and_the_programs_types(first, second, resul
     assert onnx.helper.printable_type(output.type) == f"BFLOAT16, {result}"
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_each_operation_on_special_values(backend, name):
+@pytest.mark.parametrize("first", range(0, len(OPERATIONS), MOST_RESULTS))
+def test_each_operation_on_special_values(backend, first):
+    """Several share a program, because a GPU compiles each one."""
+
+    def several(build, *inputs):
+        names = list(OPERATIONS)[first : first + MOST_RESULTS]
+        return [build(name, *inputs[: OPERATIONS[name].arity]) for name in names]
+
     special = [0, -0.0, 1, -1, 0.5, -2.5, 3, -4, 1e-3, 2.0**24, np.inf, -np.inf, np.nan]
-    arity = OPERATIONS[name].arity
-    columns = np.array(list(itertools.product(special, repeat=arity)), F32).T
-    operation(name, *columns).check(lowered=backend == "baseline")
+    columns = np.array(list(itertools.product(special, repeat=3)), F32).T
+    pointwise(several, *columns).check(lowered=backend == "baseline")
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation_and_its_lowering_on_ordinary_values(name):
     operands = [normal((4001,), seed=seed) * 3 for seed in range(OPERATIONS[name].arity)]

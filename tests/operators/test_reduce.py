@@ -8,8 +8,6 @@ import pytest
 from support.data import BF16, F32, ints, normal, wide_ranging
 from support.programs import program_of, reduction
 
-pytestmark = pytest.mark.host_only
-
 KINDS = ("sum", "mean", "max")
 
 
@@ -55,6 +53,7 @@ def test_a_long_sum_does_not_drift(backend, shape, axes):
     np.testing.assert_allclose(total, shape[0] * np.float64(F32.type(0.1)), rtol=64 * 2.0**-24)
 
 
+@pytest.mark.host_only
 @pytest.mark.parametrize("axes", [[0], [1], [0, 2], [0, 1, 2]])
 def test_the_thread_count_changes_no_bit(backend, axes):
     node = reduction(wide_ranging((150, 9, 301), 10), axes=axes)

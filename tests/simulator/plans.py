@@ -1,12 +1,22 @@
 """Plans a node and runs its steps, with neither CuPy nor ONNX Runtime."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from ortgrad.kernels.cuda.compiler import source_for
-from ortgrad.kernels.cuda.plan import Argument, Buffer, Hardware, Launch, Plan, Struct, Zero
+from ortgrad.kernels.cuda.plan import (
+    Argument,
+    Buffer,
+    ByValue,
+    Hardware,
+    Launch,
+    Plan,
+    Struct,
+    Zero,
+)
 from ortgrad.kernels.cuda.planners import Layout, make_plan
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.shapes import Known
@@ -16,7 +26,7 @@ from simulator.twin import H100, Counters, twin_of
 
 Inputs = Sequence[np.ndarray | None]
 
-_HOST_LISTS = ("x_shape", "sizes", "scales")
+_HOST_LISTS = ("x_shape", "shape", "sizes", "scales")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +99,9 @@ def execute(plan: Plan, ports: Mapping[int, Allocation], count: bool = False) ->
         _make_constant(slots[buffer.slot], array)
 
     def value(argument: Argument) -> Pointer | bytes:
+        if isinstance(argument, ByValue):
+            slot, size = argument.buffer.slot, argument.buffer.nbytes
+            return bytes(size) if slot is None else Pointer(slots[slot]).read(size).tobytes()
         if not isinstance(argument, Buffer):
             return (argument.packed if isinstance(argument, Struct) else argument).tobytes()
         return bytes(8) if argument.slot is None else Pointer(slots[argument.slot], argument.offset)
@@ -120,12 +133,12 @@ def _plan(
         if array is not None:
             values = tuple(array.tolist()) if port.name in _HOST_LISTS else None
             layouts[slot] = Layout(array.dtype, array.shape, port.name not in misaligned, values)
-    for port, output in zip(operator.outputs, inferred, strict=True):
-        wanted = outputs is None or port.name in outputs
-        layout = Layout(
-            np.dtype(output.dtype.numpy()), tuple(output.shape), port.name not in misaligned
-        )
-        layouts.append(layout if wanted else None)
+    for port, output in itertools.zip_longest(operator.outputs, inferred):
+        if output is None or (outputs is not None and port.name not in outputs):
+            layouts.append(None)
+            continue
+        dtype = np.dtype(output.dtype.numpy())
+        layouts.append(Layout(dtype, tuple(output.shape), port.name not in misaligned))
     return make_plan(hardware, operator, attributes, layouts), layouts
 
 

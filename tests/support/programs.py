@@ -10,7 +10,7 @@ from support.nodes import Node
 
 
 def program_of(write, count, types=None):
-    """`write(build, *inputs)` returns the results. They are float32 unless `types` says otherwise."""
+    """`write(build, *inputs)` returns the results. Without `types` they are float32."""
     build = ProgramBuilder()
     results = write(build, *map(build.input, range(count)))
     types = [F32] * len(results) if types is None else types
@@ -30,3 +30,16 @@ def reduction(*tensors, program=None, shape=None, **attributes):
     program = program or Program.identity()
     target = None if shape is None else np.array(shape, np.int64)
     return Node("Reduce", port_inputs(tensors, None, target), program.attributes() | attributes)
+
+
+def adamw(build, weight, gradient, first, second):
+    def blend(old, new, keep):
+        kept = build("Mul", old, build.constant(keep))
+        return build("Add", kept, build("Mul", new, build.constant(1 - keep)))
+
+    first = blend(first, gradient, 0.9)
+    second = blend(second, build("Pow", gradient, build.constant(2)), 0.999)
+    root = build("Add", build("Sqrt", second), build.constant(1e-8))
+    decay = build("Sub", build.constant(1), build("Mul", build.scalar(0), build.scalar(1)))
+    step = build("Mul", build.scalar(0), build("Div", first, root))
+    return [build("Sub", build("Mul", weight, decay), step), first, second]

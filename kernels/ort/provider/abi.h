@@ -99,6 +99,8 @@ struct Factory {
   ROW(27, KernelDefBuilder_SetInputMemType, OrtStatus*, (OrtKernelDefBuilder*, size_t, MemoryType)) \
   ROW(28, KernelDefBuilder_SetOutputMemType, OrtStatus*, \
       (OrtKernelDefBuilder*, size_t, MemoryType)) \
+  ROW(30, KernelDefBuilder_AddInputOutputAliases, OrtStatus*, \
+      (OrtKernelDefBuilder*, const int*, const int*, size_t)) \
   ROW(32, KernelDefBuilder_Build, OrtStatus*, (OrtKernelDefBuilder*, OrtKernelDef**)) \
   ROW(33, ReleaseKernelDef, void, (OrtKernelDef*))
 // clang-format on

@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <numeric>
 
 #include "ort/call.h"
-#include "ort/json.h"
-#include "ort/provider/hooks.h"
 #include "ort/provider/memory.h"
+#include "ort/provider/requests.h"
+#include "problem/error.h"
 
 namespace ortgrad::ort {
 namespace {
 
 // ORT takes INT_MAX to mean that a kernel fits only the version that it starts at.
 constexpr int kAnyLaterVersion = 1 << 30;
-constexpr uintptr_t kVectorBytes = 16;
 
 struct Runnable {
   std::string subject;
@@ -44,7 +44,6 @@ Runnable make_copy(const OrtKernelInfo*) {
           }};
 }
 
-// On the CPU provider, Shape would download a whole tensor to read its sizes.
 Runnable make_shape(const OrtKernelInfo* info) {
   Attributes attributes(info);
   const int64_t start = attributes.integer("start", 0);
@@ -60,37 +59,29 @@ Runnable make_shape(const OrtKernelInfo* info) {
           }};
 }
 
-// Null, or [type, shape, aligned]. A list on the host has its values in place of `aligned`.
-void append_layout(std::string& json, const Port& port, const Tensor& tensor) {
-  if (!tensor) {
-    json += ",null";
-    return;
-  }
-  append_json(json += ",[", static_cast<int>(tensor.type));
-  append_json(json += ',', tensor.shape);
-  json += ',';
-  if (port.type == PortType::kSizes) {
-    append_json(json, Shape(tensor.as<int64_t>(), tensor.as<int64_t>() + tensor.size()));
-  } else if (port.type == PortType::kScales) {
-    append_json(json, std::vector<double>(tensor.as<float>(), tensor.as<float>() + tensor.size()));
-  } else {
-    json += reinterpret_cast<uintptr_t>(tensor.data) % kVectorBytes == 0 ? "true" : "false";
-  }
-  json += ']';
+Runnable make_size(const OrtKernelInfo*) {
+  return {"Size", [](OrtKernelContext* context) {
+            *view_of(first_output(context, {})).as<int64_t>() =
+                view_of(first_input(context)).size();
+          }};
 }
 
-// Everything but the addresses goes into one string, which Python looks its plan up by.
-void compute_on_device(const Node& node, int32_t device, OrtKernelContext* context) {
-  const Call call(node, context, Call::kDevice);
-  std::string request = "[\"" + std::string(node.op.name) + "\"," + node.attributes_json;
-  std::vector<void*> addresses;
-  const auto add = [&](const Port& port, const Tensor& tensor) {
-    append_layout(request, port, tensor);
-    addresses.push_back(tensor.data);
-  };
-  for (size_t i = 0; i < node.op.inputs.size(); ++i) add(node.op.inputs[i], call.input(i));
-  for (size_t i = 0; i < node.op.outputs.size(); ++i) add(node.op.outputs[i], call.output(i));
-  call_hook(&Hooks::compute, device, (request += ']').c_str(), addresses.data());
+Runnable make_ours(const Operator& op, int32_t device, const OrtKernelInfo* info) {
+  const auto node = std::make_shared<const Node>(op, info);
+  return {node->subject,
+          [node, device](OrtKernelContext* context) { compute_on_device(*node, device, context); }};
+}
+
+Runnable make_movement(const MovementOp& op, int32_t device, const OrtKernelInfo* info) {
+  Attributes attributes(info);
+  const std::string subject = subject_of(op.op_type, info);
+  try {
+    return {subject, [&op, device, rule = op.read(attributes)](OrtKernelContext* context) {
+              move_on_device(op, rule, device, context);
+            }};
+  } catch (const Error& error) {
+    fail(subject, ": ", error.what());
+  }
 }
 
 }  // namespace
@@ -100,6 +91,7 @@ struct ProviderKernels::Entry {
   std::vector<size_t> host_inputs;
   bool host_output;
   std::function<Runnable(const OrtKernelInfo*)> make;
+  bool aliases = false;  // The output may have the memory of the first input.
 
   static OrtStatus* create(void* entry, const OrtKernelInfo* info, abi::ProviderKernel** result) {
     return guarded(kProviderName, [&] {
@@ -126,17 +118,21 @@ ProviderKernels::ProviderKernels(int32_t device) {
   add({"", "MemcpyFromHost", {0}, false, make_copy});
   add({"", "MemcpyToHost", {}, true, make_copy});
   add({"", "Shape", {}, true, make_shape});
+  add({"", "Size", {}, true, make_size});
   for (const Operator& op : operators()) {
     std::vector<size_t> host_inputs;
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       if (op.inputs[i].on_host()) host_inputs.push_back(i);
     }
-    add({op.domain, op.name, host_inputs, false, [&op, device](const OrtKernelInfo* info) {
-           const auto node = std::make_shared<const Node>(op, info);
-           return Runnable{node->subject, [node, device](OrtKernelContext* context) {
-                             compute_on_device(*node, device, context);
-                           }};
-         }});
+    add({op.domain, op.name, host_inputs, false,
+         [&op, device](const OrtKernelInfo* info) { return make_ours(op, device, info); }});
+  }
+  for (const MovementOp& op : movement_ops()) {
+    std::vector<size_t> host_inputs(op.settings);
+    std::iota(host_inputs.begin(), host_inputs.end(), 1);
+    add({"", op.op_type, host_inputs, false,
+         [&op, device](const OrtKernelInfo* info) { return make_movement(op, device, info); },
+         op.kind == MovementOp::kRenames});
   }
 }
 
@@ -156,6 +152,9 @@ void ProviderKernels::add(Entry entry) {
   }
   if (entry.host_output) {
     check(ort.KernelDefBuilder_SetOutputMemType(builder, 0, abi::MemoryType::kHostOutput));
+  }
+  if (const int first = 0; entry.aliases) {
+    check(ort.KernelDefBuilder_AddInputOutputAliases(builder, &first, &first, 1));
   }
 
   OrtKernelDef* definition = nullptr;

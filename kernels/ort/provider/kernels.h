@@ -1,4 +1,4 @@
-// The provider's kernels: our operators, and the three standard ones that device memory needs.
+// The provider's kernels: our operators, and the standard ones that move or measure a tensor.
 #pragma once
 
 #include <vector>

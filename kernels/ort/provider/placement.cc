@@ -1,12 +1,27 @@
 #include "ort/provider/placement.h"
 
+#include <algorithm>
 #include <string_view>
 #include <unordered_set>
 
-#include "ort/operator.h"
+#include "ort/node.h"
+#include "ort/provider/movement_ops.h"
 
 namespace ortgrad::ort {
 namespace {
+
+using Names = std::vector<std::string_view>;
+
+class NameSet {
+ public:
+  void add(const Names& names) { names_.insert(names.begin(), names.end()); }
+  bool has_any(const Names& names) const {
+    return std::any_of(names.begin(), names.end(), [&](auto name) { return names_.count(name); });
+  }
+
+ private:
+  std::unordered_set<std::string_view> names_;
+};
 
 // ORT lists things by two calls: one for their number, and one that fills an array.
 template <class Owner, class Item>
@@ -26,30 +41,94 @@ std::string_view text(const Owner* owner, OrtStatus* (*get)(const Owner*, const 
   return value;
 }
 
-std::vector<const OrtValueInfo*> inputs_of(const OrtNode* node) {
-  return list(node, api().Node_GetNumInputs, api().Node_GetInputs);
+struct Candidate {
+  explicit Candidate(const OrtNode* given) : node(given) {
+    const std::string_view domain = text(node, api().Node_GetDomain);
+    const std::string_view type = text(node, api().Node_GetOperatorType);
+    int version = 0;
+    check(api().Node_GetSinceVersion(node, &version));
+    for (const Operator& op : operators()) {
+      if (domain == op.domain && type == op.name) ours = &op;
+    }
+    for (const MovementOp& op : movement_ops()) {
+      if (domain.empty() && type == op.op_type && version >= op.first_version) movement = &op;
+    }
+    measures = domain.empty() && (type == "Shape" || type == "Size");
+    claimed = ours;
+
+    const auto inputs = list(node, api().Node_GetNumInputs, api().Node_GetInputs);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const std::string_view name = text(inputs[i], api().GetValueInfoName);
+      if (!name.empty()) (is_setting(i) ? settings : data).push_back(name);
+    }
+    for (const auto* output : list(node, api().Node_GetNumOutputs, api().Node_GetOutputs)) {
+      outputs.push_back(text(output, api().GetValueInfoName));
+    }
+  }
+
+  bool is_setting(size_t input) const {
+    if (ours) return input < ours->inputs.size() && ours->inputs[input].on_host();
+    return movement && movement->on_host(input);
+  }
+
+  const OrtNode* node;
+  const Operator* ours = nullptr;
+  const MovementOp* movement = nullptr;
+  bool measures, claimed;
+  bool from_host = false;  // It moves what a CPU node has computed, and makes no more of it.
+  Names data, settings, outputs;
+};
+
+// Data that is on the device moves there.
+void follow_producers(std::vector<Candidate>& nodes) {
+  NameSet on_device, on_host;
+  for (Candidate& each : nodes) {
+    each.claimed |= each.movement && on_device.has_any(each.data);
+    const bool repeats = each.movement && each.movement->kind == MovementOp::kRepeats;
+    each.from_host = on_host.has_any(each.data) && !repeats;
+    if (each.claimed) {
+      on_device.add(each.outputs);
+    } else if (!each.movement || each.from_host) {
+      on_host.add(each.outputs);
+    }
+  }
+}
+
+// Feeds and weights that are bound for the device go up first, as does whatever is then repeated.
+void follow_consumers(std::vector<Candidate>& nodes) {
+  NameSet for_device, for_host;
+  for (auto each = nodes.rbegin(); each != nodes.rend(); ++each) {
+    if (each->movement && !each->from_host) {
+      each->claimed |= for_device.has_any(each->outputs) && !for_host.has_any(each->outputs);
+    }
+    for_host.add(each->settings);
+    if (!each->measures) (each->claimed ? for_device : for_host).add(each->data);
+  }
+}
+
+// On the CPU, Shape and Size would download a whole tensor, or keep a feed from staying up.
+void measure_in_place(std::vector<Candidate>& nodes) {
+  NameSet on_device;
+  for (const Candidate& each : nodes) {
+    if (!each.claimed) continue;
+    on_device.add(each.data);
+    on_device.add(each.outputs);
+  }
+  for (Candidate& each : nodes) each.claimed |= each.measures && on_device.has_any(each.data);
 }
 
 }  // namespace
 
 void claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) {
-  std::unordered_set<std::string_view> on_device;
-  std::vector<const OrtNode*> shapes;
-  for (const OrtNode* node : list(graph, api().Graph_GetNumNodes, api().Graph_GetNodes)) {
-    const std::string_view domain = text(node, api().Node_GetDomain);
-    if (domain.empty() && text(node, api().Node_GetOperatorType) == "Shape") shapes.push_back(node);
-    if (domain != kDomain && domain != kInternalDomain) continue;
-    check(provider_api().EpGraphSupportInfo_AddSingleNode(claims, node));
-    for (const auto& values :
-         {inputs_of(node), list(node, api().Node_GetNumOutputs, api().Node_GetOutputs)}) {
-      for (const OrtValueInfo* value : values)
-        on_device.insert(text(value, api().GetValueInfoName));
-    }
-  }
-  for (const OrtNode* node : shapes) {
-    if (on_device.count(text(inputs_of(node).at(0), api().GetValueInfoName))) {
-      check(provider_api().EpGraphSupportInfo_AddSingleNode(claims, node));
-    }
+  const auto in_order = list(graph, api().Graph_GetNumNodes, api().Graph_GetNodes);
+  std::vector<Candidate> nodes(in_order.begin(), in_order.end());
+  follow_producers(nodes);
+  follow_consumers(nodes);
+  // A tensor that has now moved to the device may have other readers that only move it.
+  follow_producers(nodes);
+  measure_in_place(nodes);
+  for (const Candidate& each : nodes) {
+    if (each.claimed) check(provider_api().EpGraphSupportInfo_AddSingleNode(claims, each.node));
   }
 }
 

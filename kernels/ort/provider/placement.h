@@ -4,7 +4,8 @@
 
 namespace ortgrad::ort {
 
-// Claims our nodes, and each Shape of a tensor that they put on the device. ORT asks several times.
+// Claims our nodes, and the standard ones that move or measure their tensors. Shape arithmetic
+// stays on the host, since it never touches those. ORT asks several times.
 void claim_nodes(const OrtGraph* graph, OrtEpGraphSupportInfo* claims);
 
 }  // namespace ortgrad::ort

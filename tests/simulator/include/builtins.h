@@ -117,6 +117,15 @@ __forceinline__ float sqrtf(float x) { return __builtin_sqrtf(x); }
 __forceinline__ float sqrt(float x) { return __builtin_sqrtf(x); }
 __forceinline__ double sqrt(double x) { return __builtin_sqrt(x); }
 __forceinline__ float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
+__forceinline__ float floorf(float x) { return __builtin_floorf(x); }
+__forceinline__ float ceilf(float x) { return __builtin_ceilf(x); }
+__forceinline__ float rintf(float x) { return __builtin_rintf(x); }
+// Unlike a plain product, it is never fused with a sum.
+__forceinline__ float __fmul_rn(float a, float b) { return __builtin_fmaf(a, b, -0.0f); }
+// The host's, which are closer to the truth than CUDA promises to be.
+#pragma GCC visibility push(default)
+extern "C" float expf(float), logf(float), tanhf(float), erff(float), powf(float, float);
+#pragma GCC visibility pop
 __forceinline__ bool isfinite(auto x) { return __builtin_isfinite(x); }
 __forceinline__ bool isnan(auto x) { return __builtin_isnan(x); }
 

@@ -1,0 +1,27 @@
+"""Plans Pointwise."""
+
+from ortgrad.kernels.cuda.axes import axes_struct, count_of, index_type
+from ortgrad.kernels.cuda.plan import Kernel, Plan, Request, ceil_div
+from ortgrad.kernels.cuda.pointwise.code import generate
+from ortgrad.kernels.cuda.pointwise.walk import walk_of
+from ortgrad.kernels.cuda.streaming import THREADS
+from ortgrad.opset.internal.program import Program
+
+
+def plan_pointwise(plan: Plan, request: Request) -> None:
+    program = Program.of(request.attributes)
+    results = [place for i, place in enumerate(program.results) if f"Y{i}" in request.outputs]
+    code, outputs = generate(program, results, request), list(request.outputs.values())
+    walk = walk_of(outputs[0].shape, code.inputs, outputs)
+    space = axes_struct(walk.axes, len(walk.counts), index_type(walk.axes))
+    ports = walk.ports(code.inputs, outputs)
+    variant = ", ".join(map(str, ["Program", space.name, walk.width, walk.turns, *ports]))
+    plan.launch(
+        Kernel("pointwise/map.cu", f"map_runs<{variant}>", generated=code.source),
+        [ceil_div(count_of(walk.axes), THREADS * walk.turns)],
+        [THREADS],
+        space,
+        *code.arguments,
+        *code.inputs,
+        *outputs,
+    )

@@ -1,0 +1,39 @@
+// The standard operators that the provider runs as strided copies.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "ort/attributes.h"
+#include "problem/movement.h"
+
+namespace ortgrad::ort {
+
+// What one run of a node is given.
+struct MovementCall {
+  std::vector<Tensor> inputs;
+  size_t output_count;
+
+  const Shape& x() const { return inputs[0].shape; }
+  bool has(size_t input) const { return input < inputs.size() && inputs[input]; }
+  // The integers of an input on the host, or else those of the attribute that it replaced.
+  Shape list(size_t input, const Shape& attribute = {}) const;
+};
+
+using MovementRule = std::function<Movement(const MovementCall&)>;
+
+struct MovementOp {
+  enum Kind { kRenames, kCopies, kRepeats };
+
+  const char* op_type;
+  Kind kind;
+  size_t settings;  // The inputs after the first that stay on the host.
+  MovementRule (*read)(Attributes&);
+  int first_version = 1;
+
+  bool on_host(size_t input) const { return 0 < input && input <= settings; }
+};
+
+const std::vector<MovementOp>& movement_ops();
+
+}  // namespace ortgrad::ort

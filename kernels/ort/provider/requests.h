@@ -1,0 +1,15 @@
+// Describes one run of a node to Python, which launches the kernels.
+//
+// Everything but the addresses goes into one JSON string, which Python looks its plan up by.
+#pragma once
+
+#include "ort/node.h"
+#include "ort/provider/movement_ops.h"
+
+namespace ortgrad::ort {
+
+void compute_on_device(const Node& node, int32_t device, OrtKernelContext* context);
+void move_on_device(const MovementOp& op, const MovementRule& rule, int32_t device,
+                    OrtKernelContext* context);
+
+}  // namespace ortgrad::ort
