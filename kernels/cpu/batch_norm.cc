@@ -91,10 +91,12 @@ void differentiate(const ChannelGroup& group, int64_t count, const BatchNormAttr
     map.dy_gain[i] = static_cast<float>(get(tensors.scale, c) * get(tensors.saved_inv_std, c));
   }
 
+  ChannelOperands given =
+      operands(type, tensors.x, tensors.dy, gate, tensors.dresidual, attributes.clamp);
+  Workspace passed(group.runtime());
   if (attributes.training || tensors.dscale || tensors.dbias || tensors.dresidual) {
-    const ChannelSums total =
-        group.sum(operands(type, tensors.x, tensors.dy, gate, tensors.dresidual, attributes.clamp),
-                  map.center);
+    if (gate && tensors.dx && !tensors.dresidual) given.passed = group.room_for_gate(passed);
+    const ChannelSums total = group.sum(given, map.center);
     for (int64_t i = 0, c = channels.first; i < channels.count; ++i, ++c) {
       const double inv_std = get(tensors.saved_inv_std, c);
       const double dscale = count ? total.products[i] * inv_std : 0;  // Whatever inv_std is.
@@ -109,10 +111,13 @@ void differentiate(const ChannelGroup& group, int64_t count, const BatchNormAttr
 
   if (!tensors.dx) return;
   // With frozen statistics dX does not depend on X, so a NaN there must not reach it.
-  const Tensor& x = attributes.training ? tensors.x : none;
-  group.map(tensors.dresidual ? operands(type, x, tensors.dresidual, {}, tensors.dx, {})
-                              : operands(type, x, tensors.dy, gate, tensors.dx, attributes.clamp),
-            map);
+  if (!attributes.training) given.x = nullptr;
+  // The sums have left what passed the gate, in one form or the other.
+  if (tensors.dresidual) given.dy = tensors.dresidual.data;
+  if (tensors.dresidual || given.passed) given.gate = nullptr;
+  if (tensors.dresidual) given.lowest = Clamp{}.lowest, given.highest = Clamp{}.highest;
+  given.out = tensors.dx.data;
+  group.map(given, map);
 }
 
 }  // namespace

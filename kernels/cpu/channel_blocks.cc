@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "cpu/uncached.h"
+
 namespace ortgrad::cpu {
 namespace {
 
@@ -138,6 +140,17 @@ std::vector<float> ChannelGroup::sample_means(const Tensor& x) const {
   return means;
 }
 
+uint16_t* ChannelGroup::room_for_gate(Workspace& workspace) const {
+  const int64_t pair = 2 * runtime_.simd().lanes;
+  const auto in_whole_pairs = [&](const Task& task) {
+    const ChannelBlock& block = task.block;
+    return (block.offset | block.row_stride | block.plane_stride | block.length) % pair == 0;
+  };
+  if (!parallel_ || !std::all_of(tasks_.begin(), tasks_.end(), in_whole_pairs)) return nullptr;
+  return reinterpret_cast<uint16_t*>(
+      workspace.reserve(layout_.channels * layout_.per_channel() / pair));
+}
+
 ChannelSums ChannelGroup::sum(const ChannelOperands& operands,
                               const std::vector<float>& center) const {
   const StreamingKernels& simd = runtime_.simd().streaming;
@@ -170,12 +183,17 @@ void ChannelGroup::map(const ChannelOperands& operands,
   const std::vector<float> center = by_slot(coefficients.center), gain = by_slot(coefficients.gain);
   const std::vector<float> offset = by_slot(coefficients.offset);
   const std::vector<float> dy_gain = by_slot(coefficients.dy_gain);
+  const int64_t elements = layout_.channels * layout_.per_channel();
   run([&](int64_t index) {
     // Backwards, because the cache holds what was read or written last.
     const Task& task = tasks_[tasks_.size() - 1 - index];
     const int64_t slot = task.first_slot;
+    const ChannelBlock& block = task.block;
+    const bool uncached =
+        bypasses_cache(operands.out, operands.type, elements,
+                       {block.offset, block.row_stride, block.plane_stride, block.length});
     (by_planes_ ? simd.map_planes : simd.map_columns)(
-        operands, task.block, {&center[slot], &gain[slot], &offset[slot], &dy_gain[slot]});
+        operands, block, {&center[slot], &gain[slot], &offset[slot], &dy_gain[slot], uncached});
   });
 }
 

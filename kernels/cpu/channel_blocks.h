@@ -28,10 +28,13 @@ class ChannelGroup {
   // `parallel` tells whether the group has the host's threads to itself.
   ChannelGroup(Runtime& runtime, const ChannelLayout& layout, Range channels, bool parallel);
 
+  Runtime& runtime() const { return runtime_; }
   Range channels() const { return channels_; }
 
   // The mean of a few elements from all over each channel, or zero if that is not finite.
   std::vector<float> sample_means(const Tensor& x) const;
+  // Room for the `passed` of ChannelOperands, or null if that is not possible or not worthwhile.
+  uint16_t* room_for_gate(Workspace& workspace) const;
   ChannelSums sum(const ChannelOperands& operands, const std::vector<float>& center) const;
   void map(const ChannelOperands& operands, const ChannelCoefficients& coefficients) const;
 

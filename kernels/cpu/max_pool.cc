@@ -9,7 +9,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kTileElements = 1 << 14;
+constexpr int64_t kTileElements = 1 << 16;
 constexpr int64_t kMostChannels = 256, kTransposedChannels = 16;
 // A side of this many overlaps between windows keeps the work that neighbours repeat small.
 constexpr int64_t kOverlapsPerSide = 16;
@@ -99,6 +99,14 @@ class Worker {
     tile_ = tile;
     Box windows;
     for (int i = 0; i < kSpatialAxes; ++i) windows[i] = windows_over(problem_.axes[i], tile.box[i]);
+    const Grid out = in_tensor(dx, &PoolAxis::input);
+    if (writes_directly()) {
+      const Grid from = in_tensor(x, &PoolAxis::input), given = in_tensor(dy, &PoolAxis::output);
+      return for_each_run(windows, [&](const Run& run) {
+        simd_.streaming.credit_maxima(window_run(run, from, given), run.in(given),
+                                      {run.start_in(out), nullptr, nullptr, 0});
+      });
+    }
     Box reach = reach_of(windows);
     for (int i = 0; i < kSpatialAxes; ++i) {
       const Range own = tile.box[i], read = windows[i].count ? reach[i] : own;
@@ -112,10 +120,11 @@ class Worker {
     for_each_run(windows, [&](const Run& run) {
       list_taps(run, sums, sum_taps_);
       simd_.streaming.credit_maxima(window_run(run, from, given), run.in(given),
-                                    {static_cast<float*>(run.start_in(sums)), sum_taps_.data(),
+                                    {problem_.channels_last ? run.start_in(out) : nullptr,
+                                     static_cast<float*>(run.start_in(sums)), sum_taps_.data(),
                                      problem_.axes[2].stride * sums.steps[2]});
     });
-    store(tile.box, sums, in_tensor(dx, &PoolAxis::input));
+    store(tile.box, sums, out);
   }
 
  private:
@@ -130,6 +139,16 @@ class Worker {
       return x.at(windows[0].first, windows[1].first, windows[2].first);
     }
   };
+
+  // True if dX has channels last, and each of its cells lies in exactly one window.
+  bool writes_directly() const {
+    const auto partitions = [](const PoolAxis& axis) {
+      return axis.kernel == axis.stride && axis.reach() == axis.kernel && axis.pad == 0 &&
+             axis.output * axis.stride >= axis.input;
+    };
+    return problem_.channels_last &&
+           std::all_of(problem_.axes.begin(), problem_.axes.end(), partitions);
+  }
 
   template <class Body>
   void for_each_run(const Box& box, Body body) const {
@@ -170,7 +189,8 @@ class Worker {
             run.count,
             problem_.axes[2].stride * x.steps[2],
             y.steps[2],
-            length};
+            length,
+            problem_.axes[1].stride * x.steps[1]};
   }
 
   Box reach_of(const Box& windows) const {

@@ -14,6 +14,9 @@ struct ChannelOperands {
   const void* gate;  // dY reads as zero unless this lies strictly inside the finite bounds.
   void* out;
   float lowest, highest;
+  // A word for each vector, if every stretch is whole pairs of vectors. A sum notes there what its
+  // gate let pass, so that a map can go without the gate.
+  uint16_t* passed = nullptr;
 };
 
 constexpr int64_t kMostColumns = 1024;
@@ -28,10 +31,11 @@ struct ChannelBlock {
   int64_t length;
 };
 
-// One value for each channel: out = (x - center) * gain + offset + dy * dy_gain. Without a gate,
-// the bounds clamp that. A NaN among these values must have no payload.
+// One value for each channel: out = (x - center) * gain + offset + dy * dy_gain. Without a gate or
+// its notes, the bounds clamp that. A NaN among these values must have no payload.
 struct ChannelMap {
   const float *center, *gain, *offset, *dy_gain;
+  bool uncached;  // What bypasses_cache says of `out`.
 };
 
 // With v = x - center, and u = dy or else v, adds Σu and Σuv to each channel's two sums. The dY
@@ -62,6 +66,7 @@ struct OutputLines {
   int64_t first, count, per_plane, plane_stride;
   void* out;
   int64_t out_stride;
+  bool uncached;  // What bypasses_cache says of `out`.
 };
 
 // Part of a line: `count` cells, `step` apart, of `length` elements that share their taps.
@@ -90,10 +95,13 @@ struct WindowRun {
   const int64_t* taps;
   int64_t tap_count;
   int64_t count, x_step, y_step, length;
+  int64_t ahead;  // From a window to one that will be read soon.
 };
 
 // The sums of a max pooling's gradient: one cell, of whole vectors, for each cell of a WindowRun.
+// `dx`, if given, is laid out like X. With no `first`, each of its cells takes its only term.
 struct WindowSums {
+  void* dx;
   float* first;
   const int64_t* taps;
   int64_t step;

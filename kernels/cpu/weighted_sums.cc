@@ -4,6 +4,8 @@
 
 #include <optional>
 
+#include "cpu/uncached.h"
+
 namespace ortgrad::cpu {
 namespace {
 
@@ -59,7 +61,8 @@ class Sums {
         layout_(std::move(axes)),
         source_(source),
         out_(out),
-        weight_(ceil_div(source.size(), out.size())) {}
+        weight_(ceil_div(source.size(), out.size())),
+        out_size_(out.size()) {}
 
   void run() const {
     const bool is_short = layout_.lines.longest() * layout_.cells.longest() <= kShortSum;
@@ -71,8 +74,9 @@ class Sums {
  private:
   int64_t line_length() const { return layout_.cells.outputs() * layout_.cell; }
 
-  // `from` and `to` are offsets within the lines of the source and of the output.
-  OutputLines lines_of(Range lines, int64_t from, int64_t to) const {
+  // `from` and `to` are offsets within the lines of the source and of the output, which is written
+  // in pieces that lie `step` apart.
+  OutputLines lines_of(Range lines, int64_t from, int64_t to, int64_t step = 0) const {
     const int64_t per_plane = layout_.lines.outputs(), stride = layout_.lines.inputs();
     return {source_.type,
             source_.at(lines.first / per_plane * stride + from),
@@ -83,14 +87,16 @@ class Sums {
             per_plane,
             stride,
             out_.at(lines.first * line_length() + to),
-            line_length()};
+            line_length(),
+            bypasses_cache(out_.data, out_.type, out_size_, {line_length(), to, step})};
   }
 
   void by_cells(bool is_short) const {
     const LineTasks tasks(layout_, layout_.cells.outputs(), layout_.cell, weight_);
     runtime_.run_tasks(tasks.count(), [&](int64_t index) {
       const auto [range, span, part] = tasks[index];
-      const OutputLines lines = lines_of(range, part.first, span.first * layout_.cell + part.first);
+      const OutputLines lines =
+          lines_of(range, part.first, span.first * layout_.cell + part.first, layout_.cell);
       const Cells cells{layout_.cells.table(span.first), span.count, part.count, layout_.cell};
       is_short ? simd_.streaming.sum_cells(lines, cells)
                : simd_.streaming.sum_long_cells(lines, cells, out_.type);
@@ -161,7 +167,7 @@ class Sums {
   const Microkernels& simd_;
   const LineLayout layout_;
   const Tensor &source_, &out_;
-  const int64_t weight_;
+  const int64_t weight_, out_size_;
 };
 
 }  // namespace

@@ -69,6 +69,17 @@ def test_tensors_of_several_tasks(shape, attributes, kind, channels_last, backen
     both_ways(x, attributes | {"kind": kind, "channels_last": channels_last}, lowered=False)
 
 
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize(
+    "window", [STEM, {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}]
+)
+def test_special_values_in_whole_vectors_of_channels(window, dtype, backend):
+    choices = [np.nan, np.inf, -np.inf, -0.0, 0, 1, -1]
+    x = np.random.default_rng(0).choice(choices, (1, 9, 11, 37), p=[0.02, 0.08, *[0.18] * 5])
+    x[:, :4] = np.nan_to_num(x[:, :4], posinf=2, neginf=-2)
+    both_ways(x.astype(dtype), window | {"channels_last": 1}, ints, lowered=False, exact=True)
+
+
 def test_the_first_maximum_takes_the_gradient(backend):
     x = np.array([[[[0, 5], [5, 5]]], [[[-0.0, 0], [0, -1]]]], F32)
     _, dx = both_ways(x, {"kernel_shape": [2, 2]}, np.ones)

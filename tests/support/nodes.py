@@ -16,6 +16,7 @@ from ortgrad.tools.compare import compare
 from support.models import bare_session, run_stock
 
 _GUARD_BYTES = 256
+_LINE_BYTES = 64
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -32,6 +33,11 @@ def _fenced_input(array):
     _protect(memory.ctypes.data, readable, mmap.PROT_READ)
     _protect(memory.ctypes.data + readable, mmap.PAGESIZE, 0)
     return copy
+
+
+def _guarded_bytes(size, past_line):
+    room = np.full(size + 2 * _GUARD_BYTES + _LINE_BYTES, 0xFF, np.uint8)
+    return room[(past_line - room.ctypes.data) % _LINE_BYTES :][: size + 2 * _GUARD_BYTES]
 
 
 def _bind(bind, name, array):
@@ -62,8 +68,8 @@ class Node:
         ]
         return ir.to_proto(single_node_model(self.operator, self.attributes, known, self.outputs))
 
-    def ours(self, threads=2):
-        """Outputs start as NaN, between guard bytes."""
+    def ours(self, threads=2, *, aligned=False):
+        """Outputs start as NaN, between guard bytes, and on a cache line only if `aligned`."""
         session = bare_session(self.model(), threads, ours=True)
         binding = session.io_binding()
         feeds = {
@@ -77,7 +83,7 @@ class Node:
         for port, output in self._wanted(self.operator.infer(self.attributes, known)):
             dtype = output.dtype.numpy()
             size = int(np.prod(output.shape)) * dtype.itemsize
-            buffers.append(np.full(size + 2 * _GUARD_BYTES, 0xFF, np.uint8))
+            buffers.append(_guarded_bytes(size, 0 if aligned else 16))
             inside = buffers[-1][_GUARD_BYTES:-_GUARD_BYTES]
             results.append(inside.view(dtype).reshape(output.shape))
             _bind(binding.bind_output, port.name, results[-1])

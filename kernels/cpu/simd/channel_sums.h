@@ -16,12 +16,17 @@ struct Terms {
   Strip u, v;
 };
 
-template <bool kWithDy, class T>
-ORTGRAD_INLINE Terms terms_at(const Operands<T>& in, int64_t at, int64_t count, Strip center) {
+template <class T, Reads kReads>
+ORTGRAD_INLINE Terms terms_at(const Operands<T, kReads>& in, int64_t ahead, int64_t at,
+                              int64_t count, Strip center) {
+  in.prefetch_inputs(at + ahead);
   const Strip v = load_strip(in.x + at, count) - center;
-  if (!kWithDy) return {v, v};
+  if (!in.kWithDy) return {v, v};
   const Strip dy = in.gated_dy(at, count);
-  if (in.out) store_strip(in.out + at, dy, count);
+  if (in.out) {
+    prefetch<kStrip>(in.out, at + ahead);
+    store_strip(in.out + at, dy, count);
+  }
   return {dy, v};
 }
 
@@ -56,9 +61,9 @@ class PlaneSums {
   int64_t pending_ = 0;
 };
 
-template <class T, bool kWithDy>
-void sum_planes_as(const Operands<T> in, Flag<kWithDy>, const ChannelBlock block,
-                   const float* center, double* sums, double* products) {
+template <class T, Reads kReads>
+void sum_planes_as(const Operands<T, kReads> in, const ChannelBlock block, const float* center,
+                   double* sums, double* products) {
   // The last strip of a plane overlaps the one before, and counts only the elements that are new.
   const int64_t rest = block.length % kStrip, whole = block.length - rest;
   const Floats lanes = __builtin_convertvector(lane_numbers(LaneIndices{}), Floats);
@@ -68,11 +73,13 @@ void sum_planes_as(const Operands<T> in, Flag<kWithDy>, const ChannelBlock block
     return Strip{masked(s.a, places.a >= first_new), masked(s.b, places.b >= first_new)};
   };
 
+  // Short planes are taken one by one through all the rows, so the next to come lie beside them.
+  const int64_t ahead = block.planes > 1 ? block.plane_stride + kStrip : lookahead<T>(block, 1);
   for (int64_t plane = 0; plane < block.planes; ++plane) {
     const Strip middle = splat_strip(center[plane]);
     PlaneSums total;
     const auto add = [&](Moments& run, int64_t at) ORTGRAD_INLINE_LAMBDA {
-      const Terms terms = terms_at<kWithDy>(in, at, kStrip, middle);
+      const Terms terms = terms_at(in, ahead, at, kStrip, middle);
       run.add(terms.u, terms.v);
     };
     for (int64_t row = 0; row < block.rows; ++row) {
@@ -88,24 +95,23 @@ void sum_planes_as(const Operands<T> in, Flag<kWithDy>, const ChannelBlock block
         total.added(count);
       }
       if (rest == 0) continue;
-      const Terms terms = terms_at<kWithDy>(in, start + block.length - kStrip, kStrip, middle);
+      const Terms terms = terms_at(in, ahead, start + block.length - kStrip, kStrip, middle);
       total.runs[1].add(only_new(terms.u), only_new(terms.v));
     }
     total.add_to(sums[plane], products[plane]);
   }
 }
 
-template <int kRows, bool kWithDy, class T>
-ORTGRAD_INLINE void add_rows(const Operands<T>& in, const ChannelBlock& block, int64_t row,
-                             const Strip* centers, Moments* runs) {
+template <int kRows, class T, Reads kReads>
+ORTGRAD_INLINE void add_rows(const Operands<T, kReads>& in, const ChannelBlock& block,
+                             int64_t ahead, int64_t row, const Strip* centers, Moments* runs) {
   const int64_t start = block.offset + row * block.row_stride;
   for_each_strip(block.length, [&](int64_t i, int64_t first, int64_t count) ORTGRAD_INLINE_LAMBDA {
     Moments run = runs[i];
     const Strip center = centers[i];
     ORTGRAD_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Terms terms =
-          terms_at<kWithDy>(in, start + r * block.row_stride + first, count, center);
+      const Terms terms = terms_at(in, ahead, start + r * block.row_stride + first, count, center);
       run.add(terms.u, terms.v);
     }
     runs[i] = run;
@@ -124,10 +130,11 @@ void end_runs(const Moments* runs, Strip Moments::* member, int64_t columns, dou
 
 // The running sums stay in the cache, and take a few rows at a time: memory is read nearly in
 // order.
-template <class T, bool kWithDy>
-void sum_columns_as(const Operands<T> in, Flag<kWithDy>, const ChannelBlock block,
-                    const float* center, double* sums, double* products) {
+template <class T, Reads kReads>
+void sum_columns_as(const Operands<T, kReads> in, const ChannelBlock block, const float* center,
+                    double* sums, double* products) {
   constexpr int kTogether = 4, kRun = 32;
+  const int64_t ahead = lookahead<T>(block, kTogether);
   Strip centers[kMostStrips];
   Moments runs[kMostStrips];
   for_each_strip(block.length, [&](int64_t i, int64_t first, int64_t count) ORTGRAD_INLINE_LAMBDA {
@@ -137,9 +144,9 @@ void sum_columns_as(const Operands<T> in, Flag<kWithDy>, const ChannelBlock bloc
     for (int64_t i = 0; i * kStrip < block.length; ++i) runs[i] = Moments{};
     const int64_t end = smaller(row + kRun, block.rows);
     for (; row + kTogether <= end; row += kTogether) {
-      add_rows<kTogether, kWithDy>(in, block, row, centers, runs);
+      add_rows<kTogether>(in, block, ahead, row, centers, runs);
     }
-    for (; row < end; ++row) add_rows<1, kWithDy>(in, block, row, centers, runs);
+    for (; row < end; ++row) add_rows<1>(in, block, ahead, row, centers, runs);
     end_runs<T>(runs, &Moments::sums, block.length, sums);
     end_runs<T>(runs, &Moments::products, block.length, products);
   }
@@ -147,16 +154,14 @@ void sum_columns_as(const Operands<T> in, Flag<kWithDy>, const ChannelBlock bloc
 
 void sum_planes(const ChannelOperands& operands, const ChannelBlock& block, const float* center,
                 double* sums, double* products) {
-  with_operands(operands, [&](const auto& in, auto with_dy) {
-    sum_planes_as(in, with_dy, block, center, sums, products);
-  });
+  with_operands<Reads::kLowerGate>(
+      operands, [&](const auto& in) { sum_planes_as(in, block, center, sums, products); });
 }
 
 void sum_columns(const ChannelOperands& operands, const ChannelBlock& block, const float* center,
                  double* sums, double* products) {
-  with_operands(operands, [&](const auto& in, auto with_dy) {
-    sum_columns_as(in, with_dy, block, center, sums, products);
-  });
+  with_operands<Reads::kLowerGate>(
+      operands, [&](const auto& in) { sum_columns_as(in, block, center, sums, products); });
 }
 
 }  // namespace

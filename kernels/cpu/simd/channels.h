@@ -1,7 +1,7 @@
 // What the sums and the maps over channels share.
 #pragma once
 
-#include "cpu/simd/strip.h"
+#include "cpu/simd/traffic.h"
 #include "cpu/streaming_kernels.h"
 
 namespace ortgrad::cpu {
@@ -9,10 +9,23 @@ namespace {
 
 constexpr int64_t kMostStrips = kMostColumns / kStrip;
 
-template <class T>
+// Which tensors a pass reads. The common forms have loops of their own: testing for the rest
+// nearly halves their speed.
+enum class Reads {
+  kX,
+  kXAndDy,
+  kLowerGate,  // Both, and a gate with no upper bound.
+  kNotedGate,  // Both, and `passed`.
+  kAnything,
+};
+
+template <class T, Reads kReads>
 struct Operands {
+  static constexpr bool kWithDy = kReads != Reads::kX;
+
   const T *x, *dy, *gate;
   T* out;
+  uint16_t* passed;
   Floats lowest, highest;
   bool has_lowest, has_highest;
 
@@ -21,32 +34,74 @@ struct Operands {
         dy(static_cast<const T*>(given.dy)),
         gate(static_cast<const T*>(given.gate)),
         out(static_cast<T*>(given.out)),
+        passed(given.passed),
         lowest(splat(given.lowest)),
         highest(splat(given.highest)),
         has_lowest(given.lowest != -__builtin_inff()),
         has_highest(given.highest != __builtin_inff()) {}
 
+  ORTGRAD_INLINE bool has_x() const { return kReads != Reads::kAnything || x; }
+  ORTGRAD_INLINE bool has_gate() const {
+    return kReads == Reads::kLowerGate || (kReads == Reads::kAnything && gate);
+  }
+  ORTGRAD_INLINE bool reads_notes() const {
+    return kReads == Reads::kNotedGate || (kReads == Reads::kAnything && !gate && passed);
+  }
+
+  ORTGRAD_INLINE void prefetch_inputs(int64_t at) const {
+    if (has_x()) prefetch<kStrip>(x, at);
+    if (kWithDy) prefetch<kStrip>(dy, at);
+    if (has_gate()) prefetch<kStrip>(gate, at);
+  }
+
   ORTGRAD_INLINE Strip gated_dy(int64_t at, int64_t count) const {
-    Strip s = load_strip(dy + at, count);
-    if (!gate) return s;
-    const Strip y = load_strip(gate + at, count);
-    if (has_lowest) s = {masked(s.a, y.a > lowest), masked(s.b, y.b > lowest)};
-    if (has_highest) s = {masked(s.a, y.a < highest), masked(s.b, y.b < highest)};
-    return s;
+    const Strip s = load_strip(dy + at, count);
+    if (!has_gate() && !reads_notes()) return s;
+    const uint64_t vector = static_cast<uint64_t>(at) / kLanes;
+    uint16_t a = 0xffff, b = 0xffff;
+    if (has_gate()) {
+      const Strip y = load_strip(gate + at, count);
+      if (kReads == Reads::kLowerGate || has_lowest)
+        a = greater_lanes(y.a, lowest), b = greater_lanes(y.b, lowest);
+      if (kReads == Reads::kAnything && has_highest) {
+        a &= greater_lanes(highest, y.a), b &= greater_lanes(highest, y.b);
+      }
+      if (passed) passed[vector] = a, passed[vector + 1] = b;
+    } else {
+      a = passed[vector], b = passed[vector + 1];
+    }
+    return {only_lanes(s.a, a), only_lanes(s.b, b)};
   }
 };
 
-template <bool kValue>
-struct Flag {
-  static constexpr bool value = kValue;
-};
+// How far on a pass over `block` finds the elements that it will soon need.
+template <class T>
+int64_t lookahead(const ChannelBlock& block, int64_t rows_at_once) {
+  const int64_t stretch = block.planes * block.length;
+  if (stretch > 4 * kAhead<T> && rows_at_once == 1) return kAhead<T>;
+  const int64_t rows = (kAhead<T> + stretch - 1) / stretch;
+  return (rows < rows_at_once ? rows_at_once : rows) * block.row_stride;
+}
 
-// Calls `body` with the operands in their type, and with a Flag that tells whether there is a dY.
-template <class Body>
+ORTGRAD_INLINE Reads form_of(const ChannelOperands& given) {
+  if (!given.dy) return Reads::kX;
+  if (!given.x) return Reads::kAnything;
+  if (!given.gate) return given.passed ? Reads::kNotedGate : Reads::kXAndDy;
+  const bool only_lower = given.lowest != -__builtin_inff() && given.highest == __builtin_inff();
+  return only_lower ? Reads::kLowerGate : Reads::kAnything;
+}
+
+// Calls `body` with the operands in their type and form. `kGated` is the form of a gate that the
+// pass usually meets.
+template <Reads kGated, class Body>
 ORTGRAD_INLINE void with_operands(const ChannelOperands& given, Body body) {
+  const Reads form = form_of(given);
   with_type(given.type, [&](auto element) {
-    const Operands<decltype(element)> operands(given);
-    given.dy ? body(operands, Flag<true>{}) : body(operands, Flag<false>{});
+    using T = decltype(element);
+    if (form == Reads::kX) return body(Operands<T, Reads::kX>(given));
+    if (form == Reads::kXAndDy) return body(Operands<T, Reads::kXAndDy>(given));
+    if (form == kGated) return body(Operands<T, kGated>(given));
+    body(Operands<T, Reads::kAnything>(given));
   });
 }
 

@@ -20,14 +20,40 @@ ORTGRAD_INLINE Strip splat_strip(float value) { return {splat(value), splat(valu
 
 // The first operand if it is the larger, and so the second if either is NaN.
 ORTGRAD_INLINE Floats larger_or_second(Floats a, Floats b) {
-#if defined(__AVX2__) && ORTGRAD_LANES == 8
-  return _mm256_max_ps(a, b);  // GCC would compare and blend.
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);  // GCC would compare and blend.
+#elif defined(__AVX2__) && ORTGRAD_LANES == 8
+  return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
 #endif
 }
 
 ORTGRAD_INLINE Floats masked(Floats values, Ints keep) { return (Floats)((Ints)values & keep); }
+
+// One bit for each lane, set if a is the greater.
+ORTGRAD_INLINE uint32_t greater_lanes(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif defined(__AVX2__) && ORTGRAD_LANES == 8
+  return _mm256_movemask_ps((Floats)(a > b));
+#else
+  const Ints bits = (a > b) & (1 << lane_numbers(LaneIndices{}));
+  uint32_t all = 0;
+  for (int lane = 0; lane < kLanes; ++lane) all |= bits[lane];
+  return all;
+#endif
+}
+
+// Zeroes the lanes whose bit is clear.
+ORTGRAD_INLINE Floats only_lanes(Floats values, uint32_t bits) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_mov_ps(bits, values);
+#else
+  const Ints own = 1 << lane_numbers(LaneIndices{});
+  return masked(values, (own & static_cast<int32_t>(bits)) == own);
+#endif
+}
 
 template <int... kLane>
 ORTGRAD_INLINE Strip unzip(Strip s, std::integer_sequence<int, kLane...>) {
@@ -74,10 +100,19 @@ ORTGRAD_INLINE Strip load_strip(const BFloat16* from) {
 // A NaN must have no payload in its low half, which holds for any that comes from bfloat16 data or
 // from an invalid operation.
 ORTGRAD_INLINE void store_strip(BFloat16* to, Strip s) {
+#if defined(__AVX512BW__)
+  // Rounds all the halves at once. An odd result lifts a tie above one half.
+  const Words a = (Words)s.a, b = (Words)s.b;
+  const Words kept = a >> 16 | (b & 0xffff0000), lost = (a & 0xffff) | b << 16;
+  const __mmask32 up =
+      _mm512_cmpgt_epu16_mask((__m512i)(lost | (kept & 0x10001)), _mm512_set1_epi16(-0x8000));
+  write(to, _mm512_mask_add_epi16((__m512i)kept, up, (__m512i)kept, _mm512_set1_epi16(1)));
+#else
   const auto nearest_even = [](Words bits) ORTGRAD_INLINE_LAMBDA {
     return bits + 0x7fff + ((bits >> 16) & 1);
   };
   write(to, nearest_even((Words)s.a) >> 16 | (nearest_even((Words)s.b) & 0xffff0000));
+#endif
 }
 
 // These touch exactly `count` elements.

@@ -1,7 +1,7 @@
 // Weighted sums through tables of taps, in a fixed order.
 #pragma once
 
-#include "cpu/simd/strip.h"
+#include "cpu/simd/traffic.h"
 #include "cpu/streaming_kernels.h"
 
 namespace ortgrad::cpu {
@@ -43,38 +43,41 @@ ORTGRAD_INLINE void for_each_term(const SourceLines<T>& sources, const TapTable&
 
 template <int kStrips, class T>
 ORTGRAD_INLINE void sum_strips(const SourceLines<T>& sources, const TapTable& table, int64_t cell,
-                               int64_t first, T* out) {
+                               int64_t first, const Writer& writer, T* out) {
   Strip sums[kStrips] = {};
   for_each_term(sources, table, cell, first,
                 [&](const T* from, Floats weight) ORTGRAD_INLINE_LAMBDA {
                   ORTGRAD_UNROLL
                   for (int i = 0; i < kStrips; ++i) {
+                    prefetch<kStrip>(from, i * kStrip + kAhead<T>);
                     sums[i] = load_strip(from + i * kStrip) * Strip{weight, weight} + sums[i];
                   }
                 });
   ORTGRAD_UNROLL
-  for (int i = 0; i < kStrips; ++i) store_strip(out + first + i * kStrip, sums[i]);
+  for (int i = 0; i < kStrips; ++i) writer.put(out + first + i * kStrip, sums[i]);
 }
 
 template <class T>
 void sum_cells_as(const OutputLines lines, const Cells cells) {
+  const Writer writer(lines.uncached);
   for_each_line<T, T>(lines, [&](const SourceLines<T>& sources, T* out) ORTGRAD_INLINE_LAMBDA {
     for (int64_t cell = 0; cell < cells.count; ++cell, out += cells.step) {
       int64_t first = 0;
       for (; first + 4 * kStrip <= cells.length; first += 4 * kStrip) {
-        sum_strips<4>(sources, cells.table, cell, first, out);
+        sum_strips<4>(sources, cells.table, cell, first, writer, out);
       }
       for (; first + kStrip <= cells.length; first += kStrip) {
-        sum_strips<1>(sources, cells.table, cell, first, out);
+        sum_strips<1>(sources, cells.table, cell, first, writer, out);
       }
       for_each_vector(cells.length - first, [&](int64_t i, int64_t count) ORTGRAD_INLINE_LAMBDA {
         Floats sum{};
         for_each_term(sources, cells.table, cell, first + i,
                       [&](const T* from, Floats weight) ORTGRAD_INLINE_LAMBDA {
+                        prefetch<kLanes>(from, kAhead<T>);
                         sum += weight *
                                load_some(from, count, static_cast<const T*>(lines.source_end));
                       });
-        store_some(out + first + i, sum, count);
+        writer.put(out + first + i, sum, count);
       });
     }
   });
@@ -115,12 +118,13 @@ ORTGRAD_INLINE Floats pick(Strip s, Ints positions) {
 // `kGuarded` lines lie so near the end of the source that a whole strip may pass it.
 template <bool kPairs, bool kGuarded, class T>
 ORTGRAD_INLINE void shuffle_line(const SourceLines<T>& sources, const Shuffles& shuffles,
-                                 const T* end, T* out) {
+                                 const T* end, const Writer& writer, T* out) {
   for (int64_t i = 0; i < shuffles.count; ++i) {
     const Shuffle& shuffle = shuffles.list[i];
     Strip sums{};
     for (const WeightedTap* line = sources.begin; line != sources.end; ++line) {
       const T* from = sources.base + line->offset + shuffle.base;
+      prefetch<kStrip>(from, kAhead<T>);
       const Strip values = kGuarded ? load_strip(from, end - from) : load_strip(from);
       sums = values * splat_strip(line->weight) + sums;
     }
@@ -135,22 +139,23 @@ ORTGRAD_INLINE void shuffle_line(const SourceLines<T>& sources, const Shuffles& 
         result += weights * masked(pick(sums, read<Ints>(shuffles.positions + at)), weights != 0);
       }
     }
-    store_some(out + i * kLanes, result, shuffle.outputs);
+    writer.put(out + i * kLanes, result, shuffle.outputs);
   }
 }
 
 template <class T, bool kPairs>
 void sum_shuffled_as(const OutputLines lines, const Shuffles shuffles) {
   const T* end = static_cast<const T*>(lines.source_end);
+  const Writer writer(lines.uncached);
   const int64_t planes = (lines.first + lines.count - 1) / lines.per_plane + 1;
   if (end - static_cast<const T*>(lines.source) >= planes * lines.plane_stride + kStrip) {
     return for_each_line<T, T>(lines,
                                [&](const SourceLines<T>& sources, T* out) ORTGRAD_INLINE_LAMBDA {
-                                 shuffle_line<kPairs, false>(sources, shuffles, end, out);
+                                 shuffle_line<kPairs, false>(sources, shuffles, end, writer, out);
                                });
   }
   for_each_line<T, T>(lines, [&](const SourceLines<T>& sources, T* out) ORTGRAD_INLINE_LAMBDA {
-    shuffle_line<kPairs, true>(sources, shuffles, end, out);
+    shuffle_line<kPairs, true>(sources, shuffles, end, writer, out);
   });
 }
 

@@ -68,6 +68,8 @@ ORTGRAD_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
 ORTGRAD_INLINE Words widen_bits(Halves halves) {
 #if defined(__AVX2__) && ORTGRAD_LANES == 8
   return (Words)_mm256_cvtepu16_epi32((__m128i)halves);  // GCC splits the generic form in two.
+#elif defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
 #else
   return __builtin_convertvector(halves, Words);
 #endif
