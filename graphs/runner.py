@@ -45,6 +45,8 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
         # This follows the graph's own order. The default may keep every activation alive.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         register(options, device=device)
+        # On the CPU, a memory pattern saves no time, and is a second block beside the arena's.
+        options.enable_mem_pattern = registered_gpu(options) is not None
     return options
 
 

@@ -19,6 +19,7 @@ from ortgrad.graphs.optimize.joins import convolve_parts
 from ortgrad.graphs.optimize.layout import choose_layout
 from ortgrad.graphs.optimize.narrowing import absorb_casts
 from ortgrad.graphs.optimize.originals import original_tensors
+from ortgrad.graphs.optimize.recomputation import recompute_broadcasts
 from ortgrad.graphs.optimize.reductions import resolve_axes
 from ortgrad.graphs.optimize.selection import MoveOntoOurs
 from ortgrad.graphs.optimize.simplify import (
@@ -70,5 +71,6 @@ def _run_passes(editor: Editor, everything: bool) -> None:
     editor.apply(FuseEpilogues(editor))
     editor.apply(GateBeforePooling())
     editor.apply(FuseGates(editor))
+    recompute_broadcasts(editor)
     group_steps(editor)
     editor.apply(remove_identities, RemoveDuplicates())

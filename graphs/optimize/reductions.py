@@ -67,17 +67,18 @@ def _softmax(op: Emitter, source: Source) -> ir.Value:
     flattens = source.opset < _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS
     (axis,) = _checked([source.attributes.get("axis", 1 if flattens else -1)], rank)
     axes = range(axis, rank if flattens else axis + 1)
-    largest = op.reduce("max", x, axes, 1)
-    # Each use shifts anew: a subtraction costs less than storing its result.
-    powers = op.step("Exp", op.step("Sub", x, largest))
+    shifted = op.step("Sub", x, op.reduce("max", x, axes, 1))
+    powers = op.step("Exp", shifted)
     total = op.reduce("sum", powers, axes, 1)
     if source.node.op_type == "Softmax":
         return op.step("Div", powers, total)
-    return op.step("Sub", op.step("Sub", x, largest), op.step("Log", total))
+    return op.step("Sub", shifted, op.step("Log", total))
 
 
-RULES: dict[str, Callable[[Emitter, Source], ir.Value]] = dict.fromkeys(_REDUCTIONS, _reduction)
-SOFTMAX_RULES = dict.fromkeys(("Softmax", "LogSoftmax"), _softmax)
+RULES: dict[str, Callable[[Emitter, Source], ir.Value]] = {
+    **dict.fromkeys(_REDUCTIONS, _reduction),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+}
 
 
 def resolve_axes(editor: Editor, node: ir.Node) -> None:

@@ -5,15 +5,16 @@ import contextlib
 import onnx_ir as ir
 
 from ortgrad.graphs.mapping.rule import Declined, Source
-from ortgrad.graphs.optimize import elementwise, matmul, reductions, spatial
+from ortgrad.graphs.optimize import elementwise, matmul, normalization, reductions, spatial
 from ortgrad.graphs.optimize.editor import Editor, operands
 from ortgrad.graphs.optimize.emitter import Emitter
 from ortgrad.graphs.optimize.inference import STEP
 from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.table import attributes_of, operator_of
 
-_BESIDE_OURS = elementwise.RULES | reductions.RULES | spatial.RULES
-_ALL = _BESIDE_OURS | reductions.SOFTMAX_RULES | matmul.RULES
+_RULES = elementwise.RULES | matmul.RULES | normalization.RULES | reductions.RULES | spatial.RULES
+# These work along the last axes, so they gain nothing from our layout, and ORT's are well tuned.
+_FAST_IN_ORT = ("Gemm", "LayerNormalization", "LogSoftmax", "MatMul", "Softmax")
 _KEEPS_AXES = ("Concat", "Expand", "Pad", "Slice", "Split")
 
 
@@ -21,28 +22,29 @@ class MoveOntoOurs:
     """With `everything`, all that can move does: for a GPU, or for bits that repeat.
 
     Otherwise only the nodes that continue our own do, since they fuse and share our layout. ORT
-    keeps its matrix products and Softmax, and the parts of a model that it would fuse itself.
+    keeps the parts of a model that it would fuse itself.
     """
 
     def __init__(self, *, everything: bool) -> None:
         self._everything = everything
-        self._rules = _ALL if everything else _BESIDE_OURS
         self._moved_data: set[ir.Value] = set()
 
     def __call__(self, editor: Editor, node: ir.Node) -> None:
         if node.domain != "" or node.outputs[0] in editor.on_host:
             return
-        if not self._everything and not self._continues_ours(node):
+        if not self._everything and (
+            node.op_type in _FAST_IN_ORT or not self._continues_ours(node)
+        ):
             return
         if node.op_type in _KEEPS_AXES:
             self._moved_data.update(node.outputs)
         ranked = all(
             editor.shape(value) is not None for value in (*operands(node), node.outputs[0])
         )
-        if node.op_type in self._rules and ranked:
+        if node.op_type in _RULES and ranked:
             source = Source(node, attributes_of(node), editor.opset)
             with contextlib.suppress(Declined):
-                editor.replace(node, self._rules[node.op_type](Emitter(editor, node), source))
+                editor.replace(node, _RULES[node.op_type](Emitter(editor, node), source))
 
     def _continues_ours(self, node: ir.Node) -> bool:
         return node.outputs[0].dtype in NARROW_TYPES or any(

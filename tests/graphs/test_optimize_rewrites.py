@@ -101,6 +101,9 @@ def test_a_fold_that_would_overflow_fp16_is_left_out():
         "Mean(c, x, row)",
         "Softmax<axis=1>(c)",
         "LogSoftmax(c)",
+        "InstanceNormalization<epsilon=0.5>(c, scale, shift)",
+        "LayerNormalization(c, row, row)",
+        "LayerNormalization<axis=-2>(c, row)",
         "Cast<to=9>(c)",
         "MaxPool<kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1>(c)",
         "AveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(c)",
@@ -148,6 +151,15 @@ def test_a_gate_moves_in_front_of_the_gradient_of_a_max_pool(kind, first):
     model.opset_import.add(domain="ai.ortgrad.internal", version=1)
     kinds = work(assert_unchanged(model, {"x": X}, tolerance=ROUNDING))
     assert kinds[kinds.index("Pool") + 1] == first
+
+
+def test_a_broadcast_difference_is_computed_again_and_not_stored():
+    model = network("y = LogSoftmax<axis=1>(c)")
+    large = [node for node in optimized(model, training=True).graph if node.outputs[0].shape[1] > 1]
+    assert [(node.op_type, len(node.outputs)) for node in large] == [
+        ("ConvFprop", 1),
+        ("Pointwise", 1),
+    ]
 
 
 def test_a_program_rounds_where_the_graph_did():

@@ -114,6 +114,16 @@ def test_loss_parameter_gradient_and_update_are_not_narrowed(precision, dtype):
     assert flat(loss) == [2**-26] and flat(new_w) == [1 + 2**-20 + 2**-13]
 
 
+@NARROW
+def test_the_gradients_of_activations_are_narrow(precision, dtype):
+    body = "a = Conv(x, w) b = Relu(a) c = Conv(b, v) d = Relu(c) y = Mul(d, d)"
+    model = parse(f"(float[1, 1, 1] x) => (float[1, 1, 1] y) {{ {body} }}", w=ONE, v=ONE)
+    nodes = all_nodes(ortgrad.convert(ortgrad.gradient(model), precision=precision))
+    types = {value.name: value.dtype.numpy() for node in nodes for value in node.outputs}
+    assert [wanted for name, wanted in types.items() if name.endswith("/Where")] == [dtype] * 2
+    assert types["w_grad"] == types["v_grad"] == F32
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
