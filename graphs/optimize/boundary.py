@@ -31,9 +31,11 @@ class Boundary:
     def __init__(self, editor: Editor) -> None:
         self._editor, graph = editor, editor.graph
         self._outputs = [_Output(each.name or "", each.type, each.shape) for each in graph.outputs]
-        self._sink = ir.Node(
-            "ai.ortgrad.sink", "Outputs", graph.outputs, outputs=[], name="outputs"
-        )
+        # One for each output, because the IR copies all of a node's inputs to change one.
+        self._sinks = [
+            ir.Node("ai.ortgrad.sink", "Output", [value], outputs=[], name="output")
+            for value in graph.outputs
+        ]
         self._own_names = {node.name for node in graph}
         self._input_counts: dict[ir.Node, int] = {}
         for value in dict.fromkeys(graph.outputs):
@@ -42,12 +44,12 @@ class Boundary:
         graph.outputs.clear()
         for node in graph:
             self._declare_captures(node)
-        graph.append(self._sink)
+        graph.extend(self._sinks)
 
     def close(self) -> None:
         editor, graph = self._editor, self._editor.graph
         outputs = self._named_outputs()
-        graph.remove(self._sink, safe=True)
+        graph.remove(self._sinks, safe=True)
         for node, count in self._input_counts.items():
             if node.graph is not None:
                 node.resize_inputs(count)
@@ -74,8 +76,8 @@ class Boundary:
     def _named_outputs(self) -> list[ir.Value]:
         by_name: dict[str, ir.Value] = {}
         taken: set[ir.Value] = set()
-        for index, output in enumerate(self._outputs):
-            value = operand(self._sink, index)
+        for sink, output in zip(self._sinks, self._outputs, strict=True):
+            value = operand(sink, 0)
             if value.producer() is None and value.name == output.name:
                 by_name[output.name] = value
             elif output.name not in by_name:
@@ -89,7 +91,7 @@ class Boundary:
     def _copy(self, value: ir.Value) -> ir.Value:
         name = self._editor.names.fresh(f"{value.name}/Identity")
         node = ir.node("Identity", [value], outputs=[ir.Value(name=name)], name=name)
-        self._sink.prepend(node)
+        self._editor.graph.append(node)
         return node.outputs[0]
 
     def _name_after_origins(self) -> None:

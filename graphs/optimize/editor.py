@@ -61,8 +61,13 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def use_count(value: ir.Value) -> int:
+    """`uses()` copies them all, so asking once for each user would take quadratic time."""
+    return len(value._uses)
+
+
 def has_one_use(value: ir.Value) -> bool:
-    return len(value.uses()) == 1
+    return use_count(value) == 1
 
 
 def is_constant(value: ir.Value) -> bool:
@@ -172,7 +177,7 @@ class Editor:
             node = pending.pop()
             if node is None or node.graph is not self.graph or not node.outputs:
                 continue
-            if not any(value.uses() for value in node.outputs):
+            if not any(map(use_count, node.outputs)):
                 captured = [value for inner in inner_nodes(node) for value in _released(inner)]
                 pending += [value.producer() for value in (*captured, *_released(node))]
                 self.graph.remove(node)

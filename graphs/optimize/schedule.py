@@ -26,7 +26,6 @@ def schedule(editor: Editor) -> None:
 
     later = _leading_to_activations(sources)
     keys = {node: (node in later, place) for place, node in enumerate(nodes)}
-    keys[nodes[-1]] = (True, len(nodes) - 1)  # It stands for the graph's outputs.
     ready = sorted(keys[node] for node in nodes if not sources[node])
     while ready:
         node = nodes[heapq.heappop(ready)[1]]

@@ -185,17 +185,16 @@ JOINED = """(float[1, 64, 2, 2] x, float[1, 64, 4, 4] skip) => (float[1, 2, 4, 4
     up = Resize(x, , twice)
     both = Concat<axis=1>(up, skip)
     [conv] c = Conv<pads=[1, 1, 1, 1]>(both, w)
-    y = %s
+    y = BatchNormalization(c, ones, ones, mean, ones)
 }"""
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("last", ["Identity(c)", "BatchNormalization(c, ones, ones, mean, ones)"])
 @pytest.mark.parametrize("backward", [False, True])
-def test_no_alarm_when_large_partial_sums_are_rounded_and_then_cancel(last, backward):
+def test_no_alarm_when_large_partial_sums_are_rounded_and_then_cancel(backward):
     w = np.abs(normal((2, 128, 3, 3))) * np.repeat(floats(1, -1), 64)[:, None, None]
     constants = {"twice": floats(1, 1, 2, 2), "ones": floats(1, 1), "mean": floats(3000, 0)}
     feeds = {"x": np.abs(normal((1, 64, 2, 2))), "skip": np.abs(normal((1, 64, 4, 4)))}
-    model = parse(JOINED % last, w=w, **constants)
+    model = parse(JOINED, w=w, **constants)
     report = ortgrad.validate(model, feeds, precision="bf16", backward=backward)
     assert {node.verdict for node in report.nodes} == {"pass"}

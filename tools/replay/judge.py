@@ -72,9 +72,10 @@ def ask_ort(
     ]
     known = [None if array is None else Known.of_array(array) for array in typed]
     names = [operator.outputs[index].name for index in wanted]
+    options = session_options(None, threads=1)  # A pool costs more to start and stop than it saves.
     try:
         model = lower_model(single_node_model(operator, attributes_of(node), known, names))
-        results = Runner(model, session_options(None)).run(names, by_port(operator, typed))
+        results = Runner(model, options).run(names, by_port(operator, typed))
     except InputError:
         return None
     return dict(zip(wanted, results, strict=True))
