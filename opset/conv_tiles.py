@@ -15,9 +15,9 @@ _TAPS_BY_STRIDE = {1: (1, 3, 5, 7), 2: (3,)}
 _LEAST_CHANNELS = 8
 _MOST_RESULTS = 7  # Along an axis of a tile, for each phase of the stride.
 
-# The kernels choose tiles whose error has a root mean square of at most 4e-6, relative to
+# The kernels choose tiles whose error has a root mean square of at most 5e-6, relative to
 # ‖w‖ · rms(x). It is up to three times that in a tile's corner, and we allow eight deviations.
-TILE_ROUNDOFF = 4e-6 * 3 * 8
+TILE_ROUNDOFF = 5e-6 * 3 * 8
 _OVERFLOWS = 2.0**100  # Transforms enlarge values, which must stay below 2¹²⁸.
 
 
@@ -76,12 +76,16 @@ def _margin(taps: int) -> int:
 
 
 def _largest_between(sizes: Array, axis: int, first: Array, last: Array) -> Array:
-    """Cell i of the result is the largest of cells first[i] to last[i]. Those outside are zero."""
-    length = sizes.shape[axis]
-    padded = np.pad(sizes, [(0, int(index == axis)) for index in range(sizes.ndim)])
-    largest = np.zeros((*sizes.shape[:axis], len(first), *sizes.shape[axis + 1 :]))
-    for offset in range((last - first).max(initial=-1) + 1):
-        cells = first + offset
-        inside = (cells >= 0) & (cells < length) & (cells <= last)
-        np.maximum(largest, padded.take(np.where(inside, cells, length), axis), out=largest)
-    return largest
+    """Cell i of the result is the largest of cells first[i] to last[i]. Those outside are zero.
+
+    The widths differ by one at most, so two spans of the same power of two cover any of them.
+    """
+    before = -first.min(initial=0)
+    after = max(0, last.max(initial=0) + 1 - sizes.shape[axis])
+    largest = np.pad(np.moveaxis(sizes, axis, 0), [(before, after)] + [(0, 0)] * (sizes.ndim - 1))
+    span = 1
+    while 2 * span < (last - first).max(initial=0) + 1:
+        largest = np.maximum(largest[:-span], largest[span:])
+        span *= 2
+    both = np.maximum(largest[first + before], largest[last + before + 1 - span])
+    return np.moveaxis(both, 0, axis)

@@ -18,7 +18,9 @@ void bias_gradient(Runtime& runtime, const ConvProblem& problem, const Tensor& d
 void correlate_in(Direction direction, Runtime& runtime, const ConvProblem& problem,
                   const CorrelateOperands& operands) {
   if (operands.result.size() == 0) return;
-  if (const auto plan = winograd::plan_correlation(runtime.simd(), problem, direction)) {
+  const bool constant = operands.cache != nullptr;
+  const winograd::Request request{runtime.simd(), problem, direction, false, constant, 0};
+  if (const auto plan = winograd::choose_plan(request, runtime.plan_seed())) {
     return winograd::correlate(runtime, problem, direction, *plan, operands);
   }
   correlate_directly(runtime, problem, direction, operands);
@@ -41,7 +43,9 @@ void conv_wgrad(Runtime& runtime, const ConvProblem& problem,
     std::fill_n(operands.dw.as<float>(), operands.dw.size(), 0.0f);
     return;
   }
-  if (const auto plan = winograd::plan_weight_gradient(runtime.simd(), problem, operands.split_k)) {
+  const winograd::Request request{runtime.simd(), problem, Direction::kForward,
+                                  true,           false,   operands.split_k};
+  if (const auto plan = winograd::choose_plan(request, runtime.plan_seed())) {
     return winograd::weight_gradient(runtime, problem, *plan, operands);
   }
   weight_gradient_directly(runtime, problem, operands);

@@ -32,7 +32,9 @@ bool guard_intact(const float* guard) {
 
 Settings Settings::from_environment() {
   const char* check = std::getenv("ORTGRAD_CHECK_MEMORY");
-  return {&select_microkernels(), check && std::strcmp(check, "1") == 0};
+  const char* seed = std::getenv("ORTGRAD_PLAN_SEED");
+  return {&select_microkernels(), check && std::strcmp(check, "1") == 0,
+          seed ? std::strtoull(seed, nullptr, 10) : 0};
 }
 
 bool TaskQueue::take_run(Range& tasks) {

@@ -11,9 +11,10 @@ namespace ortgrad::cpu {
 
 struct Settings {
   const Microkernels* simd;
-  bool check_memory;  // Workspace starts as NaN, and lies between guards that are checked.
+  bool check_memory;   // Workspace starts as NaN, and lies between guards that are checked.
+  uint64_t plan_seed;  // For tests: unless zero, it draws Winograd's plans, whatever they cost.
 
-  // Reads ORTGRAD_ISA and ORTGRAD_CHECK_MEMORY.
+  // Reads ORTGRAD_ISA, ORTGRAD_CHECK_MEMORY and ORTGRAD_PLAN_SEED.
   static Settings from_environment();
 };
 
@@ -38,6 +39,7 @@ class Runtime {
   virtual ~Runtime() = default;
 
   const Microkernels& simd() const { return *settings_.simd; }
+  uint64_t plan_seed() const { return settings_.plan_seed; }
 
   // Calls `worker` on the host's threads until the queue is empty. A worker keeps its scratch
   // memory from task to task. Results must not depend on which worker takes a task.

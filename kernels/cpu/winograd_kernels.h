@@ -19,11 +19,22 @@ struct Pass {
   int64_t outer, inner, length;
 };
 
+// The cells of a pass, where they lie in a channels-last tensor. The pass gives only their steps.
+struct TensorCells {
+  void* data;  // Cell `first` of the first line.
+  DType type;
+  int64_t first, end;  // The cells outside these are read as zeros, and are not written.
+  Finish finish;       // For writing. Its bias is dense.
+};
+
+// Those that no direction needs are null.
 struct Transform {
   int64_t cells;
   int64_t operations;           // Vector instructions for one line, without loads and stores.
   void (*spread)(const Pass&);  // From cells to points.
-  void (*gather)(const Pass&);  // Its transpose. The source's is never needed, and is null.
+  void (*gather)(const Pass&);  // Its transpose.
+  void (*spread_tensor)(const Pass&, const TensorCells&);
+  void (*gather_tensor)(const Pass&, const TensorCells&);
 };
 
 // Result `i` of a tile meets tap `t` at source cell `(i * down + t - parity) / up`, if that is
@@ -48,11 +59,14 @@ struct Matrices {
   int64_t point_step, pitch;
 };
 
-// For each point, `product` becomes, or gains, left · right.
+// For each point in turn, `product` becomes, or gains, left · right. It may overwrite the `left`
+// of earlier points.
 struct PointProducts {
   Matrices left, right, product;
   int64_t points, rows, columns, depth;
   bool left_transposed, accumulate;
+  bool left_far, right_far, product_far;  // It is not in the core's own cache.
+  Fetches* fetches;                       // What else to bring there meanwhile.
 };
 
 // A product is summed in runs of this many steps, which keeps its rounding error small.
@@ -61,7 +75,7 @@ constexpr int64_t kRunSteps = 64;
 struct WinogradKernels {
   const Scheme* schemes;
   int64_t scheme_count;
-  int64_t tile_rows;  // Of the register tile.
+  int64_t tile_rows, narrow_tile_rows;  // Of a register tile one panel wide, and of the others.
   void (*multiply)(const PointProducts& products);
 };
 

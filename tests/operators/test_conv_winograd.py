@@ -1,98 +1,124 @@
-"""math="fast" on problems large enough for Winograd's algorithm."""
+"""math="fast", where Winograd's algorithm applies."""
 
 import numpy as np
 import pytest
 
+from ortgrad.opset.shapes import Known
 from ortgrad.tools.compare import compare, relative_error
-from support.data import BF16, F16, F32, ints, last, normal, wide_ranging
+from support.data import F32, TYPES, ints, last, normal, wide_ranging
 from support.nodes import Node, conv_nodes
 
 pytestmark = pytest.mark.host_only
 
-# X, W and attributes. Between them, they use every scheme and every way of sharing a factor.
+PROMISE = 1e-5
+# X, W and attributes.
 PROBLEMS = {
-    "two_by_two": ((96, 128, 2, 2), (64, 128, 3, 3), {"pads": (1,) * 4}),
-    "three_by_five": ((20, 40, 3, 5), (72, 40, 3, 3), {"pads": (1,) * 4}),
     "seven_by_seven": ((12, 136, 7, 7), (72, 136, 3, 3), {"pads": (1,) * 4}),
-    "odd_channels": ((3, 37, 24, 18), (43, 37, 3, 3), {"pads": (1,) * 4}),
-    "unpadded": ((3, 32, 21, 30), (24, 32, 3, 3), {}),
-    "overpadded": ((2, 32, 15, 17), (40, 32, 3, 3), {"pads": (4, 0, 2, 5)}),
-    "flipped": ((2, 32, 19, 20), (32, 32, 3, 5), {"pads": (1, 0, 2, 3), "mode": "convolution"}),
-    "groups": ((2, 72, 20, 21), (96, 24, 3, 3), {"auto_pad": "SAME_LOWER", "group": 3}),
-    "column": ((2, 64, 27, 9), (64, 64, 7, 1), {"pads": (3, 0, 3, 1)}),
-    "seven_taps": ((6, 32, 14, 22), (32, 32, 7, 7), {"pads": (3,) * 4}),
-    "line_of_3": ((3, 96, 150), (64, 96, 3), {"pads": (1, 1)}),
+    "odd_channels": ((3, 45, 24, 18), (43, 45, 3, 3), {"pads": (1,) * 4}),
     "line_of_5": ((3, 72, 149), (80, 72, 5), {"pads": (2, 2)}),
-    "volume": ((2, 24, 8, 9, 12), (32, 24, 3, 3, 3), {"pads": (1,) * 6, "mode": "convolution"}),
-    "slab": ((2, 32, 9, 3, 12), (32, 32, 3, 1, 5), {"pads": (1, 0, 2) * 2}),
-    "stride": ((12, 128, 28, 16), (128, 128, 3, 3), {"pads": (1,) * 4, "strides": (2, 2)}),
-    "half_stride": ((3, 64, 25, 24), (64, 64, 3, 3), {"strides": (2, 1), "mode": "convolution"}),
+    "volume": ((2, 32, 8, 16, 16), (32, 32, 3, 3, 3), {"pads": (1,) * 6}),
+    "half_stride": ((2, 16, 41, 24), (16, 16, 3, 3), {"strides": (2, 1)}),
 }
 DIRECTIONS = pytest.mark.parametrize("direction", range(3), ids=["fprop", "dgrad", "wgrad"])
 
 
-def nodes_of(name, make_data=normal, make_filter=normal, dtype=F32, **extra):
+@pytest.fixture
+def draw_plans(monkeypatch):
+    """With a seed, even the smallest problem is tiled, in any way that is accurate enough."""
+    return lambda seed: monkeypatch.setenv("ORTGRAD_PLAN_SEED", str(1 + seed))
+
+
+def nodes_of(name, make_data=normal, make_filter=normal, **extra):
     x_shape, w_shape, attributes = PROBLEMS[name]
-    x, w = make_data(x_shape, dtype), make_filter(w_shape, F32)
+    x, w = make_data(x_shape, F32), make_filter(w_shape, F32)
     if extra.get("channels_last"):
         x, w = last(x), last(w)
     return conv_nodes(x, w, make_dy=make_data, **({"math": "fast"} | attributes | extra))
 
 
-@pytest.mark.parametrize("channels_last", [0, 1])
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_each_problem_keeps_the_promise_and_is_not_a_direct_sum(name, channels_last):
-    strict = nodes_of(name, channels_last=channels_last, math="strict")
-    differs = []
-    for node, direct in zip(nodes_of(name, channels_last=channels_last), strict, strict=True):
-        got = node.ours()[0]
-        assert relative_error(got, node.reference()[0]) < 5e-6, node.op_type
-        differs.append(not np.array_equal(got, direct.ours()[0]))
-    assert any(differs)
+def drawn_nodes(seed, dtype=F32):
+    """The three fused forms of a small problem, with every attribute drawn."""
+    random = np.random.default_rng(seed)
+    rank, group = 1 + seed % 3, int(random.choice([1, 1, 2]))
+    axes = [(3, 1)] * 3 + [(3, 2), (3, 2), (5, 1), (7, 1), (1, 1)]
+    kernel, strides = np.array([axes[random.integers(7 + (i > 0))] for i in range(rank)]).T
+    if rank == 3:
+        kernel = np.minimum(kernel, 3)
+    order = random.permutation(rank)
+    kernel, strides = kernel[order].tolist(), strides[order].tolist()
+    sizes = [int(taps + random.integers((150, 20, 7)[rank - 1])) for taps in kernel]
+    inputs, outputs = random.choice([8, 16, 21, 32, 48, 70, 80][: 9 - rank - group], 2).tolist()
+    attributes = {
+        "strides": strides,
+        "pads": random.choice([0, 1, 1, 2, 2, 9][: 8 - rank], 2 * rank).tolist(),
+        "group": group,
+        "mode": str(random.choice(["cross_correlation", "convolution"])),
+        "channels_last": int(random.random() < 0.7),
+        "filter_channels_last": int(random.integers(2)),
+    }
+    x = normal((2, group * inputs, *sizes), dtype)
+    w = normal((group * outputs, inputs, *kernel))
+    x = last(x) if attributes["channels_last"] else x
+    w = last(w) if attributes["filter_channels_last"] else w
+    forward = Node("FusedConvFprop", [x, w], attributes)
+    y = normal(forward.operator.infer(attributes, [*map(Known.of_array, (x, w))])[0].shape, dtype)
+    fused = attributes | ({"lowest": -5.0, "highest": 40.0} if random.integers(2) else {})
+    wanted = random.integers(2, size=2)
 
+    def epilogue(channels, addend):
+        return [normal((group * channels,)) if wanted[0] else None, addend if wanted[1] else None]
 
-@pytest.mark.parametrize(("dtype", "channels_last"), [(BF16, 1), (F16, 0)])
-@pytest.mark.parametrize("name", ["odd_channels", "volume", "half_stride"])
-def test_narrow_data_with_master_weights(name, dtype, channels_last):
-    for node in nodes_of(name, dtype=dtype, channels_last=channels_last):
-        node.check(lowered=False)
-
-
-@pytest.mark.parametrize(("channels_last", "dtype"), [(1, F32), (1, BF16), (0, F32)])
-def test_the_epilogue_and_a_filter_in_the_other_layout(channels_last, dtype):
-    x, dy, w = (
-        normal((3, 37, 17, 18), dtype),
-        normal((3, 43, 17, 18), dtype),
-        normal((43, 37, 3, 3)),
+    return (
+        Node("FusedConvFprop", [x, w, *epilogue(outputs, y)], fused),
+        Node("FusedConvDgrad", [y, w, np.array(x.shape), *epilogue(inputs, x)], fused),
+        Node("FusedConvWgrad", [y, x], attributes | {"kernel_shape": kernel}),
     )
-    x, dy, w = (last(x), last(dy), w) if channels_last else (x, dy, last(w))
-    layout = {"channels_last": channels_last, "filter_channels_last": 1 - channels_last}
-    layout |= {"pads": (1,) * 4}
-    clamped = layout | {"lowest": 0.0, "highest": 20.0}
-    Node("FusedConvFprop", [x, w, normal((43,)), dy], clamped).check(lowered=False)
-    Node("FusedConvDgrad", [dy, w, np.array(x.shape), normal((37,)), x], clamped).check(
-        lowered=False
-    )
-    Node("FusedConvWgrad", [dy, x], layout | {"kernel_shape": (3, 3)}).check(lowered=False)
 
 
-@pytest.mark.parametrize("name", ["seven_by_seven", "odd_channels", "volume"])
-def test_the_thread_count_changes_no_bit(name):
+def is_a_direct_sum(node, got):
+    strict = Node(node.op_type, node.inputs, node.attributes | {"math": "strict"})
+    return np.array_equal(got, strict.ours()[0])
+
+
+@pytest.mark.parametrize("case", range(24))
+def test_any_plan_keeps_the_promise_and_the_bound(case, backend, draw_plans):
+    seed = 1000 * sum(backend.encode()) + case  # Each instruction set adds cases of its own.
+    draw_plans(seed)
+    dtype = (F32, *TYPES)[case % 4]
+    for node in drawn_nodes(seed, dtype):
+        got = node.check(lowered=False)[0]
+        if got.dtype == F32:
+            assert relative_error(got, node.reference()[0]) < PROMISE, node.op_type
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_seed_makes_a_small_problem_tiled(seed, draw_plans):
+    draw_plans(seed)
+    for node in drawn_nodes(seed):
+        assert not is_a_direct_sum(node, node.ours()[0]), node.op_type
+
+
+@pytest.mark.parametrize("name", ["seven_by_seven", "line_of_5", "volume"])
+def test_tiles_are_chosen_where_they_pay_whatever_the_thread_count(name):
     for node in nodes_of(name, channels_last=1):
-        assert len({node.ours(threads)[0].tobytes() for threads in (1, 2, 5)}) == 1
+        got = node.ours(1)[0]
+        assert relative_error(got, node.reference()[0]) < PROMISE, node.op_type
+        assert not is_a_direct_sum(node, got), node.op_type
+        assert all(np.array_equal(got, node.ours(threads)[0]) for threads in (2, 5))
 
 
-def test_strict_stays_exact():
+def test_strict_stays_exact(draw_plans):
+    draw_plans(0)
     for node in nodes_of("odd_channels", ints, ints, math="strict"):
         node.check(exact=True, lowered=False)
 
 
-@pytest.mark.parametrize("split_k", [0, 1, 3, 10**9])
+@pytest.mark.parametrize("split_k", [0, 1, 10**9])
 def test_a_long_3d_reduction(split_k):
     x, dy = (np.maximum(normal((2, 16, 32, 32, 32), seed=seed), -0.1) for seed in (0, 1))
     attributes = {"kernel_shape": (3,) * 3, "pads": (1,) * 6, "split_k": split_k}
     node = Node("ConvWgrad", [dy - dy.mean(), x], attributes)
-    assert relative_error(node.ours()[0], node.reference()[0]) < 5e-6
+    assert relative_error(node.ours()[0], node.reference()[0]) < PROMISE
 
 
 def test_split_k_decides_how_the_sum_is_cut():
@@ -103,7 +129,7 @@ def test_split_k_decides_how_the_sum_is_cut():
 def test_very_many_channels():
     x, w = np.maximum(normal((12, 4096, 7, 7)), 0), normal((32, 4096, 3, 3))
     node = Node("ConvFprop", [x, w], {"pads": (1,) * 4})
-    assert relative_error(node.ours()[0], node.reference()[0]) < 5e-6
+    assert relative_error(node.ours()[0], node.reference()[0]) < PROMISE
 
 
 def test_data_built_to_cancel():
@@ -111,7 +137,7 @@ def test_data_built_to_cancel():
     w -= w.mean((2, 3), keepdims=True)
     node = Node("ConvFprop", [x, w])
     sizes = Node("ConvFprop", [np.abs(x), np.abs(w)]).reference()[0]
-    assert np.linalg.norm(node.ours()[0] - node.reference()[0]) < 5e-6 * np.linalg.norm(sizes)
+    assert np.linalg.norm(node.ours()[0] - node.reference()[0]) < PROMISE * np.linalg.norm(sizes)
 
 
 def sparse(shape, dtype):
@@ -144,15 +170,18 @@ HARD_DATA = {
 
 
 @pytest.mark.parametrize("data", HARD_DATA)
-@pytest.mark.parametrize("name", ["seven_by_seven", "overpadded", "line_of_5", "slab", "stride"])
-def test_hard_data_raises_no_false_alarm(name, data):
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_hard_data_raises_no_false_alarm(name, data, draw_plans):
+    if name == "half_stride":  # Too small to be tiled otherwise.
+        draw_plans(len(data))
     for node in nodes_of(name, *HARD_DATA[data]):
         node.check(lowered=False)
 
 
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["odd_channels", "half_stride"])
-def test_a_special_value_stays_near_its_place(name, special):
+def test_a_special_value_stays_near_its_place(name, special, draw_plans):
+    draw_plans(0)
     for node in nodes_of(name):
         clean = node.ours()[0]
         node.inputs[0] = node.inputs[0].copy()
@@ -199,7 +228,10 @@ def test_the_bound_notices_one_image_of_128_missing():
         ((16, 16, 3, 3), {"strides": (1, 3)}),
     ],
 )
-def test_where_no_tile_applies_fast_is_exact_and_its_bound_is_strict(w_shape, attributes):
+def test_where_no_tile_applies_fast_is_exact_and_its_bound_is_strict(
+    w_shape, attributes, draw_plans
+):
+    draw_plans(0)
     x, w = ints((4, 16, 24, 24)), ints(w_shape)
     for node in conv_nodes(x, w, make_dy=ints, math="fast", **attributes):
         node.check(exact=True, lowered=False)

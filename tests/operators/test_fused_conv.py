@@ -52,8 +52,11 @@ def session_with_stored_filter(node, *, overridable):
     return bare_session(model, 2, ours=True)
 
 
-@pytest.mark.parametrize("math", ["strict", "fast"])
-def test_a_constant_filter_serves_changing_shapes_in_concurrent_runs(math):
+@pytest.mark.parametrize(
+    ("math", "plan_seed"), [("strict", 0), ("fast", 0), ("fast", 1), ("fast", 2)]
+)
+def test_a_constant_filter_serves_changing_shapes_in_concurrent_runs(math, plan_seed, monkeypatch):
+    monkeypatch.setenv("ORTGRAD_PLAN_SEED", str(plan_seed))
     w, attributes = ints((40, 24, 3, 3), seed=1), {"pads": [1] * 4, "math": math}
     sizes = [(1, 1, 1), (2, 3, 3), (1, 7, 7), (4, 30, 30), (1, 2, 90), (1, 90, 2)] * 3
     nodes = [Node("ConvFprop", [ints((n, 24, h, v)), w], attributes) for n, h, v in sizes]

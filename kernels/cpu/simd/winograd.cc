@@ -25,6 +25,6 @@ constexpr Scheme kSchemes[] = {
 
 extern const WinogradKernels kWinogradKernels;
 const WinogradKernels kWinogradKernels{kSchemes, sizeof kSchemes / sizeof *kSchemes, kTileRows,
-                                       multiply_points};
+                                       kNarrowRows, multiply_points};
 
 }  // namespace ortgrad::cpu::ORTGRAD_ISA

@@ -2,7 +2,8 @@
 // so that its zeros and ones cost nothing, and because vectors run across the channels.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/finish.h"
+#include "cpu/simd/opaque.h"
 #include "cpu/simd/winograd_matrices.h"
 
 namespace ortgrad::cpu {
@@ -49,67 +50,140 @@ ORTGRAD_INLINE Floats weighted_sum(const float* weights, const Floats (&values)[
   return sum;
 }
 
+// Calls `body(offset of the first cell, first point, channel)` for each vector of each line.
 template <class Body>
-ORTGRAD_INLINE void for_each_line(const Pass pass, Body body) {
+ORTGRAD_INLINE void for_each_line(const Pass& pass, Body body) {
+  struct Loop {
+    int64_t count, cells, points, channel;
+  };
+  const Loop across{(pass.length + kLanes - 1) / kLanes, kLanes, kLanes, kLanes};
+  const Loop along{pass.inner, pass.cells.inner, pass.points.inner, 0};
+  const bool narrow = pass.length <= 32 && across.count < along.count;  // Too short a loop.
+  const Loop middle = narrow ? across : along, inner = narrow ? along : across;
   for (int64_t outer = 0; outer < pass.outer; ++outer) {
-    float* cells = pass.cells.data + outer * pass.cells.outer;
-    float* points = pass.points.data + outer * pass.points.outer;
-    for (int64_t inner = 0; inner < pass.inner; ++inner) {
-      for (int64_t at = 0; at < pass.length; at += kLanes) {
-        body(cells + at, pass.cells.element, points + at, pass.points.element);
-      }
-      cells += pass.cells.inner;
-      points += pass.points.inner;
+    for (int64_t i = 0; i < middle.count; ++i) {
+      int64_t cells = outer * pass.cells.outer + i * middle.cells, channel = i * middle.channel;
+      float* points = pass.points.data + outer * pass.points.outer + i * middle.points;
+      const float* end = points + inner.count * inner.points;
+      do {
+        body(cells, points, channel);
+        cells = opaque(cells + inner.cells), channel += inner.channel;
+        points = opaque(points + inner.points);
+      } while (points != end);
     }
   }
 }
 
 template <const Matrix& kMatrix>
-struct TransformOf {
+class TransformOf {
+ public:
+  static void spread(const Pass& given) {
+    const Pass pass = given;
+    for_each_line(pass, [&](int64_t offset, float* points, int64_t) ORTGRAD_INLINE_LAMBDA {
+      const float* from = opaque(pass.cells.data + offset);
+      Floats cells[kCells];
+      ORTGRAD_UNROLL
+      for (int cell = 0; cell < kCells; ++cell)
+        cells[cell] = load(from + cell * pass.cells.element);
+      spread_line(cells, points, pass.points.element);
+    });
+  }
+
+  static void gather(const Pass& given) {
+    const Pass pass = given;
+    for_each_line(pass, [&](int64_t offset, float* points, int64_t) ORTGRAD_INLINE_LAMBDA {
+      float* to = opaque(pass.cells.data + offset);
+      Floats cells[kCells];
+      gather_line(points, pass.points.element, cells);
+      ORTGRAD_UNROLL
+      for (int cell = 0; cell < kCells; ++cell) store(to + cell * pass.cells.element, cells[cell]);
+    });
+  }
+
+  static void spread_tensor(const Pass& given, const TensorCells& tensor) {
+    const Pass pass = given;
+    const uint32_t inside = (1u << tensor.end) - (1u << tensor.first);
+    with_type(tensor.type, [&](auto element) ORTGRAD_INLINE_LAMBDA {
+      const auto* data =
+          static_cast<const decltype(element)*>(tensor.data) - tensor.first * pass.cells.element;
+      for_each_line(pass, [&](int64_t offset, float* points, int64_t) ORTGRAD_INLINE_LAMBDA {
+        const auto* from = opaque(data + offset);
+        Floats cells[kCells] = {};
+        for_each_inside(inside, [&](int cell) ORTGRAD_INLINE_LAMBDA {
+          cells[cell] = load(from + cell * pass.cells.element);
+        });
+        ORTGRAD_UNROLL
+        for (Floats& cell : cells) cell = in_register(cell);  // Or products move into the branches.
+        spread_line(cells, points, pass.points.element);
+      });
+    });
+  }
+
+  // No result lies before the tensor, so `first` is zero.
+  static void gather_tensor(const Pass& given, const TensorCells& tensor) {
+    const Pass pass = given;
+    const Finish finish = tensor.finish;
+    const uint32_t inside = (1u << tensor.end) - 1;
+    with_type(tensor.type, [&](auto element) ORTGRAD_INLINE_LAMBDA {
+      auto* data = static_cast<decltype(element)*>(tensor.data);
+      for_each_line(pass, [&](int64_t offset, float* points, int64_t at) ORTGRAD_INLINE_LAMBDA {
+        Floats cells[kCells];
+        gather_line(points, pass.points.element, cells);
+        ORTGRAD_UNROLL
+        for (Floats& cell : cells) cell = in_register(cell);
+        const Floats bias = finish.bias ? load(finish.bias + at) : splat(-0.0f);
+        for_each_inside(inside, [&](int cell) ORTGRAD_INLINE_LAMBDA {
+          finish_some(finish, cells[cell] + bias, data, offset, kLanes);
+          offset = opaque(offset + pass.cells.element);
+        });
+      });
+    });
+  }
+
+ private:
+  static constexpr int kCells = kMatrix.cells;
   static constexpr Weights kSpreading = spreading_weights(kMatrix);
   static constexpr Weights kGathering = gathering_weights(kMatrix);
 
-  static void spread(const Pass& pass) {
-    for_each_line(pass, [](const float* from, int64_t from_step, float* to, int64_t to_step)
-                            ORTGRAD_INLINE_LAMBDA {
-                              Floats cells[kMatrix.cells];
-                              ORTGRAD_UNROLL
-                              for (int cell = 0; cell < kMatrix.cells; ++cell)
-                                cells[cell] = load(from + cell * from_step);
-                              ORTGRAD_UNROLL
-                              for (int point = 0; point < kMatrix.points; ++point) {
-                                if (point > 0 && kMatrix.magnitude[point - 1] != 0) continue;
-                                const Floats even = weighted_sum(kSpreading.at[point], cells);
-                                const float magnitude = kMatrix.magnitude[point];
-                                if (magnitude == 0) {
-                                  store(to + point * to_step, even);
-                                } else {
-                                  const Floats odd = weighted_sum(kSpreading.at[point + 1], cells);
-                                  store(to + point * to_step, even + magnitude * odd);
-                                  store(to + (point + 1) * to_step, even - magnitude * odd);
-                                }
-                              }
-                            });
+  template <class Body>
+  static ORTGRAD_INLINE void for_each_inside(uint32_t mask, Body body) {
+    mask = opaque(mask);  // Or the compiler would copy the loop for each case.
+    ORTGRAD_UNROLL
+    for (int cell = 0; cell < kCells; ++cell) {
+      if (__builtin_expect(mask >> cell & 1, 1)) body(cell);
+    }
   }
 
-  static void gather(const Pass& pass) {
-    for_each_line(pass, [](float* to, int64_t to_step, const float* from,
-                           int64_t from_step) ORTGRAD_INLINE_LAMBDA {
-      Floats parts[kMatrix.points];
-      ORTGRAD_UNROLL
-      for (int point = 0; point < kMatrix.points; ++point) {
-        parts[point] = load(from + point * from_step);
-        if (point > 0 && kMatrix.magnitude[point - 1] != 0) {
-          const Floats positive = parts[point - 1], negative = parts[point];
-          parts[point - 1] = positive + negative;
-          parts[point] = positive - negative;
-        }
+  static ORTGRAD_INLINE void spread_line(const Floats (&cells)[kCells], float* to, int64_t step) {
+    ORTGRAD_UNROLL
+    for (int point = 0; point < kMatrix.points; ++point) {
+      if (point > 0 && kMatrix.magnitude[point - 1] != 0) continue;
+      const Floats even = weighted_sum(kSpreading.at[point], cells);
+      const float magnitude = kMatrix.magnitude[point];
+      if (magnitude == 0) {
+        store(to + point * step, even);
+      } else {
+        const Floats odd = weighted_sum(kSpreading.at[point + 1], cells);
+        store(to + point * step, even + magnitude * odd);
+        store(to + (point + 1) * step, even - magnitude * odd);
       }
-      ORTGRAD_UNROLL
-      for (int cell = 0; cell < kMatrix.cells; ++cell) {
-        store(to + cell * to_step, weighted_sum(kGathering.at[cell], parts));
+    }
+  }
+
+  static ORTGRAD_INLINE void gather_line(const float* from, int64_t step, Floats (&cells)[kCells]) {
+    Floats parts[kMatrix.points];
+    ORTGRAD_UNROLL
+    for (int point = 0; point < kMatrix.points; ++point) {
+      parts[point] = load(from + point * step);
+      if (point > 0 && kMatrix.magnitude[point - 1] != 0) {
+        const Floats positive = parts[point - 1], negative = parts[point];
+        parts[point - 1] = positive + negative;
+        parts[point] = positive - negative;
       }
-    });
+    }
+    ORTGRAD_UNROLL
+    for (int cell = 0; cell < kCells; ++cell)
+      cells[cell] = weighted_sum(kGathering.at[cell], parts);
   }
 };
 
@@ -120,11 +194,14 @@ class SchemeOf {
   static constexpr Matrix kFilter = kMatrices.filter;
   static constexpr Matrix kResult = kMatrices.result;
 
-  template <const Matrix& kMatrix, bool kSpreads, bool kGathers>
+  template <const Matrix& kMatrix, bool kSpreads, bool kGathers, bool kData>
   static constexpr Transform transform() {
-    Transform made{kMatrix.cells, kMatrix.operations(), nullptr, nullptr};
-    if constexpr (kSpreads) made.spread = TransformOf<kMatrix>::spread;
-    if constexpr (kGathers) made.gather = TransformOf<kMatrix>::gather;
+    using Of = TransformOf<kMatrix>;
+    Transform made{kMatrix.cells, kMatrix.operations(), nullptr, nullptr, nullptr, nullptr};
+    if constexpr (kSpreads) made.spread = Of::spread;
+    if constexpr (kGathers) made.gather = Of::gather;
+    if constexpr (kSpreads && kData) made.spread_tensor = Of::spread_tensor;
+    if constexpr (kGathers && kData) made.gather_tensor = Of::gather_tensor;
     return made;
   }
 
@@ -134,9 +211,9 @@ class SchemeOf {
     return {{kTaps, kDown, kUp, kParity},
             kSource.points,
             kMatrices.noise_gain(),
-            transform<kSource, true, false>(),
-            transform<kFilter, true, kUp == 1>(),
-            transform<kResult, kUp == 1, true>()};
+            transform<kSource, true, false, true>(),
+            transform<kFilter, true, kUp == 1, false>(),
+            transform<kResult, kUp == 1, true, true>()};
   }
 };
 

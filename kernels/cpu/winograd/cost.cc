@@ -3,109 +3,187 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-double transform_cycles(const Tiles& tiles, Factor factor) {
-  double cycles = 0, done = 1;
-  const auto cells = [&](int axis) {
-    const bool overlaps = axis == kSpatialAxes - 1 && factor == &Scheme::source;
-    return overlaps ? tiles.axes[axis].step(factor) : (tiles.axes[axis].scheme->*factor).cells;
-  };
-  double waiting = cells(0) * cells(1) * cells(2);
-  cycles += 2 * waiting;
-  for (int axis = 0; axis < kSpatialAxes; ++axis) {
-    const Scheme& scheme = *tiles.axes[axis].scheme;
-    waiting /= cells(axis);
-    if (scheme.points > 1 || axis == kSpatialAxes - 1) {
-      cycles += done * waiting * std::max<double>(scheme.points, (scheme.*factor).operations / 2.0);
-    }
-    done *= scheme.points;
-  }
-  return cycles;
+constexpr double kLineFloats = 16;
+
+// The weights are a least-squares fit to the times of several hundred plans. In cycles:
+constexpr double kStartStrip = 950, kStartPanel = 115, kStartTile = 6;
+// For each instruction of a transform. A filter's are short, and seldom overlap.
+constexpr double kDataInstruction = 0.57, kFilterInstruction = 1.3;
+// For each cache line of a tensor: more if it is transposed, or if only a part of each pixel is
+// used.
+constexpr double kDataLine = 14.5, kTransposedLine = 8, kStartPixel = 15, kFilterLine = 10;
+constexpr double kSliceLine = 38;
+// For each line at the points.
+constexpr double kLeftLine = 5.5, kAccumulatedLine = 2.5;  // In the products.
+constexpr double kSpilledLine = 10.5, kSharedLine = 24;    // In the transforms.
+constexpr double kFarLine = 1, kColdLine = 5;  // Fetched from the last cache, or from memory.
+constexpr double kLastCacheFloats = 3e6;
+
+// The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
+constexpr double kIdleTasks = 1;
+
+// How much of a working set a core's own cache loses.
+double spilled_share(double floats) {
+  return std::clamp(floats / kNearFloats * 0.75 - 0.5, 0.0, 1.0);
 }
 
-double step_cycles(const Microkernels& simd, int64_t rows, int64_t columns) {
-  const int64_t tiles = ceil_div(rows, simd.winograd.tile_rows);
-  const auto panel = [&](int64_t width) {
-    const double height = static_cast<double>(rows) / tiles, vectors = ceil_div(width, simd.lanes);
-    return tiles * std::max({height * vectors / 2, (height + vectors + 1) / 2, 4.0});
-  };
-  return columns / simd.panel * panel(simd.panel) +
-         (columns % simd.panel ? panel(columns % simd.panel) : 0);
+// One step of the sum for all rows of a panel. A 512-bit load takes most of a cycle.
+double panel_step(const Microkernels& simd, int64_t rows, int64_t vectors, int64_t tile_rows) {
+  const double tiles = ceil_div(rows, tile_rows), height = rows / tiles;
+  const double load = simd.lanes >= 16 ? 0.85 : 0.5, latency = 4;
+  return tiles * std::max({height * vectors / 2, (height + vectors) * load, latency});
+}
+
+double block_step(const Microkernels& simd, int64_t rows, int64_t columns) {
+  const int64_t vectors = ceil_div(columns, simd.lanes), width = simd.panel / simd.lanes;
+  const double whole = vectors / width * panel_step(simd, rows, width, simd.winograd.tile_rows);
+  if (vectors % width == 0) return whole;
+  return whole + panel_step(simd, rows, vectors % width, simd.winograd.narrow_tile_rows);
 }
 
 template <class Cost>
 double sum_over(const Blocks& blocks, Cost cost) {
-  return (blocks.count() - 1) * cost(blocks.size) + cost(blocks[blocks.count() - 1].count);
+  const int64_t whole = blocks.extent / blocks.size, rest = blocks.extent % blocks.size;
+  return whole * cost(blocks.size) + (rest > 0 ? cost(rest) : 0);
+}
+
+double pieces(const Blocks& blocks, int64_t size) {
+  return sum_over(blocks, [&](int64_t length) -> double { return ceil_div(length, size); });
 }
 
 }  // namespace
 
-CostModel::CostModel(const Microkernels& simd, const Tiles& tiles, const Extents& extents)
-    : simd_(simd),
-      extents_(extents),
+CostModel::CostModel(const Request& request, const Tiles& tiles)
+    : request_(request),
+      tiles_(tiles),
+      extents_(request, tiles),
       points_(tiles.points()),
-      left_(transform_cycles(tiles, &Scheme::source)),
-      right_(transform_cycles(tiles, extents.weight_gradient ? &Scheme::result : &Scheme::filter)),
-      sums_(transform_cycles(tiles, extents.weight_gradient ? &Scheme::filter : &Scheme::result)) {}
+      left_(request.weight_gradient ? side_of(&Scheme::source, extents_.depth, extents_.rows)
+                                    : side_of(&Scheme::source, extents_.rows, extents_.depth)),
+      right_(side_of(request.weight_gradient ? &Scheme::result : &Scheme::filter, extents_.depth,
+                     extents_.columns)),
+      sums_(side_of(request.weight_gradient ? &Scheme::filter : &Scheme::result, extents_.rows,
+                    extents_.columns)) {}
 
-double CostModel::least_cycles() const {
-  const double rows = extents_.rows, columns = extents_.columns, depth = extents_.depth;
-  const double transforms = rows * depth * (left_ + points_) +
-                            depth * columns * (right_ + points_) +
-                            rows * columns * (sums_ + points_);
-  return extents_.groups * (points_ * depth * step_cycles(simd_, extents_.rows, extents_.columns) +
-                            transforms / simd_.lanes);
+// Neighbours along the last axis share their cells, and those along the second share the cache.
+CostModel::Side CostModel::side_of(Factor factor, int64_t items, int64_t channels) const {
+  const bool is_filter = factor == &Scheme::filter;
+  const auto cells = [&](int axis, int sharing_from) -> double {
+    const TiledAxis& tiled = tiles_.axes[axis];
+    return !is_filter && axis >= sharing_from ? tiled.step(factor) : (tiled.scheme->*factor).cells;
+  };
+  double instructions = 0, lines = cells(0, 2) * cells(1, 2) * cells(2, 2);
+  for (int axis = 0; axis < kSpatialAxes; ++axis) {
+    const Scheme& scheme = *tiles_.axes[axis].scheme;
+    const Transform& transform = scheme.*factor;
+    lines /= cells(axis, 2);
+    if (scheme.points > 1 || axis > 0) {
+      instructions += lines * (transform.cells + transform.operations + scheme.points);
+    }
+    lines *= scheme.points;
+  }
+  return {is_filter, static_cast<double>(items),
+          static_cast<double>(round_up(channels, request_.simd.lanes)),
+          cells(0, 1) * cells(1, 1) * cells(2, 1),
+          instructions * (is_filter ? kFilterInstruction : kDataInstruction)};
 }
 
-std::vector<double> CostModel::features(const Blocking& b) const {
-  const double rows = extents_.rows, columns = round_up(extents_.columns, simd_.lanes),
-               depth = extents_.depth, P = points_;
-  const double steps = sum_over(b.rows, [&](int64_t h) {
-    return sum_over(b.columns, [&](int64_t w) { return step_cycles(simd_, h, w); });
+// Between the whole tensor and the points, once.
+double CostModel::moving(const Side& side, int64_t block_items, int64_t block_channels) const {
+  const double transforming = side.floats() / request_.simd.lanes * side.item_cycles;
+  const double cells = side.items * side.cells, lines = cells * side.channels / kLineFloats;
+  if (side.is_filter) return transforming + lines * kFilterLine;
+  const double blocks = ceil_div(side.channels, round_up(block_channels, request_.simd.lanes));
+  const double strips = side.items / std::min(block_items, tiles_.axes[2].tiles()) * blocks;
+  const double scattered = !request_.problem.channels_last ? lines * kTransposedLine
+                           : blocks > 1                    ? cells * blocks * kStartPixel
+                                                           : 0;
+  return transforming + lines * kDataLine + scattered +
+         strips * tiles_.axes[0].scheme->points * kStartStrip;
+}
+
+double CostModel::multiplying(const Blocking& blocking) const {
+  const Microkernels& simd = request_.simd;
+  const double step = sum_over(blocking.rows, [&](int64_t rows) {
+    return sum_over(blocking.columns,
+                    [&](int64_t columns) { return block_step(simd, rows, columns); });
   });
-  const double runs = sum_over(b.depth, [](int64_t d) { return double(ceil_div(d, kRunSteps)); });
-  const double L = rows * depth / simd_.lanes, R = depth * columns / simd_.lanes,
-               S = rows * columns / simd_.lanes;
-  const bool held = b.slices.size == 1;
-  const double nl = b.shares_left ? 1 : held ? b.bands.count() : b.columns.count();
-  const double nr = b.shares_right ? 1 : b.rows.count(), ns = b.slices.count();
-  const double bl = P * b.rows.size * b.depth.size, br = P * b.depth.size * b.columns.size,
-               bs = P * b.rows.size * b.columns.size;
-  const double miss = std::clamp((bl + br + bs) / 131072 - 0.5, 0.0, 1.5) / 1.5;
-  std::vector<double> f{
-      P * depth * steps,
-      P * runs * steps,
-      P * runs * b.rows.count() * ceil_div(extents_.columns, simd_.panel),
-      nl * L * left_,
-      nr * R * right_,
-      ns * S * sums_,
-      miss * P * ((b.shares_left ? 0 : nl * L) + (b.shares_right ? 0 : nr * R)),
-      miss * P * ns * S,
-      P * (b.shares_left * L + b.shares_right * R),
-      P * (b.shares_left * L * b.columns.count() + b.shares_right * R * b.rows.count()),
-      miss * P * S * (b.depth.count() - ns),
-      b.left_transposed ? nl * depth * b.rows.count() * left_ : nl * rows * b.depth.count() * left_,
-      nr * depth * b.columns.count() * right_,
-      ns * rows * b.columns.count() * sums_};
-  for (double& x : f) x *= b.groups;
-  return f;
+  const double panels = pieces(blocking.columns, simd.panel);
+  const double starts = pieces(blocking.rows, simd.winograd.tile_rows) * kStartTile +
+                        blocking.rows.count() * kStartPanel;
+  // The left factor is read again for each panel, but stays in the L1 cache for a few narrow ones.
+  const double lines =
+      left_.floats() * pieces(blocking.columns, 4 * kLineFloats) * kLeftLine +
+      sums_.floats() * (blocking.depth.count() - blocking.slices.count()) * kAccumulatedLine;
+  return points_ * (extents_.depth * step + pieces(blocking.depth, kRunSteps) * panels * starts +
+                    lines / kLineFloats);
+}
+
+double CostModel::least_cycles() const {
+  const auto once = [&](const Side& side) { return moving(side, side.items, side.channels); };
+  const double products =
+      points_ * extents_.depth * block_step(request_.simd, extents_.rows, extents_.columns);
+  return extents_.groups *
+         (products + once(left_) + (request_.constant_filter ? 0 : once(right_)) + once(sums_));
 }
 
 double CostModel::cycles(const Blocking& blocking) const {
-  static const double w[] = {1, 4, 30, 1, 1, 1, 2, 2, 4, 1, 1, .5, .5, .5};
-  const auto f = features(blocking);
-  double sum = 0;
-  for (size_t i = 0; i < f.size(); ++i) sum += w[i] * f[i];
-  return sum * (1 + 2.0 / blocking.tasks());
+  const Blocks &rows = blocking.rows, &columns = blocking.columns, &depth = blocking.depth;
+  const bool shares_left = blocking.shares_left, shares_right = blocking.shares_right;
+  const bool cached = shares_right && request_.constant_filter;
+
+  // How often each side is transformed. Two workers stand for all that keep a block.
+  const bool keeps = blocking.slices.size == 1;
+  const double lefts = shares_left ? 1 : keeps ? blocking.bands.count() : columns.count();
+  const double rights = shares_right                        ? !cached
+                        : keeps && blocking.bands.size == 1 ? std::min<int64_t>(rows.count(), 2)
+                                                            : rows.count();
+  const double slices = blocking.slices.count();
+  const double moves = lefts * (blocking.left_transposed ? moving(left_, depth.size, rows.size)
+                                                         : moving(left_, rows.size, depth.size)) +
+                       rights * moving(right_, depth.size, columns.size) +
+                       slices * moving(sums_, rows.size, columns.size);
+
+  const double held = points_ * blocking.held_floats();
+  const double visiting =
+      points_ * depth.size * (shares_left * rows.size + shares_right * columns.size);
+  const double spilled = spilled_share(held + visiting / 2);
+  const double left = points_ * left_.floats(), right = points_ * right_.floats(),
+               sums = points_ * sums_.floats();
+  const double shared = shares_left * left + shares_right * right;
+  const double far = (shares_left ? 1 : spilled) * left * columns.count() +
+                     (shares_right ? spilled_share(held + right) : spilled) * right * rows.count() +
+                     (blocking.overwrites_left() ? 0 : spilled) * sums * depth.count();
+  const double memory =
+      spilled * (!shares_left * lefts * left + !shares_right * rights * right + slices * sums) *
+          kSpilledLine +
+      (shared - cached * right) * kSharedLine + cached * right * kColdLine +
+      far * (kFarLine + kColdLine * std::min(1.0, (shared + held) / kLastCacheFloats)) +
+      (slices - 1) * sums_.floats() * sums_.cells * kSliceLine;
+  return extents_.groups * (multiplying(blocking) + moves + memory / kLineFloats) *
+         (1 + kIdleTasks / blocking.tasks());
 }
 
-double direct_cycles(const Microkernels& simd, const ConvProblem& problem) {
-  double pixels = problem.batch, taps = 1;
+double direct_cycles(const Request& request) {
+  const ConvProblem& problem = request.problem;
+  double inputs = problem.batch, outputs = problem.batch, taps = 1;
   for (const ConvAxis& axis : problem.axes) {
-    pixels *= axis.output;
+    inputs *= axis.input;
+    outputs *= axis.output;
     taps *= std::min(axis.kernel, axis.input + (axis.output - 1) * axis.stride);
   }
-  const double vectors = static_cast<double>(problem.out_channels) / simd.lanes;
-  return (pixels * 0.55 + 4) * taps * vectors * (problem.in_channels / problem.groups);
+  const bool backward = request.direction == Direction::kBackward;
+  const double depth = backward ? problem.out_channels : problem.in_channels;
+  const int64_t columns = (backward ? problem.in_channels : problem.out_channels) / problem.groups;
+  constexpr int64_t kRows = 72;  // Fills every register tile.
+  constexpr double kEfficiency = 0.9;
+  const double products =
+      outputs * taps * depth * block_step(request.simd, kRows, columns) / kRows / kEfficiency;
+  const double data = (inputs * problem.in_channels + outputs * problem.out_channels) *
+                      (kDataLine / 2 + !problem.channels_last * kTransposedLine);
+  const double filter =
+      taps * depth * columns * (request.constant_filter ? kColdLine : kSharedLine);
+  return products + (data + filter) / kLineFloats;
 }
 
 }  // namespace ortgrad::cpu::winograd

@@ -2,32 +2,40 @@
 // constants are the same for every CPU, so that the choice of algorithm, and so the bits, repeat.
 #pragma once
 
-#include "cpu/winograd/products.h"
+#include "cpu/winograd/request.h"
 
 namespace ortgrad::cpu::winograd {
 
-// The matrix product at each point.
-struct Extents {
-  int64_t groups, rows, columns, depth;
-  bool weight_gradient;
-};
-
 class CostModel {
  public:
-  CostModel(const Microkernels& simd, const Tiles& tiles, const Extents& extents);
+  CostModel(const Request& request, const Tiles& tiles);
 
   // If nothing were spread twice, and everything stayed in the cache.
   double least_cycles() const;
   double cycles(const Blocking& blocking) const;
-  std::vector<double> features(const Blocking& blocking) const;
 
  private:
-  const Microkernels& simd_;
-  Extents extents_;
-  int64_t points_;
-  double left_, right_, sums_;  // To transform one vector of channels of one item.
+  // One of the three matrices at each point, and the tensor that it stands for.
+  struct Side {
+    bool is_filter;
+    double items, channels;
+    double cells;        // That an item takes from the tensor, or gives it.
+    double item_cycles;  // To transform one vector of an item.
+
+    double floats() const { return items * channels; }
+  };
+
+  Side side_of(Factor factor, int64_t items, int64_t channels) const;
+  double moving(const Side& side, int64_t block_items, int64_t block_channels) const;
+  double multiplying(const Blocking& blocking) const;
+
+  const Request& request_;
+  const Tiles& tiles_;
+  const Extents extents_;
+  const double points_;
+  const Side left_, right_, sums_;
 };
 
-double direct_cycles(const Microkernels& simd, const ConvProblem& problem);
+double direct_cycles(const Request& request);
 
 }  // namespace ortgrad::cpu::winograd

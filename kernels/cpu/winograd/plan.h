@@ -3,19 +3,12 @@
 
 #include <optional>
 
-#include "cpu/winograd/products.h"
+#include "cpu/winograd/request.h"
 
 namespace ortgrad::cpu::winograd {
 
-struct Plan {
-  Tiles tiles;
-  Blocking blocking;
-};
-
-// Each gives the cheapest plan that is accurate enough, or none if direct sums are cheaper.
-std::optional<Plan> plan_correlation(const Microkernels& simd, const ConvProblem& problem,
-                                     Direction direction);
-std::optional<Plan> plan_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
-                                         int64_t split_k);
+// The cheapest plan that is accurate enough, or none if direct sums are cheaper. A `seed` other
+// than zero draws any accurate plan instead, so that tests reach them all with small problems.
+std::optional<Plan> choose_plan(const Request& request, uint64_t seed);
 
 }  // namespace ortgrad::cpu::winograd

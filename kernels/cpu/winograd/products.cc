@@ -1,81 +1,23 @@
 #include "cpu/winograd/products.h"
 
+#include "cpu/winograd/spread_factor.h"
+
 namespace ortgrad::cpu::winograd {
 namespace {
-
-constexpr int64_t kLineFloats = 16;
-constexpr int64_t kDensePitch = 64;        // A run of wider rows would crowd a few cache sets.
-constexpr int64_t kSharingFloats = 32768;  // What one task spreads of a shared factor.
-
-// The blocks of one factor.
-class SpreadFactor {
- public:
-  SpreadFactor(Runtime& runtime, const Tiles& tiles, const Spread& spread, Blocks items,
-               Blocks channels)
-      : spread_(spread),
-        items_(items),
-        channels_(channels),
-        layout_(runtime.simd(), tiles.points(), items.size, channels.size),
-        memory_(runtime) {}
-
-  void share(Runtime& runtime, const Tiles& tiles, int64_t groups) {
-    const int64_t blocks = groups * items_.count() * channels_.count();
-    shared_ = memory_.reserve(blocks * layout_.floats);
-    const Blocks portions = Blocks::balanced(
-        items_.size, kSharingFloats / (tiles.points() * layout_.pitch), runtime.simd().lanes);
-    runtime.run_workers(blocks * portions.count(), [&](TaskQueue& queue) {
-      Transformer transformer(runtime, tiles);
-      for (int64_t task; queue.take(task);) {
-        const int64_t block = task / portions.count();
-        const Range portion = portions[task % portions.count()];
-        Piece piece = piece_of(block);
-        piece.items = {piece.items.first + portion.first,
-                       std::min(portion.count, piece.items.count - portion.first)};
-        if (piece.items.count <= 0) continue;
-        spread_(transformer, piece,
-                layout_.at(shared_ + block * layout_.floats + portion.first * layout_.pitch));
-      }
-    });
-  }
-
-  // The block that a worker spread last.
-  struct Held {
-    Workspace memory;
-    int64_t block = -1;
-    float* data = nullptr;
-  };
-
-  Matrices fetch(Transformer& transformer, Held& held, int64_t group, int64_t item_block,
-                 int64_t channel_block) const {
-    const int64_t block = (group * items_.count() + item_block) * channels_.count() + channel_block;
-    if (shared_) return layout_.at(shared_ + block * layout_.floats);
-    if (held.block != block) {
-      held.block = block;
-      held.data = held.memory.reserve(layout_.floats);
-      spread_(transformer, piece_of(block), layout_.at(held.data));
-    }
-    return layout_.at(held.data);
-  }
-
- private:
-  Piece piece_of(int64_t block) const {
-    Digits digits(block);
-    const Range channels = digits.next(channels_), items = digits.next(items_);
-    return {digits.rest(), items, channels};
-  }
-
-  const Spread& spread_;
-  const Blocks items_, channels_;
-  const BlockLayout layout_;
-  Workspace memory_;
-  float* shared_ = nullptr;
-};
 
 struct Job {
   const Tiles& tiles;
   const Blocking& blocking;
   const SpreadFactor &left, &right;
-  const Gather& gather;
+  const TiledTensor& product;
+};
+
+// The product of two blocks.
+struct Step {
+  int64_t left, right;
+  Piece sums;
+  int64_t depth;
+  bool opens, closes;  // It is the first, or the last, to add to those sums.
 };
 
 class Worker {
@@ -84,68 +26,120 @@ class Worker {
       : simd_(runtime.simd()),
         job_(job),
         blocking_(job.blocking),
-        layout_(simd_, job.tiles.points(), blocking_.rows.size, blocking_.columns.size),
         transformer_(runtime, job.tiles),
-        left_{Workspace(runtime)},
-        right_{Workspace(runtime)},
-        sums_(runtime) {}
+        memory_(runtime) {
+    lay_out_memory();
+  }
 
-  void run(int64_t task) {
-    Digits digits(task);
-    const Range band = digits.next(blocking_.bands);
-    const int64_t row = digits.next(blocking_.rows.count());
-    const int64_t slice = digits.next(blocking_.slices.count()), group = digits.rest();
-    for (int64_t column = band.first; column < band.end(); ++column) {
-      const Matrices sums = multiply(group, row, column, blocking_.slices[slice]);
-      job_.gather(transformer_, sums, {group, blocking_.rows[row], blocking_.columns[column]},
-                  slice);
+  // Each step waits until the next is known, so as to fetch that one's operands.
+  void run(Range tasks) {
+    std::optional<Step> waiting;
+    for (int64_t task = tasks.first; task < tasks.end(); ++task) {
+      for_each_step(task, [&](const Step& step) {
+        if (waiting) take(*waiting, &step);
+        waiting = step;
+      });
     }
+    take(*waiting, nullptr);
   }
 
  private:
-  Matrices multiply(int64_t group, int64_t row, int64_t column, Range slice) {
-    const Matrices sums = layout_.at(sums_.reserve(layout_.floats));
-    const bool transposed = blocking_.left_transposed;
-    for (int64_t depth = slice.first; depth < slice.end(); ++depth) {
-      simd_.winograd.multiply({job_.left.fetch(transformer_, left_, group, transposed ? depth : row,
-                                               transposed ? row : depth),
-                               job_.right.fetch(transformer_, right_, group, depth, column), sums,
-                               job_.tiles.points(), blocking_.rows[row].count,
-                               blocking_.columns[column].count, blocking_.depth[depth].count,
-                               transposed, depth > slice.first});
+  // Room for a block of a factor, and the block that was last put there.
+  struct Held {
+    Matrices matrices;
+    int64_t block = -1;
+  };
+
+  void lay_out_memory() {
+    const int64_t points = job_.tiles.points();
+    BlockLayout left = job_.left.layout(), sums(simd_, blocking_.rows.size, blocking_.columns.size);
+    const BlockLayout& right = job_.right.layout();
+    const bool overwrites = blocking_.overwrites_left();
+    if (overwrites) left.point_step = sums.point_step = std::max(left.point_step, sums.point_step);
+    const int64_t left_first = (overwrites ? 1 : points) * sums.point_step;
+    const int64_t right_first = left_first + !blocking_.shares_left * points * left.point_step;
+    float* data =
+        memory_.reserve(right_first + !blocking_.shares_right * points * right.point_step);
+    sums_ = sums.at(data);
+    left_.matrices = left.at(data + left_first);
+    right_.matrices = right.at(data + right_first);
+  }
+
+  template <class Body>
+  void for_each_step(int64_t task, Body body) const {
+    Digits digits(task);
+    int64_t row = 0;
+    // Neighbouring tasks need the same block of the factor that is worth keeping.
+    const bool rows_first = !blocking_.shares_right && blocking_.slices.size == 1;
+    if (rows_first) row = digits.next(blocking_.rows.count());
+    const Range band = digits.next(blocking_.bands);
+    if (!rows_first) row = digits.next(blocking_.rows.count());
+    const int64_t slice = digits.next(blocking_.slices.count()), group = digits.rest();
+    const Range depths = blocking_.slices[slice];
+    for (int64_t column = band.first; column < band.end(); ++column) {
+      for (int64_t depth = depths.first; depth < depths.end(); ++depth) {
+        body({blocking_.left_transposed ? job_.left.block(group, depth, row)
+                                        : job_.left.block(group, row, depth),
+              job_.right.block(group, depth, column),
+              {group, blocking_.rows[row], blocking_.columns[column], slice},
+              blocking_.depth[depth].count,
+              depth == depths.first,
+              depth == depths.end() - 1});
+      }
     }
-    return sums;
+  }
+
+  void hold(const SpreadFactor& factor, bool shared, int64_t block, Held& held) {
+    if (shared) {
+      held.matrices = factor.shared_block(block);
+    } else if (held.block != block) {
+      factor.spread(transformer_, block, held.matrices);
+    }
+    held.block = block;
+  }
+
+  void take(const Step& step, const Step* next) {
+    const bool spills = job_.tiles.points() * blocking_.held_floats() > kNearFloats;
+    hold(job_.right, blocking_.shares_right, step.right, right_);
+    hold(job_.left, blocking_.shares_left, step.left, left_);
+    lookahead_.clear();
+    if (step.closes) job_.product.foresee(step.sums, lookahead_);
+    if (next && next->left != step.left) job_.left.foresee(next->left, lookahead_);
+    if (next && next->right != step.right) job_.right.foresee(next->right, lookahead_);
+    simd_.winograd.multiply({left_.matrices, right_.matrices, sums_, job_.tiles.points(),
+                             step.sums.items.count, step.sums.channels.count, step.depth,
+                             blocking_.left_transposed, !step.opens,
+                             blocking_.shares_left || spills, blocking_.shares_right || spills,
+                             spills && !blocking_.overwrites_left(), lookahead_.spread_over(1)});
+    if (blocking_.overwrites_left()) left_.block = -1;
+    if (step.closes) job_.product.gather(transformer_, sums_, step.sums);
   }
 
   const Microkernels& simd_;
   const Job& job_;
   const Blocking& blocking_;
-  const BlockLayout layout_;
   Transformer transformer_;
-  SpreadFactor::Held left_, right_;
-  Workspace sums_;
+  Lookahead lookahead_;
+  Workspace memory_;
+  Held left_, right_;
+  Matrices sums_;
 };
 
 }  // namespace
 
-// Points are an odd number of cache lines apart, because a transform touches several at once.
-BlockLayout::BlockLayout(const Microkernels& simd, int64_t points, int64_t items, int64_t channels)
-    : pitch(channels <= kDensePitch ? round_up(channels, simd.lanes) : pixel_pitch(simd, channels)),
-      point_step((ceil_div(items * pitch, kLineFloats) | 1) * kLineFloats),
-      floats(points * point_step) {}
-
 void multiply_blocks(Runtime& runtime, const Tiles& tiles, const Blocking& blocking,
-                     const Spread& spread_left, const Spread& spread_right, const Gather& gather) {
+                     const Factors& factors) {
   const bool transposed = blocking.left_transposed;
-  SpreadFactor left(runtime, tiles, spread_left, transposed ? blocking.depth : blocking.rows,
+  SpreadFactor left(runtime.simd(), tiles, factors.left,
+                    transposed ? blocking.depth : blocking.rows,
                     transposed ? blocking.rows : blocking.depth);
-  SpreadFactor right(runtime, tiles, spread_right, blocking.depth, blocking.columns);
-  if (blocking.shares_left) left.share(runtime, tiles, blocking.groups);
-  if (blocking.shares_right) right.share(runtime, tiles, blocking.groups);
-  const Job job{tiles, blocking, left, right, gather};
+  SpreadFactor right(runtime.simd(), tiles, factors.right, blocking.depth, blocking.columns);
+  if (blocking.shares_left) left.share(runtime, blocking.groups, nullptr);
+  if (blocking.shares_right) right.share(runtime, blocking.groups, factors.right_cache);
+  const Job job{tiles, blocking, left, right, factors.product};
   runtime.run_workers(blocking.tasks(), [&](TaskQueue& queue) {
     Worker worker(runtime, job);
-    for (int64_t task; queue.take(task);) worker.run(task);
+    for (Range tasks; queue.take_run(tasks);) worker.run(tasks);
   });
 }
 

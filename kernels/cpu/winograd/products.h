@@ -2,9 +2,12 @@
 // cuts those products into blocks that stay in the cache from spreading to gathering.
 #pragma once
 
-#include "cpu/winograd/factors.h"
+#include "cpu/conv/filter_cache.h"
+#include "cpu/winograd/tiled_tensor.h"
 
 namespace ortgrad::cpu::winograd {
+
+constexpr int64_t kNearFloats = 225 << 10;  // What a core's own cache is trusted to keep.
 
 // Rows are tiles and the depth is channels, or the reverse in a weight gradient.
 struct Blocking {
@@ -17,20 +20,24 @@ struct Blocking {
   bool shares_left, shares_right;
 
   int64_t tasks() const { return groups * rows.count() * bands.count() * slices.count(); }
+  // If a spread block of rows serves just one product, the sums take its place in the cache.
+  bool overwrites_left() const {
+    return !left_transposed && !shares_left && slices.size == 1 && bands.size == 1;
+  }
+  // What a worker holds for each point.
+  int64_t held_floats() const {
+    const int64_t left = shares_left ? 0 : rows.size * depth.size, sums = rows.size * columns.size;
+    const int64_t right = shares_right ? 0 : depth.size * columns.size;
+    return (overwrites_left() ? std::max(left, sums) : left + sums) + right;
+  }
 };
 
-// The memory of a block of matrices.
-struct BlockLayout {
-  int64_t pitch, point_step, floats;
-
-  BlockLayout(const Microkernels& simd, int64_t points, int64_t items, int64_t channels);
-  Matrices at(float* data) const { return {data, point_step, pitch}; }
+struct Factors {
+  const TiledTensor &left, &right, &product;
+  FilterCache* right_cache;  // Null unless `right` is a constant.
 };
-
-using Spread = std::function<void(Transformer&, const Piece&, const Matrices&)>;
-using Gather = std::function<void(Transformer&, const Matrices&, const Piece&, int64_t slice)>;
 
 void multiply_blocks(Runtime& runtime, const Tiles& tiles, const Blocking& blocking,
-                     const Spread& left, const Spread& right, const Gather& gather);
+                     const Factors& factors);
 
 }  // namespace ortgrad::cpu::winograd

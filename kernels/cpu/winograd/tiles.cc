@@ -4,11 +4,14 @@ namespace ortgrad::cpu::winograd {
 
 Correlation Correlation::along(const ConvAxis& axis, Direction direction) {
   if (direction == Direction::kForward) {
-    return {{axis.kernel, axis.stride, 1, 0}, axis.output, axis.pad};
+    return {{axis.kernel, axis.stride, 1, 0}, axis.input, axis.output, axis.pad};
   }
   const int64_t padding = axis.kernel - 1 - axis.pad;
   const int64_t parity = (padding % axis.stride + axis.stride) % axis.stride;
-  return {{axis.kernel, 1, axis.stride, parity}, axis.input, (padding - parity) / axis.stride};
+  return {{axis.kernel, 1, axis.stride, parity},
+          axis.output,
+          axis.input,
+          (padding - parity) / axis.stride};
 }
 
 bool Correlation::suits(const Scheme& scheme) const {

@@ -12,7 +12,7 @@ using Factor = Transform Scheme::*;
 // The data gradient is a correlation too: with the filter reversed, over dY spaced out by zeros.
 struct Correlation {
   Sampling sampling;
-  int64_t results;
+  int64_t sources, results;
   int64_t padding;  // Source cells before the first. A negative number skips some.
 
   static Correlation along(const ConvAxis& axis, Direction direction);
@@ -36,6 +36,8 @@ struct Tiles {
   std::array<TiledAxis, kSpatialAxes> axes;
 
   int64_t count() const { return images * axes[0].tiles() * axes[1].tiles() * axes[2].tiles(); }
+  // The first to be spread and the last to be gathered. The last axis always has a later pass.
+  int outer_axis() const { return axes[0].scheme->points > 1 ? 0 : 1; }
   int64_t points() const {
     return axes[0].scheme->points * axes[1].scheme->points * axes[2].scheme->points;
   }

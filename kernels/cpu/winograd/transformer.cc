@@ -24,7 +24,7 @@ class Transformer::Passes {
   using Way = void (*Transform::*)(const Pass&);
 
   void across_planes(Way way) const {
-    if (owner_.points(0) == 1) return;
+    if (!has_pass(0)) return;
     const auto lines = [](const Staged& side) {
       return Lines{side.data, side.cell_steps[0], side.cell_steps[1], side.item_step};
     };
@@ -33,7 +33,7 @@ class Transformer::Passes {
   }
 
   void across_rows(Way way, int64_t plane) const {
-    if (owner_.points(1) == 1) return;
+    if (!has_pass(1)) return;
     const auto lines = [](const Staged& side) {
       return Lines{side.data, side.cell_steps[1], 0, side.item_step};
     };
@@ -54,6 +54,9 @@ class Transformer::Passes {
 
  private:
   const Transform& transform(int axis) const { return owner_.tiles_.axes[axis].scheme->*factor_; }
+  bool has_pass(int axis) const {
+    return owner_.points(axis) > 1 && !(cells_.outer_spread && axis == owner_.tiles_.outer_axis());
+  }
   bool in_place() const { return cells_.runs == 1; }
 
   Staged dense(float* data) const {

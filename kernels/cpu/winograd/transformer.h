@@ -14,6 +14,7 @@ struct Staged {
   int64_t items, item_step, channels;
   int64_t runs, run_length;  // Several runs are one for each item.
   bool reversed;             // The cells are in the opposite order along every axis.
+  bool outer_spread;         // They are points already, or still, along the outer axis.
 };
 
 // A worker's scratch memory for transforms.

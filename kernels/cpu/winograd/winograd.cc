@@ -1,15 +1,12 @@
 #include "cpu/winograd/winograd.h"
 
+#include "cpu/winograd/tiled_data.h"
+#include "cpu/winograd/tiled_filter.h"
+
 namespace ortgrad::cpu::winograd {
 namespace {
 
 constexpr int64_t kTaskFloats = 4096;
-
-Spread spreading(const TiledData& data, const Images& images) {
-  return [&](Transformer& transformer, const Piece& piece, const Matrices& to) {
-    data.spread(transformer, images, piece, to);
-  };
-}
 
 // Adds the later slices to the first, in order.
 void add_slices(Runtime& runtime, const float* later, int64_t count, const Tensor& total) {
@@ -31,20 +28,15 @@ void correlate(Runtime& runtime, const ConvProblem& problem, Direction direction
   const Microkernels& simd = runtime.simd();
   const Contraction contraction = Contraction::within_groups(problem, direction);
   const bool last = problem.channels_last;
-  const TiledData source(simd, plan.tiles, &Scheme::source, contraction.depth.extent, last);
-  const TiledData result(simd, plan.tiles, &Scheme::result, contraction.column.extent, last);
-  const TiledFilter filter(simd, plan.tiles, contraction,
-                           problem.flip_filter != (direction == Direction::kBackward));
-  const Images images(simd, operands.source, last);
   const Results results(simd, operands, last);
-  multiply_blocks(
-      runtime, plan.tiles, plan.blocking, spreading(source, images),
-      [&](Transformer& transformer, const Piece& piece, const Matrices& to) {
-        filter.spread(transformer, operands.filter, operands.source.type, piece, to);
-      },
-      [&](Transformer& transformer, const Matrices& from, const Piece& piece, int64_t) {
-        result.gather(transformer, from, piece, results);
-      });
+  const TiledData source(simd, plan.tiles, &Scheme::source, operands.source,
+                         contraction.depth.extent, last);
+  const TiledData result(simd, plan.tiles, &Scheme::result, operands.result,
+                         contraction.column.extent, last, &results);
+  const TiledFilter filter(simd, plan.tiles, contraction, operands.filter,
+                           problem.flip_filter != (direction == Direction::kBackward),
+                           operands.source.type);
+  multiply_blocks(runtime, plan.tiles, plan.blocking, {source, filter, result, operands.cache});
 }
 
 void weight_gradient(Runtime& runtime, const ConvProblem& problem, const Plan& plan,
@@ -52,21 +44,15 @@ void weight_gradient(Runtime& runtime, const ConvProblem& problem, const Plan& p
   const Microkernels& simd = runtime.simd();
   const Contraction contraction = Contraction::within_groups(problem, Direction::kForward);
   const bool last = problem.channels_last;
-  const TiledData x(simd, plan.tiles, &Scheme::source, contraction.depth.extent, last);
-  const TiledData dy(simd, plan.tiles, &Scheme::result, contraction.column.extent, last);
-  const TiledFilter filter(simd, plan.tiles, contraction, problem.flip_filter);
-  const Images x_images(simd, operands.x, last), dy_images(simd, operands.dy, last);
-
   const Tensor& dw = operands.dw;
   const int64_t later_slices = plan.blocking.slices.count() - 1;
   Workspace memory(runtime);
   float* later = later_slices > 0 ? memory.reserve(later_slices * dw.size()) : nullptr;
-  multiply_blocks(
-      runtime, plan.tiles, plan.blocking, spreading(x, x_images), spreading(dy, dy_images),
-      [&](Transformer& transformer, const Matrices& from, const Piece& piece, int64_t slice) {
-        void* to = slice == 0 ? dw.data : later + (slice - 1) * dw.size();
-        filter.gather(transformer, from, piece, {to, dw.type, dw.shape});
-      });
+  const TiledData x(simd, plan.tiles, &Scheme::source, operands.x, contraction.depth.extent, last);
+  const TiledData dy(simd, plan.tiles, &Scheme::result, operands.dy, contraction.column.extent,
+                     last);
+  const TiledFilter filter(simd, plan.tiles, contraction, dw, problem.flip_filter, dw.type, later);
+  multiply_blocks(runtime, plan.tiles, plan.blocking, {x, dy, filter, nullptr});
   if (later_slices > 0) add_slices(runtime, later, later_slices, dw);
 }
 

@@ -1,6 +1,7 @@
 // Convolution by Winograd's minimal filtering, for math="fast".
 #pragma once
 
+#include "cpu/conv/operands.h"
 #include "cpu/winograd/plan.h"
 
 namespace ortgrad::cpu::winograd {
