@@ -52,7 +52,8 @@ def _write_parts(editor: Editor, split: ir.Node) -> None:
     conv, spans = thin.writer(editor, operand(split, 0)), _spans(editor, split, split.outputs)
     if conv is None or not _pays(spans, conv.w_shape[0]) or spans[-1].stop != conv.w_shape[1]:
         return
-    op, dy, results = Emitter(editor, split, conv.node), operand(conv.node, 0), []
+    op, dy = Emitter(editor, split, conv.node), operand(conv.node, 0)
+    results: list[ir.Value] = []
     for part, span in zip(split.outputs, spans, strict=True):
         offsets = [0, len(span) - conv.w_shape[1], *[0] * len(conv.problem.axes)]
         x_shape = thin.size_list(op, operand(conv.node, 2), offsets, editor.shape(part))

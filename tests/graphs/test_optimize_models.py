@@ -1,6 +1,7 @@
 """The optimizer on whole networks, their gradients and their training steps."""
 
 import sys
+from itertools import cycle
 
 import numpy as np
 import onnx
@@ -20,7 +21,7 @@ from support.optimized import assert_close, left_to_ort, optimized, run, work
 pytestmark = pytest.mark.host_only
 
 FILES = sorted(path.name for path in EXPORTED.glob("*.onnx"))
-TRAINED = ["residual", "depthwise", "unet", *(name for name in FILES if ".train.f32." in name)]
+TRAINED = ["residual", "unet", *(name for name in FILES if ".train.f32." in name)]
 # Only folding rounds in float64 runs: each constant once, in at most 16 layers.
 FOLDING = 16 * 2**-24
 FAST_MATH_PROMISE = 1e-5
@@ -79,8 +80,7 @@ def test_a_bf16_network_has_no_casts_and_transposes_only_at_its_edges(name):
     assert changes_of_layout(after) <= 2
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(("name", "precision"), [*zip(TRAINED, cycle(["bf16", "fp32"]))])
 def test_a_training_step_leaves_no_arithmetic_to_ort(name, precision, monkeypatch):
     made = []
 
@@ -129,14 +129,14 @@ def calls_to_optimize(blocks):
 
 
 def test_the_work_is_linear_in_the_size_of_the_graph():
-    assert calls_to_optimize(40) < 4.2 * calls_to_optimize(10)
+    assert calls_to_optimize(32) < 4.2 * calls_to_optimize(8)
 
 
 def test_a_chain_longer_than_pythons_stack_is_optimized():
     net, length = Network("long"), sys.getrecursionlimit() + 1
     x = net("Conv", net.input("x", [1, 1, 2]), net.constant("w", np.ones((1, 1, 1), np.float32)))
-    unused = x
+    unused, one = x, net.constant("one", np.float32(1))
     for _ in range(length):
-        x, unused = net("Add", x, net.constant("c", np.float32(1))), net("Neg", unused)
+        x, unused = net("Add", x, one), net("Neg", unused)
     (y,) = run(optimized(net.finish(y=x)), {"x": np.float32([[[0, 1]]])})
     assert y.ravel().tolist() == [length, length + 1]

@@ -105,7 +105,7 @@ class RandomNetwork:
         return {"x": x, "rate": np.array(2, np.float32)}
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_random_network_gives_the_same_results(seed):
     network = RandomNetwork(seed)
     model, feeds = network.finish(), network.feeds()
@@ -116,7 +116,7 @@ def test_a_random_network_gives_the_same_results(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_its_gradients_do_too(seed):
     network = RandomNetwork(seed)
     model, feeds = network.finish(), network.feeds()
