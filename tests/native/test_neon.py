@@ -1,4 +1,4 @@
-"""The aarch64 library under qemu-user, from C. `.ci/full` builds it, and selects these by -m neon."""
+"""The aarch64 library under qemu-user, from C. `.ci/full` builds it, and runs these."""
 
 import os
 import random
@@ -22,6 +22,13 @@ from support.programs import operation
 pytestmark = pytest.mark.neon
 
 CASES_OF_EACH_OPERATOR = 30
+CORE = """Features : fp asimd
+CPU implementer : 0x41
+CPU architecture: 8
+CPU variant : 0x0
+CPU part : 0xd08
+CPU revision : 3
+"""
 # X, W and attributes, large enough for full tiles, Winograd and the depthwise path.
 CONVOLUTIONS = [
     ((2, 64, 16, 16), (64, 64, 3, 3), {"pads": [1] * 4}),
@@ -56,10 +63,19 @@ def one_model(cases):
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
+def system_root(folder):
+    """qemu looks here first. ORT crashes if it reads an x86 machine's /proc/cpuinfo."""
+    (folder / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    (folder / "proc").mkdir()
+    cores = (f"processor : {index}\n{CORE}\n" for index in range(os.cpu_count()))
+    (folder / "proc" / "cpuinfo").write_text("".join(cores))
+    return folder
+
+
 def check_on_neon(cases, tmp_path, *, exact=False):
     built = Path(os.environ["ORTGRAD_AARCH64_BUILD"])
     onnx.save(one_model(cases), tmp_path / "model.onnx")
-    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", built / "run_model"]
+    command = ["qemu-aarch64", "-L", system_root(tmp_path), built / "run_model"]
     command += [next(built.rglob("libonnxruntime.so*")), built / "libortgrad.so"]
     environment = os.environ | {"ORTGRAD_ISA": "neon"}
     run = subprocess.run(
