@@ -8,7 +8,7 @@ import dataclasses
 
 import onnx_ir as ir
 
-from ortgrad.graphs.optimize.editor import Editor, operand
+from ortgrad.graphs.optimize.editor import Editor, has_one_use, operand
 from ortgrad.graphs.optimize.emitter import Emitter
 from ortgrad.graphs.optimize.fused_forms import fused_form
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
@@ -51,7 +51,7 @@ def readers(editor: Editor, value: ir.Value) -> list[Thin]:
 def writer(editor: Editor, value: ir.Value) -> Thin | None:
     """The thin data gradient whose result this is, if that has no other use."""
     node = value.producer()
-    conv = _as_thin(editor, node) if node and len(value.uses()) == 1 else None
+    conv = _as_thin(editor, node) if node and has_one_use(value) else None
     plain = conv and conv.operator is FUSED_CONV_DGRAD and not any(conv.node.inputs[3:])
     return conv if plain else None
 
