@@ -52,9 +52,8 @@ def test_convert_then_lower_gives_files_that_bare_ort_runs(tmp_path):
     assert not unmapped(onnx.load(converted))
     feeds = {"x": normal((1, 3, 64, 64))}
     (ours,) = bare_session(onnx.load(converted), ours=True).run(None, feeds)
-    assert np.array_equal(
-        ours, ortgrad.InferenceSession(MODEL, precision="bf16").run(None, feeds)[0]
-    )
+    in_python = bare_session(ortgrad.convert(MODEL, precision="bf16"), ours=True)
+    assert np.array_equal(ours, in_python.run(None, feeds)[0])
     assert bare_session(onnx.load(lowered)).run(None, feeds)[0].shape == ours.shape
 
 
