@@ -31,11 +31,21 @@ struct Segment {
   int64_t a, b, length;
 };
 
-constexpr int64_t kChunkBytes = 256;
+// A register tile of half a panel or less is this tall, or it would wait for its own few sums.
+constexpr int kNarrowTileRows = 9;
+constexpr int kDepthwiseTileRows = 5;
+
+constexpr int64_t kLineBytes = 64, kChunkLines = 4, kChunkBytes = kChunkLines * kLineBytes;
+
+// A few cache lines, `step` bytes apart.
+struct Chunk {
+  const char* first;
+  int64_t step;
+};
 
 // Memory to bring into the cache, `each_segment` chunks at a time. The list is padded to that.
 struct Fetches {
-  const char *const *next, *const *end;
+  const Chunk *next, *end;
   int64_t each_segment;
 };
 
@@ -43,21 +53,53 @@ struct Fetches {
 //   sum = Σ a[a_rows[i] + s.a + t * a_step] * b[s.b + t * b_step + place(j)]
 //   c[c_rows[i] + j] = finish(sum + (accumulate ? c[c_rows[i] + j] : 0))
 // A panel that starts at column j starts at `j * b_column`, and its columns lie side by side.
-// Columns are handled in whole vectors, so b and c must be padded to that.
+// Columns are handled in whole vectors, so b must be padded to that.
 struct Product {
-  const float* a;
+  const void* a;
   const int64_t* a_rows;
   int64_t a_step;
   const float* b;
   int64_t b_step, b_column;
   const Segment* segments;
   int64_t segment_count;
-  float* c;
+  void* c;
   const int64_t* c_rows;
   int64_t rows, columns;
+  DType a_type = DType::kFloat32;  // Only `multiply_lanes` takes another.
+  DType c_type = DType::kFloat32;
+  // Needed for any other c_type, or if c is not padded. It takes a finish, and cannot accumulate.
+  bool trims;
   bool accumulate;
-  const Finish* finish;  // May be null. Its addend is float32, and its bias is dense.
+  bool past_cache;       // Writes c without reading it into the cache. It must be float32, in whole
+                         // lines.
+  const Finish* finish;  // May be null. Its addend is like c, and its bias is dense.
   Fetches* fetches;
+};
+
+constexpr int kPlanes = 4;
+
+// The same pixels of a few planes. Tap t of pixel p reads `p + shifts[t]`, if bit p of its mask is
+// set.
+struct Planes {
+  const void* source;
+  DType type;
+  int64_t tensor_size;
+  // In the source and in tensors like it. The last of `count` is repeated.
+  int64_t starts[kPlanes];
+  int64_t count;
+  int64_t first_pixel, end_pixel;
+  int64_t ahead;  // What is needed next lies so many elements further on.
+  int64_t taps;
+  const int64_t* shifts;
+  int64_t farthest_shift;
+  const uint8_t* masks;
+  int64_t mask_bytes;
+};
+
+struct PlaneFilter {
+  const float* weights;  // Those of the planes lie side by side.
+  int64_t tap_step;
+  bool past_cache;  // As in a Product.
 };
 
 // Each family of inner loops has a table, and a header, of its own.
@@ -67,10 +109,11 @@ struct WinogradKernels;
 
 struct Microkernels {
   const char* name;
-  int64_t lanes;  // Floats in a vector.
-  int64_t panel;  // Columns in a register tile.
+  int64_t lanes;             // Floats in a vector.
+  int64_t panel, tile_rows;  // Of a register tile.
 
-  // Widens a matrix into rows of floats, each filled with zeros up to a whole vector.
+  // Widens a matrix into rows of floats, each filled with zeros up to a whole vector. Rows that
+  // follow each other without a gap count as one.
   void (*load)(const MatrixView& from, float* to, int64_t to_stride);
   // Rounds such rows into a matrix.
   void (*store)(const float* from, int64_t from_stride, const MatrixView& to);
@@ -86,6 +129,12 @@ struct Microkernels {
   // The same for fewer columns than lanes, with no finish. Each step is the dot product of a whole
   // vector of `a` and one of `b`, where column j lies at `j * b_column`.
   void (*multiply_dots)(const Product& product);
+
+  // The finish has a bias for each plane, and its addend is a whole tensor, like the result.
+  void (*correlate_planes)(const Planes& planes, const PlaneFilter& filter, const Finish& finish,
+                           void* result);
+  // Adds the products with dY to a vector of totals for each tap and each of kPlanes.
+  void (*sum_planes)(const Planes& planes, const void* dy, float* totals);
 
   const PointwiseKernels& pointwise;
   const StreamingKernels& streaming;

@@ -14,7 +14,6 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kLineBytes = 64;
 constexpr int64_t kGuardFloats = 256;
 constexpr float kGuardValue = -0x1.5a5a5ap100f;
 
@@ -22,6 +21,13 @@ constexpr float kGuardValue = -0x1.5a5a5ap100f;
 int64_t most_workers() {
   static const int64_t count = std::max(8u, std::thread::hardware_concurrency());
   return count;
+}
+
+// Stores that bypass the cache are not ordered with the host's signal that a worker is done.
+void drain_stores() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
 }
 
 bool guard_intact(const float* guard) {
@@ -55,11 +61,12 @@ void Runtime::run_workers(int64_t tasks, const std::function<void(TaskQueue&)>& 
   } job{worker, TaskQueue(tasks)};
 
   if (tasks <= 0) return;
-  if (tasks == 1) return worker(job.queue);
+  if (tasks == 1) return worker(job.queue), drain_stores();
   const auto run = [](void* state, size_t) {
     Job& job = *static_cast<Job*>(state);
     try {
       if (!job.queue.exhausted()) job.worker(job.queue);
+      drain_stores();
     } catch (...) {  // An exception must not unwind into the host's pool.
       job.queue.cancel();
       std::call_once(job.failed, [&] { job.failure = std::current_exception(); });

@@ -70,6 +70,7 @@ class Workspace {
 
   // Makes room for `count` floats. Earlier contents are lost.
   float* reserve(int64_t count);
+  float* data() const { return floats_; }
 
  private:
   void release() noexcept;

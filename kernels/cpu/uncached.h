@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 
+#include "cpu/microkernels.h"
 #include "problem/tensor.h"
 
 namespace ortgrad::cpu {
@@ -11,7 +12,7 @@ namespace ortgrad::cpu {
 // whole cache lines, so `extents` lists the counts of elements that place them.
 inline bool bypasses_cache(const void* out, DType type, int64_t elements,
                            std::initializer_list<int64_t> extents) {
-  constexpr int64_t kLeastBytes = 8 << 20, kLineBytes = 64;
+  constexpr int64_t kLeastBytes = 8 << 20;
   const int64_t bytes = element_bytes(type);
   bool aligned = reinterpret_cast<uintptr_t>(out) % kLineBytes == 0;
   for (int64_t extent : extents) aligned &= extent * bytes % kLineBytes == 0;

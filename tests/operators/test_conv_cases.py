@@ -93,6 +93,13 @@ SHAPES = {
     "four unequal pads": ((2, 3, 5, 4), (4, 3, 3, 2), {"pads": [0, 1, 2, 3]}),
     "depthwise multiplier": ((2, 3, 5, 4), (6, 1, 3, 3), {"group": 3}),
     "many groups with a multiplier": ((2, 24, 5, 4), (48, 1, 3, 3), {"group": 24}),
+    "planes": ((2, 6, 5, 7), (6, 1, 3, 3), {"group": 6, "pads": [1] * 4}),
+    "planes in bands": ((5, 2, 70, 61), (2, 1, 2, 3), {"group": 2, "pads": [0, 2, 1, 0]}),
+    "planes that a tap misses": (
+        (3, 5, 3, 2, 4),
+        (5, 1, 2, 3, 2),
+        {"group": 5, "dilations": [1, 2, 3], "pads": [1, 2, 1, 0, 2, 2], "mode": "convolution"},
+    ),
     "grouped 1-D": ((2, 6, 9), (4, 3, 2), {"group": 2}),
     "one channel": ((2, 1, 4, 5), (3, 1, 2, 2), {}),
     "one pixel": ((2, 3, 1, 1), (4, 3, 3, 3), {"pads": [1] * 4}),
@@ -148,6 +155,22 @@ def test_padding_is_never_multiplied_by_infinity(channels):
     assert flat(dgrad.check(exact=True, lowered=False)[0]) == [INF, INF, 2] * channels
     *_, wgrad = conv_nodes(x, w, tiled(INF, 1, 1), pads=[1, 1], group=channels)
     assert flat(wgrad.check(exact=True, lowered=False)[0]) == [3, INF, INF] * channels
+
+
+@pytest.mark.parametrize("poisoned", range(3))
+def test_infinity_does_not_cross_the_edge_of_a_plane(poisoned):
+    arrays = [np.ones(shape, F32) for shape in ((2, 5, 4, 9), (5, 1, 3, 3), (2, 5, 4, 9))]
+    arrays[poisoned][1, 0, -1, -1] = INF
+    check_conv(*arrays, pads=[1] * 4, group=5, lowered=False)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_a_result_that_bypasses_the_cache(channels_last):
+    x = np.resize(ints([1009]), (3, 2**17, 16) if channels_last else (3, 16, 2**17))
+    w = np.full((16, 1, 1), 3, F32)
+    attributes = {"group": 16, "channels_last": channels_last}
+    assert np.array_equal(Node("ConvFprop", [x, w], attributes).ours()[0], 3 * x)
 
 
 @pytest.mark.parametrize("math", ["fast", "strict"])

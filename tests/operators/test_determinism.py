@@ -18,6 +18,8 @@ def order_sensitive_nodes():
     yield from conv_nodes(rough((4, 80, 20, 20), F32), rough((70, 80, 3, 3), F32), make_dy=rough)
     lanes = rough((8, 30, 30, 24), F32), rough((24, 3, 3, 1), F32)
     yield from conv_nodes(*lanes, make_dy=rough, group=24, channels_last=1, strides=[2, 2])
+    planes = rough((20, 2, 50, 50), F32), rough((2, 1, 3, 3), F32)
+    yield conv_nodes(*planes, make_dy=rough, group=2, pads=[1] * 4)[2]
     yield Node("NearestInterp", [x, None, sizes(16, 3, 70, 50)])
     yield Node("NearestInterpGrad", [wide_ranging((1, 2, 193, 193), 12), sizes(1, 2, 3, 3)])
     yield Node("BatchNormMixed", [x, *three], {"training_mode": 1})

@@ -3,8 +3,10 @@
 #include "cpu/conv/direct.h"
 #include "cpu/conv/nest.h"
 #include "cpu/conv/packed_filter.h"
+#include "cpu/conv/planar.h"
 #include "cpu/conv/results.h"
 #include "cpu/conv/stage.h"
+#include "cpu/uncached.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -19,8 +21,18 @@ struct Job {
   const PackedFilter& filter;
   Images source, result, addend;
   Results results;
-  bool has_addend, has_epilogue;
+  bool has_addend, has_epilogue, past_cache;
 };
+
+// Longer sums hide the reading of the result's lines, and then its next reader may still find them.
+bool writes_past_cache(const ConvProblem& problem, const CorrelatePlan& plan,
+                       const Tensor& result) {
+  constexpr int64_t kShortSum = 32;
+  const bool written_once = !plan.result_staged() && plan.depth.count() == 1;
+  return written_once && result.type == DType::kFloat32 &&
+         problem.taps() * plan.depth.size <= kShortSum &&
+         bypasses_cache(result.data, result.type, result.size(), {plan.contraction.column.extent});
+}
 
 class Worker {
  public:
@@ -29,10 +41,11 @@ class Worker {
         job_(job),
         plan_(job.plan),
         contraction_(plan_.contraction),
-        source_(runtime, job.source, plan_.source_staged, plan_.lanes != Lanes::kColumns),
-        result_(runtime, job.result, plan_.result_staged, true),
-        addend_(runtime, job.addend, false, true),
-        filter_scratch_(runtime) {}
+        source_(runtime, job.source, plan_.source),
+        result_(runtime, job.result, plan_.result),
+        addend_(runtime, job.addend, Staging::kNone),
+        filter_scratch_(runtime),
+        products_(plan_.segment_steps) {}
 
   void run(Range tasks) {
     prepare(tasks.first, next_);
@@ -56,7 +69,7 @@ class Worker {
     const Range columns = digits.next(plan_.columns);
     task.part = {digits.next(contraction_.set.extent), plan_.depth[0], columns};
     task.tile = plan_.tiling[digits.rest()];
-    task.window.cover(job_.problem, job_.direction, task.tile, plan_.source_staged);
+    task.window.cover(job_.problem, job_.direction, task.tile, plan_.source_staged());
   }
 
   void run_task() {
@@ -68,8 +81,8 @@ class Worker {
       part.depth = plan_.depth[block];
       add_depth_block(part, sums);
     }
-    if (plan_.result_staged) {
-      job_.results.store_tile(task_.tile, channels, sums.data, sums.strides.axes.back());
+    if (plan_.result_staged()) {
+      job_.results.store_tile(task_.tile, channels, sums.floats(), sums.strides.axes.back());
     }
   }
 
@@ -85,15 +98,20 @@ class Worker {
       if (column == 0) list_products(part, patch, filter, sums);
 
       Product product{};
-      product.a = patch.data + (contraction_.per_lane() ? column : 0);
+      product.a = patch.at(contraction_.per_lane() ? column : 0);
+      product.a_type = patch.type;
       product.b = filter.data;
       product.b_column = filter.column_step;
-      product.c = sums.data + column;
+      product.c = sums.at(column);
+      product.c_type = sums.type;
       product.columns = block.columns.count;
       product.accumulate = part.depth.first > 0;
       const Finish finish = finish_of(block);
-      product.finish =
-          is_last(part) && job_.has_epilogue && !plan_.result_staged ? &finish : nullptr;
+      const bool finishes = is_last(part) && !plan_.result_staged();
+      product.trims =
+          finishes && (sums.type != DType::kFloat32 || product.columns % simd_.lanes != 0);
+      product.finish = product.trims || (finishes && job_.has_epilogue) ? &finish : nullptr;
+      product.past_cache = job_.past_cache;
       product.fetches = look_ahead(block);
       products_.for_each(
           product, plan_.lanes == Lanes::kDepth ? simd_.multiply_dots : contraction_.kernel(simd_));
@@ -103,7 +121,8 @@ class Worker {
   void list_products(const ChannelPart& part, const Pixels& patch, const FilterBlock& filter,
                      const Pixels& sums) {
     const int64_t step = plan_.lanes == Lanes::kDepth ? simd_.lanes : 1;
-    const Nest::Loop channels{ceil_div(part.depth.count, step), step, filter.depth_step};
+    const Nest::Loop channels{ceil_div(part.depth.count, step), step * patch.strides.channel,
+                              filter.depth_step};
     products_.clear();
     task_.window.for_each_phase([&](const Phases& phases) {
       products_.add(pixels_of(task_.window, phases, patch.strides, sums.strides),
@@ -123,7 +142,7 @@ class Worker {
     const bool ends_columns = block.columns.end() == task_.part.columns.end();
     const bool ends_task = ends_columns && is_last(block);
     lookahead_.clear();
-    if (ends_task && plan_.result_staged) fetch_results(task_);
+    if (ends_task && plan_.result_staged()) fetch_results(task_);
     if (!ends_task || has_next_) {
       const Task& task = ends_task ? next_ : task_;
       ChannelPart part = task.part;
@@ -135,17 +154,17 @@ class Worker {
         part.depth = plan_.depth[block.depth.first / plan_.depth.size + 1];
       }
       if (ends_columns) source_.fetch(task.window, contraction_.source_channels(part), lookahead_);
-      if (ends_task && !plan_.result_staged) fetch_results(task);
+      if (ends_task && !plan_.result_staged()) fetch_results(task);
       part.columns.count = std::min(part.columns.count, job_.filter.block_columns());
       if (plan_.tiling.count() <= kFewTiles) job_.filter.fetch(part, lookahead_);
     }
-    return lookahead_.spread_over(products_.segments_walked() *
-                                  ceil_div(block.columns.count, simd_.panel));
+    return lookahead_.spread_over(
+        products_.segments_walked(simd_, block.columns.count, contraction_.per_lane()));
   }
 
   void fetch_results(const Task& task) {
     const Channels channels = contraction_.result_channels(task.part);
-    result_.fetch(task.tile, channels, lookahead_);
+    if (!job_.past_cache) result_.fetch(task.tile, channels, lookahead_);
     if (job_.has_addend) addend_.fetch(task.tile, channels, lookahead_);
   }
 
@@ -166,10 +185,12 @@ class Worker {
 void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction direction,
                         const CorrelateOperands& operands) {
   const Microkernels& simd = runtime.simd();
+  if (suits_planes(simd, problem)) return correlate_planes(runtime, problem, direction, operands);
   const CorrelatePlan plan = plan_correlation(simd, problem, direction, operands.source.type);
   const PackedFilter filter(runtime, plan, operands);
   const auto& [bias, addend, clamp] = operands.epilogue;
   const bool last = problem.channels_last;
+
   const Job job{problem,
                 direction,
                 plan,
@@ -179,7 +200,8 @@ void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction 
                 Images(simd, addend ? addend : operands.result, last),
                 Results(simd, operands, last),
                 bool(addend),
-                bias || addend || is_bounded(clamp)};
+                bias || addend || is_bounded(clamp),
+                writes_past_cache(problem, plan, operands.result)};
   runtime.run_workers(plan.tasks(), [&](TaskQueue& queue) {
     Worker worker(runtime, job);
     for (Range tasks; queue.take_run(tasks);) worker.run(tasks);

@@ -12,13 +12,14 @@ constexpr int64_t kMostForSegment = 4;
 
 }  // namespace
 
+Lookahead::Lookahead() : chunks_(new Chunk[kMostChunks + kMostForSegment]) {}
+
 void Lookahead::add(const void* data, int64_t bytes) {
-  chunks_.resize(kMostChunks + kMostForSegment);
   const auto start = reinterpret_cast<uintptr_t>(data);
   uintptr_t at = fetched_ - start <= kChunkBytes ? fetched_ : start & ~uintptr_t{63};
   int64_t count = count_;
   for (; at < start + bytes && count < kMostChunks; at += kChunkBytes) {
-    chunks_[count++] = reinterpret_cast<const char*>(at);
+    chunks_[count++] = {reinterpret_cast<const char*>(at), kLineBytes};
   }
   count_ = count;
   fetched_ = at;
@@ -38,16 +39,29 @@ void Lookahead::add(const MatrixView& matrix) {
     span += (outer.count - 1) * outer.bytes;
     outer.count = 1;
   }
-  if (span <= kChunkBytes / 4) return;  // A chunk would bring mostly what is not needed.
+  if (span < kChunkBytes && outer.count > 1) {
+    return add_across(static_cast<const char*>(matrix.data), span, outer.count, outer.bytes);
+  }
   for (int64_t i = 0; i < outer.count && count_ < kMostChunks; ++i) {
     add(static_cast<const char*>(matrix.data) + i * outer.bytes, span);
   }
 }
 
+// For rows shorter than a chunk, a chunk takes one line from each of several rows.
+void Lookahead::add_across(const char* first, int64_t bytes, int64_t rows, int64_t step) {
+  int64_t count = count_;
+  for (int64_t row = 0; row < rows; row += kChunkLines) {
+    for (int64_t at = 0; at < bytes && count < kMostChunks; at += kLineBytes) {
+      chunks_[count++] = {first + row * step + at, step};
+    }
+  }
+  count_ = count;
+}
+
 Fetches* Lookahead::spread_over(int64_t segments) {
   const int64_t each = std::min(ceil_div(count_, std::max<int64_t>(segments, 1)), kMostForSegment);
   if (count_ > 0) std::fill_n(&chunks_[count_], each, chunks_[count_ - 1]);
-  fetches_ = {chunks_.data(), chunks_.data() + (each ? count_ : 0), each};
+  fetches_ = {chunks_.get(), chunks_.get() + (each ? count_ : 0), each};
   return &fetches_;
 }
 

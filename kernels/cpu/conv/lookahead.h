@@ -2,7 +2,7 @@
 // Otherwise a worker would take turns at waiting for memory and at leaving it idle.
 #pragma once
 
-#include <vector>
+#include <memory>
 
 #include "cpu/microkernels.h"
 
@@ -10,6 +10,8 @@ namespace ortgrad::cpu {
 
 class Lookahead {
  public:
+  Lookahead();
+
   void clear() { count_ = 0, fetched_ = 0; }
   void add(const void* data, int64_t bytes);
   void add(const MatrixView& matrix);
@@ -18,7 +20,9 @@ class Lookahead {
   Fetches* spread_over(int64_t segments);
 
  private:
-  std::vector<const char*> chunks_;  // It only grows; `count_` are in use.
+  void add_across(const char* first, int64_t bytes, int64_t rows, int64_t step);
+
+  std::unique_ptr<Chunk[]> chunks_;  // `count_` are in use.
   int64_t count_ = 0;
   uintptr_t fetched_ = 0;  // The end of the last chunk.
   Fetches fetches_{};

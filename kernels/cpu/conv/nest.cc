@@ -5,9 +5,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kLongestSegment = 64;  // The next operands are fetched between segments.
-constexpr int64_t kLongLoop = 12;        // Repays starting a segment.
-constexpr int64_t kRowsInTile = 6;
+constexpr int64_t kLongLoop = 12;  // Repays starting a segment.
 
 int64_t size_of(const Nest& nest) {
   int64_t size = 1;
@@ -92,7 +90,7 @@ void ProductList::add(const Nest& rows, const Nest& steps) {
   Nest nest = steps;
   lengthen_inner_loop(nest);
   const Nest::Loop inner = nest.loops.back();
-  const Blocks pieces = Blocks::balanced(inner.count, kLongestSegment);
+  const Blocks pieces = Blocks::balanced(inner.count, segment_steps_);
   const int64_t first = segments_.size();
   for_each_start(nest, [&](int64_t a, int64_t b) {
     for (int64_t at = 0; at < inner.count; at += pieces.size) {
@@ -122,11 +120,16 @@ Range ProductList::add_rows(const Nest& nest) {
   return rows;
 }
 
-int64_t ProductList::segments_walked() const {
+int64_t ProductList::segments_walked(const Microkernels& simd, int64_t columns,
+                                     bool per_lane) const {
+  const int64_t rows = per_lane                    ? kDepthwiseTileRows
+                       : 2 * columns <= simd.panel ? kNarrowTileRows
+                                                   : simd.tile_rows;
   int64_t total = 0;
-  for (const Entry& entry : entries_)
-    total += ceil_div(entry.rows.count, kRowsInTile) * entry.segments.count;
-  return total;
+  for (const Entry& entry : entries_) {
+    total += ceil_div(entry.rows.count, rows) * entry.segments.count;
+  }
+  return total * ceil_div(columns, simd.panel);
 }
 
 }  // namespace ortgrad::cpu

@@ -26,11 +26,13 @@ Nest taps_of(const ConvProblem& problem, const Phases& phases, const Strides& so
 // The products of one tile.
 class ProductList {
  public:
+  explicit ProductList(int64_t segment_steps) : segment_steps_(segment_steps) {}
+
   void clear();
   void add(const Nest& rows, const Nest& steps);
 
-  // How many segments the microkernel walks for one panel of columns, roughly.
-  int64_t segments_walked() const;
+  // How many segments the microkernel walks for so many columns, roughly.
+  int64_t segments_walked(const Microkernels& simd, int64_t columns, bool per_lane) const;
 
   // Calls `body` with `product` completed by each pair of nests in turn.
   template <class Body>
@@ -55,6 +57,7 @@ class ProductList {
 
   Range add_rows(const Nest& nest);
 
+  const int64_t segment_steps_;
   std::vector<Entry> entries_;
   std::vector<int64_t> a_rows_, c_rows_;  // They only grow; `row_count_` are in use.
   int64_t row_count_ = 0;

@@ -2,27 +2,13 @@
 
 #include <limits>
 
+#include "cpu/conv/cost.h"
+
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kDepthRows = 576;  // Taps times channels: a register tile's source stays in L1.
-constexpr int64_t kTileFloats =
-    40960;  // A tile's source and results, and the next tile's, stay in L2.
-constexpr int64_t kMostPixels = 2048;
-constexpr int64_t kMostColumns = 512;
-constexpr int64_t kSummedPixels = 256;                // A panel of dY stays in L1.
-constexpr int64_t kBlockFloats = 40960;               // A block of dW stays in L2.
-constexpr int64_t kPartialFloats = int64_t{1} << 26;  // Caps what a large split_k may allocate.
-
-// Costs, in cycles of a core that does two multiply-adds of vectors in each.
-constexpr double kStageVector = 2.5, kFetchVector = 0.7, kPartialVector = 8;
-constexpr double kStartTile = 1200, kStartPhase = 200;
-// The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
-constexpr int64_t kIdleTasks = 4;
-
-double vectors(const Microkernels& simd, int64_t channels) {
-  return ceil_div(channels, simd.lanes);
-}
+constexpr int64_t kMostPixels = 2048, kMostColumns = 512;
+constexpr int64_t kBlockFloats = 40960;  // A block of dW stays in L2.
 
 // Vectors run across a group's channels, unless running them across the groups fills more lanes.
 Contraction choose_contraction(const Microkernels& simd, const ConvProblem& problem,
@@ -33,105 +19,75 @@ Contraction choose_contraction(const Microkernels& simd, const ConvProblem& prob
   return filled_across > 2 * filled_within ? within.across_groups() : within;
 }
 
-// The taps that a result meets, on average and ignoring the padding.
-double taps_met(const ConvProblem& problem, Direction direction) {
-  double taps = problem.taps();
-  for (const ConvAxis& axis : problem.axes)
-    taps /= direction == Direction::kBackward ? axis.stride : 1;
-  return taps;
-}
-
 Lanes choose_lanes(const Microkernels& simd, const Contraction& contraction, double taps) {
   if (contraction.per_lane()) return Lanes::kGroups;
   constexpr double kAddLanes = 3;  // In multiply-adds.
   const int64_t depth = contraction.depth.extent, columns = contraction.column.extent;
-  const double dots = columns * (taps * vectors(simd, depth) + kAddLanes);
+  const double dots = columns * (taps * ceil_div(depth, simd.lanes) + kAddLanes);
   return columns < simd.lanes && dots < taps * depth ? Lanes::kDepth : Lanes::kColumns;
 }
 
-bool lies_ready(const ConvProblem& problem, DType type) {
-  return problem.channels_last && type == DType::kFloat32;
-}
+// Rows a large power of two apart share a few sets of the cache, and push each other out of it.
+bool pixels_alias(int64_t channels) { return channels % 64 == 0; }
+bool planes_alias(int64_t pixels) { return pixels % 256 == 0; }
 
 // Whether vectors of these channels can be read or written in place without touching others.
 bool in_whole_vectors(const Microkernels& simd, int64_t channels, int64_t step) {
   return step == 1 && channels % simd.lanes == 0;
 }
 
-Cuts uncut(const Microkernels& simd, const ConvProblem& problem, Direction direction, DType type) {
-  const Contraction contraction = choose_contraction(simd, problem, direction);
+// For an operand whose channels lie in the lanes.
+Staging vector_staging(const ConvProblem& problem, bool usable) {
+  return problem.channels_last && usable ? Staging::kNone : Staging::kVectors;
+}
+
+Staging source_staging(const Microkernels& simd, const ConvProblem& problem,
+                       const Contraction& contraction, bool usable) {
   const ChannelAxis& column = contraction.column;
-  const bool source_fits =
-      !contraction.per_lane() || in_whole_vectors(simd, column.extent, column.source);
-  const bool result_fits = in_whole_vectors(simd, column.extent, column.result);
-  const bool ready = lies_ready(problem, type);
-  return {contraction, {}, {}, {}, !(ready && source_fits), !(ready && result_fits)};
+  if (contraction.per_lane())
+    return vector_staging(problem, in_whole_vectors(simd, column.extent, column.source));
+  if (usable) return Staging::kNone;
+  if (!problem.channels_last) return Staging::kPlanes;
+  return contraction.depth.extent < simd.lanes ? Staging::kDense : Staging::kVectors;
+}
+
+bool sums_in_place(const Microkernels& simd, const Contraction& contraction, DType type) {
+  return type == DType::kFloat32 &&
+         in_whole_vectors(simd, contraction.column.extent, contraction.column.result);
 }
 
 Blocks cut_depth(const Microkernels& simd, const Contraction& contraction, int64_t most) {
   if (contraction.per_lane()) return {contraction.depth.extent, 1};
-  const bool whole_vectors = most >= simd.lanes && contraction.depth.extent > most;
-  return Blocks::balanced(contraction.depth.extent, most, whole_vectors ? simd.lanes : 1);
+  const int64_t unit = contraction.depth.extent > std::max(most, simd.lanes) ? simd.lanes : 1;
+  return Blocks::balanced(contraction.depth.extent, std::max(most, simd.lanes), unit);
 }
 
-int64_t source_channels(const Cuts& cuts) {
-  return cuts.contraction.per_lane() ? cuts.columns.size : cuts.depth.size;
-}
-
-bool fits_cache(const Cuts& cuts) {
-  const Tiling& tiling = cuts.tiling;
-  const int64_t columns = std::min(cuts.columns.size, cuts.columns.extent);
-  return tiling.tile_pixels() == 1 ||
-         tiling.patch_pixels() * source_channels(cuts) + tiling.tile_pixels() * columns <=
-             kTileFloats;
-}
-
-// Bringing `channels` channels of `pixels` pixels. A short stretch of memory costs a line more.
-double moving(const Microkernels& simd, const ConvProblem& problem, double pixels, int64_t channels,
-              bool staged) {
-  constexpr double kStartStretch = 6;
-  const double stretches = problem.channels_last ? pixels : 8.0 * channels;
-  return pixels * vectors(simd, channels) * (staged ? kStageVector : kFetchVector) +
-         stretches * kStartStretch;
-}
-
-double task_cycles(const Microkernels& simd, const ConvProblem& problem, const CorrelatePlan& plan,
-                   double taps) {
-  constexpr double kRowsLostInPhase = 1, kRowsLostToFilter = 3;
-  const Tiling& tiling = plan.tiling;
-  const double rows = tiling.tile_pixels() + kRowsLostInPhase * tiling.phases() + kRowsLostToFilter;
-  const double products = plan.lanes == Lanes::kDepth
-                              ? plan.columns.extent * vectors(simd, plan.depth.size)
-                              : plan.depth.size * vectors(simd, plan.columns.size);
-  const double block =
-      rows * taps * products / 2 + kStartTile + kStartPhase * tiling.phases() +
-      moving(simd, problem, tiling.patch_pixels(), source_channels(plan), plan.source_staged);
-  return block * std::max<int64_t>(plan.depth.count(), 1) +
-         moving(simd, problem, tiling.tile_pixels(), plan.columns.size, plan.result_staged);
-}
-
-double tile_cycles(const Microkernels& simd, const ConvProblem& problem,
-                   const WeightGradientPlan& plan) {
-  constexpr double kStepsLostInPhase = 4;
-  const Tiling& tiling = plan.tiling;
-  const double rows = plan.depth.size * plan.contraction.taps;
-  const double steps = tiling.tile_pixels() + kStepsLostInPhase * tiling.phases();
-  return steps * rows * vectors(simd, plan.columns.size) / 2 + kStartTile +
-         (kStartPhase + rows) * tiling.phases() +
-         moving(simd, problem, tiling.patch_pixels(), source_channels(plan), plan.source_staged) +
-         moving(simd, problem, tiling.tile_pixels(), plan.columns.size, plan.result_staged);
+// As many channels as let a register tile's source stay in L1. Planes take a line for each.
+int64_t most_depth(const ConvProblem& problem, Lanes lanes, double taps) {
+  constexpr int64_t kSteps = 576, kPlanarSteps = 288, kMostPlanes = 64;
+  const auto channels = [&](int64_t steps) {
+    return static_cast<int64_t>(steps / std::max(taps, 1.0));
+  };
+  if (lanes == Lanes::kDepth) return channels(2 * kSteps);
+  return problem.channels_last ? channels(kSteps) : std::min(channels(kPlanarSteps), kMostPlanes);
 }
 
 template <class Plan>
 class Cheapest {
  public:
-  void offer(const Plan& plan, int64_t tasks, double task_cycles) {
-    const double cycles = (tasks + kIdleTasks) * task_cycles;
-    if (cycles < cycles_) plan_ = plan, cycles_ = cycles;
+  explicit Cheapest(const CutCosts& costs) : costs_(costs) {}
+
+  void offer(const Plan& plan) {
+    const double cycles = costs_.cycles(plan);
+    if (cycles >= cycles_) return;
+    cycles_ = cycles;
+    plan_ = plan;
+    plan_.segment_steps = costs_.segment_steps(plan);
   }
   const Plan& plan() const { return plan_; }
 
  private:
+  const CutCosts& costs_;
   Plan plan_{};
   double cycles_ = std::numeric_limits<double>::infinity();
 };
@@ -149,37 +105,72 @@ void for_each_width(const Microkernels& simd, Cuts& cuts, Body body) {
 }
 
 // Ever smaller tiles, down to one pixel.
-std::vector<Tiling> tilings(const ConvProblem& problem, Direction direction, int64_t most_pixels) {
-  std::vector<Tiling> all{Tiling(problem, direction, most_pixels)};
+std::vector<Tiling> tilings(const ConvProblem& problem, Direction direction) {
+  std::vector<Tiling> all{Tiling(problem, direction, kMostPixels)};
   while (all.back().tile_pixels() > 1) {
     all.emplace_back(problem, direction, all.back().tile_pixels() * 2 / 3);
   }
   return all;
 }
 
-// Rows a large power of two apart share a few sets of the cache, so that a panel cannot stay in it.
-bool aliases(int64_t channels) { return channels % 64 == 0; }
+void choose_staging(const Microkernels& simd, const ConvProblem& problem, Direction direction,
+                    DType type, CorrelatePlan& plan) {
+  const Contraction& contraction = plan.contraction;
+  const bool floats = type == DType::kFloat32;
+  if (plan.lanes == Lanes::kDepth) {
+    plan.source =
+        vector_staging(problem, floats && in_whole_vectors(simd, contraction.depth.extent, 1));
+    plan.result = Staging::kVectors;
+    return;
+  }
+  int64_t plane = 1;
+  for (const ConvAxis& axis : problem.axes)
+    plane *= direction == Direction::kForward ? axis.input : axis.output;
+  const bool crowded =
+      !problem.channels_last && plan.depth.size >= simd.lanes && planes_alias(plane);
+  plan.source = source_staging(simd, problem, contraction, floats && !crowded);
+  const bool written_once = plan.depth.count() <= 1 && contraction.column.result == 1;
+  plan.result = vector_staging(problem, written_once || sums_in_place(simd, contraction, type));
+}
+
+void choose_staging(const Microkernels& simd, const ConvProblem& problem, DType type,
+                    WeightGradientPlan& plan) {
+  const bool x_crowded = problem.channels_last && pixels_alias(problem.in_channels);
+  plan.source =
+      source_staging(simd, problem, plan.contraction, type == DType::kFloat32 && !x_crowded);
+  // A panel that is several lines wide spreads over enough sets.
+  const bool dy_crowded =
+      simd.panel * sizeof(float) <= kLineBytes && pixels_alias(problem.out_channels);
+  plan.result = vector_staging(problem, sums_in_place(simd, plan.contraction, type) && !dy_crowded);
+}
+
+void offer_slices(WeightGradientPlan& plan, int64_t split_k,
+                  Cheapest<WeightGradientPlan>& cheapest) {
+  const int64_t tiles = plan.tiling.count();
+  for (plan.slices = std::clamp<int64_t>(split_k, 1, tiles); plan.slices <= tiles;
+       plan.slices *= 2) {
+    cheapest.offer(plan);
+    if (split_k > 0) return;
+  }
+}
 
 }  // namespace
 
 CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& problem,
                                Direction direction, DType type) {
-  CorrelatePlan plan{uncut(simd, problem, direction, type), {}};
-  const Contraction& contraction = plan.contraction;
-  const double taps = taps_met(problem, direction);
-  plan.lanes = choose_lanes(simd, contraction, taps);
-  const bool dots = plan.lanes == Lanes::kDepth;
-  plan.source_staged |= dots && !in_whole_vectors(simd, contraction.depth.extent, 1);
-  const auto most_depth = static_cast<int64_t>(kDepthRows * (dots ? 2 : 1) / std::max(taps, 1.0));
-  plan.depth = cut_depth(simd, contraction, std::max(most_depth, simd.lanes));
+  const CutCosts costs(simd, problem, direction, type);
+  CorrelatePlan plan{};
+  plan.contraction = choose_contraction(simd, problem, direction);
+  plan.lanes = choose_lanes(simd, plan.contraction, costs.taps());
+  plan.depth = cut_depth(simd, plan.contraction, most_depth(problem, plan.lanes, costs.taps()));
+  choose_staging(simd, problem, direction, type, plan);
 
-  Cheapest<CorrelatePlan> cheapest;
-  const std::vector<Tiling> candidates = tilings(problem, direction, kMostPixels);
+  Cheapest<CorrelatePlan> cheapest(costs);
+  const std::vector<Tiling> candidates = tilings(problem, direction);
   for_each_width(simd, plan, [&] {
     for (const Tiling& tiling : candidates) {
       plan.tiling = tiling;
-      if (fits_cache(plan))
-        cheapest.offer(plan, plan.tasks(), task_cycles(simd, problem, plan, taps));
+      if (costs.fits_cache(plan)) cheapest.offer(plan);
     }
   });
   return cheapest.plan();
@@ -187,34 +178,24 @@ CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& prob
 
 WeightGradientPlan plan_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
                                         DType type, int64_t split_k) {
-  WeightGradientPlan plan{uncut(simd, problem, Direction::kForward, type), 0, 1};
-  const Contraction& contraction = plan.contraction;
-  plan.source_staged |= aliases(problem.in_channels);
-  plan.result_staged |= aliases(problem.out_channels);
+  constexpr int64_t kTilingsTried = 6;  // Of those that fit; smaller ones only add overhead.
+  const CutCosts costs(simd, problem, Direction::kForward, type);
+  WeightGradientPlan plan{};
+  plan.contraction = choose_contraction(simd, problem, Direction::kForward);
+  choose_staging(simd, problem, type, plan);
 
-  Cheapest<WeightGradientPlan> cheapest;
-  const auto offer_slices = [&] {
-    const int64_t tiles = plan.tiling.count(), blocks = plan.blocks();
-    const int64_t most =
-        std::clamp<int64_t>(kPartialFloats / plan.block_floats() / blocks, 1, tiles);
-    const double each_tile = tile_cycles(simd, problem, plan);
-    for (int64_t slices = std::clamp<int64_t>(split_k, 1, most); slices <= most; slices *= 2) {
-      plan.slices = slices;
-      const double partial = slices > 1 ? vectors(simd, plan.block_floats()) * kPartialVector : 0;
-      cheapest.offer(plan, blocks * slices, each_tile * tiles / slices + partial + kStartTile);
-      if (split_k > 0) break;
-    }
-  };
-  const std::vector<Tiling> candidates = tilings(problem, Direction::kForward, kSummedPixels);
+  Cheapest<WeightGradientPlan> cheapest(costs);
+  const std::vector<Tiling> candidates = tilings(problem, Direction::kForward);
   for_each_width(simd, plan, [&] {
     plan.pitch = plan.columns.size;
-    for (int64_t most = kBlockFloats / plan.pitch / contraction.taps;; most = plan.depth.size / 2) {
-      plan.depth = cut_depth(simd, contraction, std::max(most, simd.lanes));
+    for (int64_t most = kBlockFloats / plan.pitch / problem.taps();; most = plan.depth.size / 2) {
+      plan.depth = cut_depth(simd, plan.contraction, most);
+      int64_t tried = 0;
       for (const Tiling& tiling : candidates) {
         plan.tiling = tiling;
-        if (fits_cache(plan)) break;
+        if (costs.fits_cache(plan) && tried++ < kTilingsTried)
+          offer_slices(plan, split_k, cheapest);
       }
-      offer_slices();
       if (plan.depth.size <= simd.lanes) break;
     }
   });

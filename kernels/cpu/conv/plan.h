@@ -1,4 +1,4 @@
-// Cuts a direct convolution into tasks, by estimating the cycles that each way of cutting costs.
+// Cuts a direct convolution into tasks, in the way that is estimated to cost the fewest cycles.
 // Only the problem and the instruction set decide, so the bits never depend on the threads.
 #pragma once
 
@@ -14,13 +14,24 @@ enum class Lanes {
   kDepth,    // Source channels, added up at the end: for too few result channels to fill a vector.
 };
 
+// How pixels lie in scratch memory.
+enum class Staging {
+  kNone,     // The tensor is used where it lies.
+  kVectors,  // Channels last, filled up with zeros to whole vectors.
+  kDense,    // A few channels, last and without gaps, so that a row of taps is one segment.
+  kPlanes,   // Channels first. A source that is read one value at a time needs no transposing.
+};
+
 // What the plans of all three directions have.
 struct Cuts {
   Contraction contraction;
   Blocks depth, columns;
   Tiling tiling;
-  // Float32 channels-last tensors are used where they lie. Others pass through scratch memory.
-  bool source_staged, result_staged;
+  Staging source, result;
+  int64_t segment_steps = 1;  // The next operands are fetched between segments of at most so many.
+
+  bool source_staged() const { return source != Staging::kNone; }
+  bool result_staged() const { return result != Staging::kNone; }
 };
 
 // A task is one tile of pixels and one block of columns.

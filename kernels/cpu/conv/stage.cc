@@ -3,36 +3,52 @@
 namespace ortgrad::cpu {
 
 Pixels Stage::load(const Window& window, Channels channels) {
-  if (!staged_) return {images_.floats_at({window.images, {}}, channels), images_.strides()};
+  if (staging_ == Staging::kNone) return reserve({window.images, {}}, channels);
   const auto& [depths, rows, columns] = window.axes;
   const Pixels patch =
       reserve(window.images.count, {depths.extent, rows.extent, columns.extent}, channels.count);
-  images_.load_patch(window, channels, patch.data, patch.strides.axes.back());
+  images_.for_each_line(window, channels, [&](MatrixView line, int64_t, int64_t staged) {
+    const int64_t pitch = patch.strides.axes.back();
+    if (staging_ != Staging::kPlanes)
+      return simd_.load(line, patch.floats() + staged * pitch, pitch);
+    std::swap(line.rows, line.columns);
+    std::swap(line.row_stride, line.column_stride);
+    simd_.load(line, patch.floats() + staged, patch.strides.channel);
+  });
   return patch;
 }
 
 Pixels Stage::load(const Tile& tile, Channels channels) {
   const Pixels pixels = reserve(tile, channels);
-  if (staged_) images_.load_tile(tile, channels, pixels.data, pixels.strides.axes.back());
+  if (staging_ != Staging::kNone)
+    images_.load_tile(tile, channels, pixels.floats(), pixels.strides.axes.back());
   return pixels;
 }
 
 Pixels Stage::reserve(const Tile& tile, Channels channels) {
-  if (!staged_) return {images_.floats_at(tile, channels), images_.strides()};
+  if (staging_ == Staging::kNone)
+    return {images_.at(tile, channels), images_.type(), images_.strides()};
   const auto& [depths, rows, columns] = tile.axes;
   return reserve(tile.images.count, {depths.count, rows.count, columns.count}, channels.count);
 }
 
-// A few channels lie densely, so that a row of taps is one segment. The vector that is stored for
-// each pixel then runs into the next, which is stored later, and the last one needs room.
+// A line ends with a whole vector. What that runs into is stored later, and the last needs room.
 Pixels Stage::reserve(int64_t images, const std::array<int64_t, kSpatialAxes>& extents,
                       int64_t channels) {
-  Strides strides{padded_ || channels >= simd_.lanes ? pixel_pitch(simd_, channels) : channels, {}};
+  const int64_t pitch = staging_ == Staging::kVectors ? pixel_pitch(simd_, channels) : channels;
+  Strides strides{staging_ == Staging::kPlanes ? 1 : pitch, {}};
   for (int i = kSpatialAxes - 1; i >= 0; --i) {
     strides.axes[i] = strides.image;
     strides.image *= extents[i];
   }
-  return {memory_.reserve(images * strides.image + simd_.lanes), strides};
+  int64_t floats = images * strides.image;
+  if (staging_ == Staging::kPlanes) {
+    constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
+    strides.channel = (ceil_div(floats + simd_.lanes, kLineFloats) | 1) *
+                      kLineFloats;  // Odd lines use every cache set.
+    floats = channels * strides.channel;
+  }
+  return {memory_.reserve(floats + simd_.lanes), DType::kFloat32, strides};
 }
 
 void Stage::fetch(const Window& window, Channels channels, Lookahead& lookahead) const {

@@ -1,27 +1,26 @@
-// A worker's view of the pixels that a product reads or writes: the tensor itself where that is
-// already float32 and channels-last, and otherwise a copy in scratch memory.
+// A worker's view of the pixels that a product reads or writes: the tensor itself where the
+// microkernel can use it as it lies, and otherwise a float32 copy in scratch memory.
 #pragma once
 
 #include "cpu/conv/lookahead.h"
-#include "cpu/conv/staging.h"
+#include "cpu/conv/plan.h"
 #include "cpu/runtime.h"
 
 namespace ortgrad::cpu {
 
 struct Pixels {
-  float* data;
+  void* data;
+  DType type;
   Strides strides;
+
+  float* floats() const { return static_cast<float*>(data); }
+  void* at(int64_t index) const { return static_cast<char*>(data) + index * element_bytes(type); }
 };
 
 class Stage {
  public:
-  // If `padded`, each pixel of a copy holds whole vectors, filled up with zeros.
-  Stage(Runtime& runtime, const Images& images, bool staged, bool padded)
-      : simd_(runtime.simd()),
-        images_(images),
-        staged_(staged),
-        padded_(padded),
-        memory_(runtime) {}
+  Stage(Runtime& runtime, const Images& images, Staging staging)
+      : simd_(runtime.simd()), images_(images), staging_(staging), memory_(runtime) {}
 
   // The window's cells count from here.
   Pixels load(const Window& window, Channels channels);
@@ -38,7 +37,7 @@ class Stage {
 
   const Microkernels& simd_;
   const Images& images_;
-  const bool staged_, padded_;
+  const Staging staging_;
   Workspace memory_;
 };
 

@@ -82,7 +82,7 @@ MatrixView Images::view(const Line& line, Channels channels) const {
 }
 
 Strides Images::strides() const {
-  return {image_stride_, {offset(0, 1, 0, 0), offset(0, 0, 1, 0), pixel_stride_}};
+  return {image_stride_, {offset(0, 1, 0, 0), offset(0, 0, 1, 0), pixel_stride_}, channel_stride_};
 }
 
 int64_t Images::offset_of(const Tile& tile, Channels channels) const {

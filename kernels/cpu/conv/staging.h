@@ -18,10 +18,11 @@ struct Channels {
 // which would send all pixels to the same few cache sets.
 int64_t pixel_pitch(const Microkernels& simd, int64_t channels);
 
-// In elements, from one image to the next and along each axis.
+// In elements, from one image to the next, along each axis, and from channel to channel.
 struct Strides {
   int64_t image;
   std::array<int64_t, kSpatialAxes> axes;
+  int64_t channel = 1;
 };
 
 class Images {
@@ -31,9 +32,10 @@ class Images {
   Strides strides() const;
   // Of the tile's first pixel and the first of the channels.
   int64_t offset_of(const Tile& tile, Channels channels) const;
-  float* floats_at(const Tile& tile, Channels channels) const {
-    return tensor_.as<float>() + offset_of(tile, channels);
+  void* at(const Tile& tile, Channels channels) const {
+    return tensor_.at(offset_of(tile, channels));
   }
+  DType type() const { return tensor_.type; }
 
   // Cells outside the tensor are staged as zeros.
   void load_patch(const Window& window, Channels channels, float* to, int64_t pitch) const;

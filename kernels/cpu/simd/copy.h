@@ -38,12 +38,16 @@ ORTGRAD_INLINE void transpose(Floats* square, std::integer_sequence<int, kLane..
   }
 }
 
+// Stores that miss L1 complete one after the other, unless their lines were asked for earlier.
+ORTGRAD_INLINE void prepare_store(const void* to) { __builtin_prefetch(to, 1, 3); }
+
 template <class T>
 void load_rows(const MatrixView view, float* to, int64_t to_stride) {
   const T* end = static_cast<const T*>(view.end);
   for (int64_t row = 0; row < view.rows; ++row, to += to_stride) {
     const T* from = static_cast<const T*>(view.data) + row * view.row_stride;
     for_each_vector(view.columns, [&](int64_t column, int64_t count) ORTGRAD_INLINE_LAMBDA {
+      prepare_store(to + column + 4 * to_stride);
       store(to + column, load_some(from + column, count, end));
     });
   }
@@ -90,6 +94,7 @@ void load_columns(const MatrixView view, float* to, int64_t to_stride) {
         transpose(square, LaneIndices{});
         ORTGRAD_UNROLL
         for (int i = 0; i < kLanes; ++i) {
+          if (i < rows) prepare_store(to + (row + kLanes + i) * to_stride + column);
           if (i < rows) store(to + (row + i) * to_stride + column, square[i]);
         }
       });
@@ -149,6 +154,10 @@ void store_scattered(const float* from, int64_t from_stride, const Finish finish
 void load_matrix(const MatrixView& from, float* to, int64_t to_stride) {
   with_type(from.type, [&](auto element) {
     using T = decltype(element);
+    if (from.column_stride == 1 && from.row_stride == from.columns && to_stride == from.columns) {
+      return load_rows<T>({from.data, from.end, from.type, 1, from.rows * from.columns, 0, 1}, to,
+                          4 * kLanes);
+    }
     if (from.column_stride == 1) return load_rows<T>(from, to, to_stride);
     if (from.row_stride == 1) return load_columns<T>(from, to, to_stride);
     load_scattered<T>(from, to, to_stride);

@@ -24,7 +24,9 @@ ORTGRAD_INLINE Floats add_bias(const Finish& finish, Floats sums, int64_t column
 
 ORTGRAD_INLINE Floats clamped(const Finish& finish, Floats values) {
   const Floats lowest = splat(finish.lowest), highest = splat(finish.highest);
-#if defined(__AVX2__) && ORTGRAD_LANES == 8
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, highest, _mm512_maskz_max_ps(0xffff, lowest, values));
+#elif defined(__AVX2__)
   return _mm256_min_ps(highest, _mm256_max_ps(lowest, values));  // GCC would compare and blend.
 #else
   values = lowest > values ? lowest : values;

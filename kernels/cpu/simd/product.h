@@ -4,6 +4,8 @@
 #pragma once
 
 #include "cpu/simd/copy.h"
+#include "cpu/simd/hints.h"
+#include "cpu/simd/traffic.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -11,25 +13,6 @@ namespace {
 constexpr int kTileRows = ORTGRAD_TILE_ROWS;
 constexpr int kTileVectors = ORTGRAD_TILE_VECTORS;
 constexpr int kDotRows = kTileRows * 2 / 3;  // With three columns, as many sums as a narrow tile.
-
-// A few lines at a time, so that they never crowd out the loads that the products wait for.
-ORTGRAD_INLINE void fetch_some(Fetches& fetches) {
-  if (fetches.next >= fetches.end) return;
-  const char* const* stop = fetches.next + fetches.each_segment;
-  for (const char* const* chunk = fetches.next; chunk != stop; ++chunk) {
-    ORTGRAD_UNROLL
-    for (int line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(*chunk + line, 0, 2);
-  }
-  fetches.next = stop;
-}
-
-// Hides where a value came from. GCC would otherwise compute every address of a tile ahead of its
-// loops, run out of registers, and spend more instructions on them than on the products.
-template <class T>
-ORTGRAD_INLINE T opaque(T value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
 
 // Calls `step(offset into a row of a, b)` for each step of the reduction.
 template <class Step>
@@ -61,70 +44,101 @@ ORTGRAD_INLINE void for_each_sum(Floats (&sums)[kRows][kVectors], T* matrix, con
   }
 }
 
-template <int kRows, int kVectors>
-ORTGRAD_INLINE void store_tile(const Product& product, Floats (&sums)[kRows][kVectors], int64_t row,
-                               int64_t column) {
-  const int64_t* rows = opaque(product.c_rows + row);
-  const auto add = [](Floats& sum, const float* term) ORTGRAD_INLINE_LAMBDA { sum += load(term); };
-  float* c = product.c + column;
-  if (product.accumulate) for_each_sum(sums, c, rows, add);
-  const Finish* finish = product.finish;
-  if (!finish) {
-    return for_each_sum(sums, c, rows,
-                        [](Floats sum, float* to) ORTGRAD_INLINE_LAMBDA { store(to, sum); });
-  }
-  constexpr int64_t kSameRow[kRows] = {};
-  if (finish->bias) for_each_sum(sums, finish->bias + column, kSameRow, add);
-  if (finish->addend)
-    for_each_sum(sums, static_cast<const float*>(finish->addend) + column, rows, add);
-  const Finish bounds = *finish;
-  for_each_sum(sums, c, rows, [&](Floats sum, float* to) ORTGRAD_INLINE_LAMBDA {
-    store(to, clamped(bounds, sum));
+// One copy serves every shape of tile, which keeps the code small.
+__attribute__((noinline)) void store_trimmed(const Product& product, const Floats* sums,
+                                             int64_t row, int64_t rows, int64_t column,
+                                             int64_t vectors) {
+  const Finish finish = *product.finish;
+  const int64_t columns = smaller(vectors * kLanes, product.columns - column);
+  with_type(product.c_type, [&](auto element) ORTGRAD_INLINE_LAMBDA {
+    auto* c = static_cast<decltype(element)*>(product.c);
+    for (const int64_t end = row + rows; row < end; ++row, sums += vectors) {
+      const int64_t start = product.c_rows[row] + column;
+      for_each_vector(columns, [&](int64_t j, int64_t count) ORTGRAD_INLINE_LAMBDA {
+        const Floats sum = sums[static_cast<uint64_t>(j) / kLanes];
+        finish_some(finish, finish.bias ? sum + load(finish.bias + column + j) : sum, c, start + j,
+                    count);
+      });
+    }
   });
 }
 
+template <int kRows, int kVectors>
+ORTGRAD_INLINE void store_tile(const Product& product, Floats (&sums)[kRows][kVectors], int64_t row,
+                               int64_t column) {
+  constexpr int64_t kSameRow[kRows] = {};
+  if (product.trims) {
+    Floats spilled[kRows * kVectors];
+    ORTGRAD_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      ORTGRAD_UNROLL
+      for (int j = 0; j < kVectors; ++j) spilled[i * kVectors + j] = sums[i][j];
+    }
+    return store_trimmed(product, spilled, row, kRows, column, kVectors);
+  }
+  const int64_t* rows = opaque(product.c_rows + row);
+  const auto add = [](Floats& sum, const float* term) ORTGRAD_INLINE_LAMBDA { sum += load(term); };
+  float* c = static_cast<float*>(product.c) + column;
+  if (product.accumulate) for_each_sum(sums, c, rows, add);
+  if (product.finish) {
+    const Finish finish = *product.finish;
+    if (finish.bias) for_each_sum(sums, finish.bias + column, kSameRow, add);
+    if (finish.addend) {
+      for_each_sum(sums, static_cast<const float*>(finish.addend) + column, rows, add);
+    }
+    for_each_sum(sums, c, kSameRow,
+                 [&](Floats& sum, float*) ORTGRAD_INLINE_LAMBDA { sum = clamped(finish, sum); });
+  }
+  if (product.past_cache) {
+    for_each_sum(sums, c, rows,
+                 [](Floats sum, float* to) ORTGRAD_INLINE_LAMBDA { write_uncached(to, sum); });
+  } else {
+    for_each_sum(sums, c, rows,
+                 [](Floats sum, float* to) ORTGRAD_INLINE_LAMBDA { store(to, sum); });
+  }
+}
+
 // Points at rows of a, from `offset` on.
-template <int kRows>
+template <int kRows, class T>
 ORTGRAD_INLINE void find_rows(const Product& product, int64_t row, int64_t offset,
-                              const float* (&a)[kRows]) {
+                              const T* (&a)[kRows]) {
   const int64_t* rows = opaque(product.a_rows + row);
-  const float* first = product.a + offset;
+  const T* first = static_cast<const T*>(product.a) + offset;
   ORTGRAD_UNROLL
   for (int i = 0; i < kRows; ++i) a[i] = opaque(first + rows[i]);
 }
 
-template <bool kPerLane, int kVectors>
+template <class T, bool kPerLane, int kVectors>
 struct VectorTile {
-  static constexpr int kMostRows = kTileRows, kColumns = kVectors * kLanes;
+  static constexpr int kMostRows = kPerLane                       ? kDepthwiseTileRows
+                                   : 2 * kVectors <= kTileVectors ? kNarrowTileRows
+                                                                  : kTileRows;
+  static constexpr int kColumns = kVectors * kLanes;
 
   template <int kRows>
   static ORTGRAD_INLINE void multiply(const Product& product, int64_t row, int64_t column) {
-    const float* a[kRows];
+    const T* a[kRows];
     find_rows(product, row, kPerLane ? column : 0, a);
     Floats sums[kRows][kVectors] = {};
     for_each_step(product, column, [&](int64_t at, const float* b) ORTGRAD_INLINE_LAMBDA {
       Floats factors[kVectors];
       ORTGRAD_UNROLL
-      for (int j = 0; j < kVectors; ++j) factors[j] = load(b + j * kLanes);
+      for (int j = 0; j < kVectors; ++j) factors[j] = in_register(load(b + j * kLanes));
       ORTGRAD_UNROLL
       for (int i = 0; i < kRows; ++i) {
         ORTGRAD_UNROLL
         for (int j = 0; j < kVectors; ++j) {
-          sums[i][j] += (kPerLane ? load(a[i] + at + j * kLanes) : splat(a[i][at])) * factors[j];
+          if constexpr (kPerLane) {
+            sums[i][j] += load(a[i] + at + j * kLanes) * factors[j];
+          } else {
+            sums[i][j] += a[i][at] * factors[j];
+          }
         }
       }
     });
     store_tile(product, sums, row, column);
   }
 };
-
-// Keeps the compiler from loading a vector again for each instruction that uses it.
-ORTGRAD_INLINE Floats in_register(Floats values) {
-#if (defined(__AVX2__) && ORTGRAD_LANES == 8) || defined(__AVX512F__)
-  asm("" : "+v"(values));
-#endif
-  return values;
-}
 
 using Quad = float __attribute__((vector_size(16)));
 
@@ -166,7 +180,7 @@ struct DotTile {
     });
     ORTGRAD_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      float* c = product.c + product.c_rows[row + i] + column;
+      float* c = static_cast<float*>(product.c) + product.c_rows[row + i] + column;
       const Quad totals = add_lanes(sums[i]);
       ORTGRAD_UNROLL
       for (int j = 0; j < kColumns; ++j) c[j] = product.accumulate ? c[j] + totals[j] : totals[j];
@@ -198,16 +212,18 @@ ORTGRAD_INLINE int64_t multiply_columns(const Product& product, int64_t first, i
 }
 
 // Whole panels first, and then one narrower tile.
-template <bool kPerLane, int kVectors = kTileVectors>
+template <class T, bool kPerLane, int kVectors = kTileVectors>
 ORTGRAD_INLINE void multiply_vectors_from(const Product& product, int64_t column) {
   const int64_t end = (product.columns + kLanes - 1) / kLanes * kLanes;
-  column = multiply_columns<VectorTile<kPerLane, kVectors>>(product, column, end);
-  if constexpr (kVectors > 1) multiply_vectors_from<kPerLane, kVectors - 1>(product, column);
+  column = multiply_columns<VectorTile<T, kPerLane, kVectors>>(product, column, end);
+  if constexpr (kVectors > 1) multiply_vectors_from<T, kPerLane, kVectors - 1>(product, column);
 }
 
-template <bool kPerLane>
-void multiply(const Product& product) {
-  multiply_vectors_from<kPerLane>(product, 0);
+void multiply(const Product& product) { multiply_vectors_from<float, false>(product, 0); }
+
+void multiply_lanes(const Product& product) {
+  with_type(product.a_type,
+            [&](auto element) { multiply_vectors_from<decltype(element), true>(product, 0); });
 }
 
 void multiply_dots(const Product& product) {

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set; CMakeLists.txt gives the name and the tile sizes.
 #include "cpu/simd/copy.h"
+#include "cpu/simd/planes.h"
 #include "cpu/simd/product.h"
 
 #define ORTGRAD_QUOTE(word) #word
@@ -16,13 +17,16 @@ const Microkernels kMicrokernels{
     ORTGRAD_NAME(ORTGRAD_ISA),
     kLanes,
     kLanes * kTileVectors,
+    kTileRows,
     load_matrix,
     store_matrix,
     finish_matrix,
     round_values,
-    multiply<false>,
-    multiply<true>,
+    multiply,
+    multiply_lanes,
     multiply_dots,
+    correlate_planes,
+    sum_planes,
     kPointwiseKernels,
     kStreamingKernels,
     kWinogradKernels,

@@ -1,12 +1,11 @@
 // Two ways to get more from memory: asking for it early, and writing without reading it first.
 #pragma once
 
+#include "cpu/microkernels.h"
 #include "cpu/simd/strip.h"
 
 namespace ortgrad::cpu {
 namespace {
-
-constexpr int64_t kLineBytes = 64;
 
 // A CPU's own prefetcher stops at every page, and knows nothing of the jump between rows.
 template <class T>

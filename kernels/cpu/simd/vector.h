@@ -66,17 +66,19 @@ ORTGRAD_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
 }
 
 ORTGRAD_INLINE Words widen_bits(Halves halves) {
-#if defined(__AVX2__) && ORTGRAD_LANES == 8
-  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);  // GCC splits the generic form in two.
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
   return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);  // GCC splits the generic form in two.
 #else
   return __builtin_convertvector(halves, Words);
 #endif
 }
 
 ORTGRAD_INLINE Halves narrow_bits(Words words) {
-#if defined(__AVX2__) && ORTGRAD_LANES == 8
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)words);
+#elif defined(__AVX2__)
   return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)words),
                                   _mm256_extracti128_si256((__m256i)words, 1));
 #else
@@ -88,14 +90,22 @@ ORTGRAD_INLINE Floats load(const float* from) { return read<Floats>(from); }
 ORTGRAD_INLINE void store(float* to, Floats values) { write(to, values); }
 
 ORTGRAD_INLINE Floats load(const BFloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The load fills both halves of the vector for free, and then one shuffle does the rest.
+  constexpr uint32_t kFirst = 0x01008080, kNext = 0x02020000;
+  const Words picks = kFirst + (Words)lane_numbers(LaneIndices{}) * kNext;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)),
+                                     (__m256i)picks);
+#else
   return (Floats)(widen_bits(read<Halves>(from)) << 16);
+#endif
 }
 
 ORTGRAD_INLINE void store(BFloat16* to, Floats values) {
   const Words bits = (Words)values;
-  const Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  const Words quiet_nan = (bits >> 16) | 0x40;  // Rounding could carry a NaN into infinity.
-  write(to, narrow_bits(values == values ? nearest_even : quiet_nan));
+  const Words nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+  const Words quiet_nan = bits | 0x400000;  // Rounding could carry a NaN into infinity.
+  write(to, narrow_bits((values == values ? nearest_even : quiet_nan) >> 16));
 }
 
 #if defined(__AVX512F__)
@@ -106,7 +116,7 @@ ORTGRAD_INLINE Floats load(const Float16* from) {
 ORTGRAD_INLINE void store(Float16* to, Floats values) {
   write(to, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 }
-#elif defined(__F16C__) && ORTGRAD_LANES == 8
+#elif defined(__F16C__)
 ORTGRAD_INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 ORTGRAD_INLINE void store(Float16* to, Floats values) {
   write(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
@@ -139,12 +149,42 @@ ORTGRAD_INLINE void store(Float16* to, Floats values) {
 }
 #endif
 
+// Copy the first `count` elements, fewer than a vector, to or from an array of a whole one.
+#if defined(__AVX512BW__)
+template <class T>
+ORTGRAD_INLINE void read_some(const T* from, int64_t count, T (&staged)[kLanes]) {
+  const __mmask16 lanes = (1u << count) - 1;
+  if constexpr (sizeof(T) == 4) write(staged, _mm512_maskz_loadu_ps(lanes, from));
+  if constexpr (sizeof(T) == 2) write(staged, _mm256_maskz_loadu_epi16(lanes, from));
+}
+
+template <class T>
+ORTGRAD_INLINE void write_some(T* to, int64_t count, const T (&staged)[kLanes]) {
+  const __mmask16 lanes = (1u << count) - 1;
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, lanes, read<__m512>(staged));
+  if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(to, lanes, read<__m256i>(staged));
+}
+#else
+template <class T>
+ORTGRAD_INLINE void read_some(const T* from, int64_t count, T (&staged)[kLanes]) {
+  std::memcpy(staged, from, count * sizeof(T));
+}
+
+template <class T>
+ORTGRAD_INLINE void write_some(T* to, int64_t count, const T (&staged)[kLanes]) {
+  ORTGRAD_UNROLL
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane < count) to[lane] = staged[lane];
+  }
+}
+#endif
+
 // Reads exactly `count` elements, and leaves the other lanes zero.
 template <class T>
 ORTGRAD_INLINE Floats load_some(const T* from, int64_t count) {
   if (count >= kLanes) return load(from);
   T staged[kLanes] = {};
-  std::memcpy(staged, from, count * sizeof(T));
+  read_some(from, count, staged);
   return load(staged);
 }
 
@@ -160,10 +200,7 @@ ORTGRAD_INLINE void store_some(T* to, Floats values, int64_t count) {
   if (count >= kLanes) return store(to, values);
   T staged[kLanes];
   store(staged, values);
-  ORTGRAD_UNROLL
-  for (int lane = 0; lane < kLanes - 1; ++lane) {
-    if (lane < count) to[lane] = staged[lane];
-  }
+  write_some(to, count, staged);
 }
 
 // Calls `body(first, count)` for each vector of a row. `count` is a constant for the whole ones.
