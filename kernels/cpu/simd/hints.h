@@ -7,15 +7,16 @@
 namespace ortgrad::cpu {
 namespace {
 
+ORTGRAD_INLINE void fetch(Chunk chunk) {
+  ORTGRAD_UNROLL
+  for (int i = 0; i < kChunkLines; ++i) __builtin_prefetch(chunk.first + i * chunk.step, 0, 2);
+}
+
 // A few lines at a time, so that they never crowd out the loads that the products wait for.
 ORTGRAD_INLINE void fetch_some(Fetches& fetches) {
   if (fetches.next >= fetches.end) return;
   const Chunk* stop = fetches.next + fetches.each_segment;
-  for (const Chunk* chunk = fetches.next; chunk != stop; ++chunk) {
-    const char* line = chunk->first;
-    ORTGRAD_UNROLL
-    for (int i = 0; i < kChunkLines; ++i, line += chunk->step) __builtin_prefetch(line, 0, 2);
-  }
+  for (const Chunk* chunk = fetches.next; chunk != stop; ++chunk) fetch(*chunk);
   fetches.next = stop;
 }
 

@@ -2,7 +2,7 @@
 // registers, and because what is needed next is fetched meanwhile, at an even pace.
 #pragma once
 
-#include "cpu/simd/opaque.h"
+#include "cpu/simd/hints.h"
 #include "cpu/winograd_kernels.h"
 
 namespace ortgrad::cpu {
@@ -20,7 +20,7 @@ struct Fetcher {
   struct {
     const float *next, *end;
   } spans[kSpans];
-  const char *const *listed, *const *listed_end;
+  const Chunk *listed, *listed_end;
 
   ORTGRAD_INLINE void aim(int span, const float* first, int64_t floats) {
     spans[span] = {first, first + floats};
@@ -30,16 +30,11 @@ struct Fetcher {
     ORTGRAD_UNROLL
     for (auto& span : spans) {
       if (span.next >= span.end) continue;
-      fetch(reinterpret_cast<const char*>(span.next));
+      fetch({reinterpret_cast<const char*>(span.next), kLineBytes});
       span.next += kChunkFloats;
       return;
     }
     if (listed < listed_end) fetch(*listed++);
-  }
-
-  static ORTGRAD_INLINE void fetch(const char* chunk) {
-    ORTGRAD_UNROLL
-    for (int line = 0; line < kChunkBytes; line += 64) __builtin_prefetch(chunk + line, 0, 2);
   }
 };
 

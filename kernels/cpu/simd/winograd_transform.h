@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/finish.h"
-#include "cpu/simd/opaque.h"
+#include "cpu/simd/hints.h"
 #include "cpu/simd/winograd_matrices.h"
 
 namespace ortgrad::cpu {
