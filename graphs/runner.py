@@ -45,8 +45,10 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
         # This follows the graph's own order. The default may keep every activation alive.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         register(options, device=device)
+        on_gpu = registered_gpu(options) is not None
         # On the CPU, a memory pattern saves no time, and is a second block beside the arena's.
-        options.enable_mem_pattern = registered_gpu(options) is not None
+        options.enable_mem_pattern = on_gpu
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", f"{on_gpu:d}")
     return options
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import onnxruntime
 
 from ortgrad.graphs.convert import convert_model
+from ortgrad.graphs.fallbacks import cpu_fallbacks
 from ortgrad.graphs.files import ModelSource
 from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, session_options
@@ -18,6 +19,7 @@ class InferenceSession:
     `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if one can be used.
     `precision` and `math` are as for `convert`. `threads` sizes ORT's pool; by default ORT does.
     `left_to_ort` lists the nodes that could not be mapped, each with a name, op_type and reason.
+    On a GPU, `cpu_fallbacks` lists the nodes that run on the CPU, each with a name and op_type.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class InferenceSession:
         self.left_to_ort = tuple(conversion.left_to_ort)
         optimized = optimize(conversion.model, gpu=registered_gpu(options) is not None)
         self._runner = Runner(optimized, options)
+        self.cpu_fallbacks = cpu_fallbacks(self._runner.session, optimized)
 
     def run(
         self,

@@ -10,7 +10,7 @@ from ortgrad.graphs.mapping.apply import OLDEST_OPSET
 from ortgrad.graphs.onnx_tools import is_well_formed, raise_opset, standard_opset
 from ortgrad.graphs.optimize.batch_norm_folding import fold_batch_norm
 from ortgrad.graphs.optimize.boundary import Boundary
-from ortgrad.graphs.optimize.editor import Editor, origins
+from ortgrad.graphs.optimize.editor import Editor, is_host_arithmetic, origins
 from ortgrad.graphs.optimize.epilogues import FuseEpilogues
 from ortgrad.graphs.optimize.expansions import delay_expand, widen_expand
 from ortgrad.graphs.optimize.gates import FuseGates, GateBeforePooling
@@ -33,13 +33,11 @@ from ortgrad.graphs.optimize.upsampling import convolve_before_upsampling
 from ortgrad.opset.operator import DOMAINS, VERSION
 from ortgrad.opset.table import operator_of
 
-__all__ = ["optimize", "original_tensors", "origins"]
+__all__ = ["is_host_arithmetic", "optimize", "original_tensors", "origins"]
 
 
 def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
     """The same function, with the same inputs and outputs. The argument is used up."""
-    if gpu:
-        return model  # The internal operators have no CUDA kernels yet.
     everything, opset = gpu or training, standard_opset(model)
     if opset < OLDEST_OPSET or not (everything or any(map(operator_of, model.graph))):
         return model
@@ -51,6 +49,7 @@ def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
     boundary = Boundary(editor)
     _run_passes(editor, everything)
     boundary.close()
+    editor.mark_host_arithmetic()
     return model
 
 

@@ -17,6 +17,7 @@ from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, shape_of
 from ortgrad.opset.table import attributes_of, subgraphs_of
 
 _ORIGINS = "ortgrad.origins"
+_HOST_ARITHMETIC = "ortgrad.host_arithmetic"
 # From small inputs, these make tensors of any size.
 _GENERATORS = ("ConstantOfShape", "Expand", "Range", "Tile")
 
@@ -32,6 +33,11 @@ def origins(node: ir.Node) -> tuple[str, ...]:
 def set_origins(node: ir.Node, sources: Iterable[ir.Node]) -> None:
     names = dict.fromkeys(name for source in sources for name in origins(source))
     node.metadata_props[_ORIGINS] = json.dumps(list(names))
+
+
+def is_host_arithmetic(node: ir.Node) -> bool:
+    """Whether a node of an optimized model works only on shapes and on a few scalars."""
+    return _HOST_ARITHMETIC in node.metadata_props
 
 
 def is_standard(node: ir.Node | None, *op_types: str) -> bool:
@@ -181,6 +187,15 @@ class Editor:
                 captured = [value for inner in inner_nodes(node) for value in _released(inner)]
                 pending += [value.producer() for value in (*captured, *_released(node))]
                 self.graph.remove(node)
+
+    def mark_host_arithmetic(self) -> None:
+        for node in self.graph:
+            if all(
+                value in self.on_host
+                and (value.dtype == ir.DataType.INT64 or _is_short(self.shape(value)))
+                for value in node.outputs
+            ):
+                node.metadata_props[_HOST_ARITHMETIC] = ""
 
     def _is_original(self, value: ir.Value) -> bool:
         name = value.name or ""

@@ -9,9 +9,10 @@ import onnx_ir as ir
 import onnxruntime
 
 from ortgrad.graphs.arrays import from_ort_value, to_feed
+from ortgrad.graphs.fallbacks import cpu_fallbacks
 from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, checked_threads, session_options
-from ortgrad.graphs.training.buffers import Buffer, Buffers
+from ortgrad.graphs.training.buffers import Buffer, Buffers, HostBuffer
 from ortgrad.graphs.training.writer import successor
 from ortgrad.kernels.devices import choose_gpu
 from ortgrad.opset.numerics import Array
@@ -42,16 +43,19 @@ class BoundRunner(Runner):
     ) -> None:
         training = results is not None
         gpu, options = placement.gpu, _options(placement, training)
-        super().__init__(optimize(model, gpu=gpu is not None, training=training), options)
+        model = optimize(model, gpu=gpu is not None, training=training)
+        super().__init__(model, options)
+        self.cpu_fallbacks = cpu_fallbacks(self.session, model)
         self._sets, self._results = sets, results or {}
         self._held = [each.name for each in self.session.get_inputs() if each.name in sets[0]]
         self._returned = [] if training else [each.name for each in self.session.get_outputs()]
-        # Binding downloads an input that only CPU nodes read, so such a copy would go stale.
+        # Binding copies an input that is read on the other device, and such a copy would go stale.
         places = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
-        self._downloaded = [
+        self._copied = [
             each.name
             for each, place in places
-            if gpu is not None and each.name in sets[0] and place.device_vendor_id == 0
+            if each.name in sets[0]
+            and (place.device_vendor_id == 0) != isinstance(sets[0][each.name], HostBuffer)
         ]
         with self._calling_ort():
             self._bindings = [self._bind_buffers(*pair) for pair in (sets, sets[::-1])]
@@ -62,7 +66,7 @@ class BoundRunner(Runner):
         with self._calling_ort():
             try:
                 self._bind_feeds(binding, feeds)
-                for name in self._downloaded:
+                for name in self._copied:
                     _bind(binding.bind_input, name, self._sets[side][name])
                 for name in self._returned:
                     binding.bind_output(name)
@@ -86,7 +90,7 @@ class BoundRunner(Runner):
         binding = self.session.io_binding()
         outputs = {each.name for each in self.session.get_outputs()}
         for name in self._held:
-            if name not in self._downloaded:
+            if name not in self._copied:
                 _bind(binding.bind_input, name, read[name])
             if successor(name) in outputs and not self._returned:
                 _bind(binding.bind_output, successor(name), written[name])

@@ -70,7 +70,8 @@ def allocate_sets(
     """
 
     def allocate(name: str) -> Buffer:
-        return HostBuffer(shapes[name]) if gpu is None else GpuBuffer(shapes[name], gpu)
+        shape = shapes[name]  # Arithmetic on scalars is the host's, so they live there.
+        return HostBuffer(shape) if gpu is None or not shape else GpuBuffer(shape, gpu)
 
     if gpu is None:
         elements = sum(math.prod(shapes[name]) for name in (*shapes, *changing))

@@ -49,6 +49,7 @@ class Engine:
         results = {shape_output(name): array for name, array in self._shapes.items()}
         self._placement = placement
         self._stepper = BoundRunner(model, self._sets, placement, results | {STATUS: self._status})
+        self.cpu_fallbacks = self._stepper.cpu_fallbacks
         self._evaluator: BoundRunner | None = None
 
     @property

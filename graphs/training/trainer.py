@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ortgrad.graphs.fallbacks import CpuFallback
 from ortgrad.graphs.files import ModelSource, write_model
 from ortgrad.graphs.training.blueprint import Blueprint
 from ortgrad.graphs.training.bound import Placement
@@ -209,6 +210,11 @@ class Trainer:
     def trained(self) -> tuple[str, ...]:
         """The names of the parameters that a step changes."""
         return self._engine.signature.trained
+
+    @property
+    def cpu_fallbacks(self) -> tuple[CpuFallback, ...]:
+        """On a GPU, the `name` and `op_type` of each node of a step that runs on the CPU."""
+        return self._engine.cpu_fallbacks
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:

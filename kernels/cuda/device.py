@@ -7,7 +7,6 @@ block that is freed can be handed out again at once, even while earlier kernels 
 import contextlib
 import dataclasses
 import functools
-import json
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,14 +14,12 @@ from typing import Any
 
 import cupy
 import numpy as np
-import onnx_ir as ir
 
 from ortgrad.kernels.cuda.compiler import OPTIONS, source_for
 from ortgrad.kernels.cuda.plan import Hardware, Launch, Plan
-from ortgrad.kernels.cuda.planners import MOVES, Layout, make_moves_plan, make_plan
+from ortgrad.kernels.cuda.planners import plan_node, read_request
 from ortgrad.kernels.cuda.program import Program
 from ortgrad.kernels.cuda.wgmma_check import WgmmaCheck, wgmma_wanted
-from ortgrad.opset.table import ALL_OPERATORS
 
 _runtime = cupy.cuda.runtime
 _PLANS_KEPT = 16384  # A run that needs more would plan every node again.
@@ -121,16 +118,13 @@ class Device:
                 _runtime.setDevice(before)
 
     def _build_program(self, request: bytes) -> Program:
-        name, attributes, *ports = json.loads(request)
-        layouts = [port and _layout(*port) for port in ports]
-        if name == MOVES:
-            return self._load(make_moves_plan(self.hardware, attributes, layouts), len(ports))
-        plan = make_plan(self.hardware, ALL_OPERATORS[name], attributes, layouts)
+        name, attributes, layouts = read_request(request)
+        plan = plan_node(self.hardware, name, attributes, layouts)
         if not self.wgmma_check.passes(plan):
             self.hardware = dataclasses.replace(self.hardware, wgmma=False)
             self._program.cache_clear()
             return self._build_program(request)
-        return self._load(plan, len(ports))
+        return self._load(plan, len(layouts))
 
     def _load(self, plan: Plan, ports: int) -> Program:
         with self._current():
@@ -154,10 +148,3 @@ class Device:
             if launch.shared_bytes > function.max_dynamic_shared_size_bytes:
                 function.max_dynamic_shared_size_bytes = launch.shared_bytes
             return function.kernel  # That of the current device.
-
-
-def _layout(dtype: int, shape: list[int], last: bool | list[Any]) -> Layout:
-    numpy_type = ir.DataType(dtype).numpy()
-    if isinstance(last, list):
-        return Layout(numpy_type, tuple(shape), values=tuple(last))
-    return Layout(numpy_type, tuple(shape), aligned=last)

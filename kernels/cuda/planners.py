@@ -2,15 +2,18 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ortgrad.kernels.cuda import batch_norm, conv, movement, pointwise
 from ortgrad.kernels.cuda.plan import Buffer, Hardware, Plan, Planner, Request
 from ortgrad.kernels.cuda.resample import linear, nearest, pool
 from ortgrad.opset.operator import Attributes, Operator
+from ortgrad.opset.table import ALL_OPERATORS
 
 # What the provider calls any standard operator that only moves data.
 MOVES = "Moves"
@@ -48,6 +51,20 @@ class Layout:
     values: tuple[Any, ...] | None = None
 
 
+def read_request(request: bytes) -> tuple[str, Attributes, list[Layout | None]]:
+    """A node as kernels/ort/provider/requests.cc describes it."""
+    name, attributes, *ports = json.loads(request)
+    return name, attributes, [port and _layout(*port) for port in ports]
+
+
+def plan_node(
+    hardware: Hardware, name: str, attributes: Attributes, layouts: Sequence[Layout | None]
+) -> Plan:
+    if name == MOVES:
+        return _plan_moves(hardware, attributes, layouts)
+    return make_plan(hardware, ALL_OPERATORS[name], attributes, layouts)
+
+
 def make_plan(
     hardware: Hardware, operator: Operator, attributes: Attributes, layouts: Sequence[Layout | None]
 ) -> Plan:
@@ -68,7 +85,7 @@ def make_plan(
     return plan
 
 
-def make_moves_plan(
+def _plan_moves(
     hardware: Hardware, attributes: Attributes, layouts: Sequence[Layout | None]
 ) -> Plan:
     """`layouts` has an item for every input that is moved, then every output."""
@@ -80,3 +97,10 @@ def make_moves_plan(
     plan, moves = Plan(hardware, len(layouts)), map(movement.Move._make, attributes["moves"])
     movement.plan_moves(plan, tensors, moves, attributes["filler"])
     return plan
+
+
+def _layout(dtype: int, shape: list[int], last: bool | list[Any]) -> Layout:
+    numpy_type = ir.DataType(dtype).numpy()
+    if isinstance(last, list):
+        return Layout(numpy_type, tuple(shape), values=tuple(last))
+    return Layout(numpy_type, tuple(shape), aligned=last)

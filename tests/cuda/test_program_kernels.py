@@ -17,7 +17,7 @@ from variants import (
 import simulator
 from ortgrad.kernels.cuda import axes
 from ortgrad.kernels.cuda.movement import Move
-from ortgrad.kernels.cuda.planners import Layout, make_moves_plan
+from ortgrad.kernels.cuda.planners import MOVES, Layout, plan_node
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS
 from ortgrad.opset.internal.program_operations import OPERATIONS
 from simulator.memory import Allocation, Pointer
@@ -72,7 +72,7 @@ class Transposition:
         )
         move = Move(0, 1, turned, 0, [before[axis] for axis in self.order], 0, after)
         layouts = [Layout(self.dtype, tuple(shape), aligned) for shape in (self.shape, turned)]
-        return make_moves_plan(simulator.H100, {"moves": [move], "filler": 0}, layouts)
+        return plan_node(simulator.H100, MOVES, {"moves": [move], "filler": 0}, layouts)
 
     def launches(self):
         return {step.kernel.expression: step for step in self.plan().steps}

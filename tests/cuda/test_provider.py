@@ -31,7 +31,7 @@ CHAIN = """(float[N, 3, H, W] x) => (float[N, 3, ?, ?] dx) {
 }"""
 MIXED = """(float[N, 3, H, W] x) => (float[N, 3, ?, ?] y) {
     [first] a = Conv(x, w)
-    [relu] b = Relu(a)
+    [on_cpu] b = Trilu(a)
     [second] y = Conv(b, w)
 }"""
 
@@ -113,8 +113,8 @@ def test_weights_go_up_once_and_tensors_stay_on_the_device(traffic):
 def test_a_node_plans_once_for_each_shape(monkeypatch):
     from ortgrad.kernels.cuda import device
 
-    planned, plan = [], device.make_plan
-    monkeypatch.setattr(device, "make_plan", lambda *given: planned.append(given) or plan(*given))
+    planned, plan = [], device.plan_node
+    monkeypatch.setattr(device, "plan_node", lambda *given: planned.append(given) or plan(*given))
     session, counts = ortgrad.InferenceSession(model(CHAIN)), []
     for width in (37, 37, 38, 37, 38):
         session.run(None, {"x": ints((1, 3, 4, width), seed=len(counts))})
@@ -245,7 +245,7 @@ def test_a_cupy_exception_is_an_error_that_the_session_survives(cupy, device_cla
 
     session, x = ortgrad.InferenceSession(model(MIXED)), ints((1, 3, 7, 5 + len(step)))
     targets = {
-        "planning": (device, "make_plan"),
+        "planning": (device, "plan_node"),
         "a copy": (device_class, "_current"),
         "an allocation": (cupy.cuda, "alloc"),
     }

@@ -74,8 +74,14 @@ def test_every_kind_of_file_is_present():
     assert len(FILES) == 14
 
 
-@pytest.mark.parametrize("precision", [None, "fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("name", FILES)
+def with_precisions(name):
+    """The simulator has time to change the precision of only one file of each network."""
+    marks = [] if name.endswith("legacy.train.f32.onnx") else pytest.mark.heavy
+    converted = (pytest.param(name, each, marks=marks) for each in ("fp32", "bf16", "fp16"))
+    return [(name, None), *converted]
+
+
+@pytest.mark.parametrize(("name", "precision"), [c for n in FILES for c in with_precisions(n)])
 def test_exported_model_agrees_with_stock_ort(exported, name, precision):
     check_against_stock_ort(exported(name), precision)
 

@@ -44,6 +44,7 @@ def test_info(backend):
         assert fact in result.stdout
 
 
+@pytest.mark.host_only
 def test_convert_then_lower_gives_files_that_bare_ort_runs(tmp_path):
     converted, lowered = tmp_path / "my model.onnx", tmp_path / "lowered.onnx"
     assert cli("convert", MODEL, "-o", converted, "--precision", "bf16").exit_code == 0

@@ -120,6 +120,7 @@ FUSES = """(float[4, 8] x) => (float[4, 8] y) {
 }"""
 
 
+@pytest.mark.host_only
 def test_a_wrong_fusion_cannot_hide(monkeypatch):
     """ORT fuses these two only when the tensor between them is not recorded."""
     honest, model = own.record, parse(FUSES, w=normal((8, 8)), b=normal((8,)))

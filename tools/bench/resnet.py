@@ -5,7 +5,7 @@ import onnx
 from ortgrad.graphs.network import Network
 
 
-def resnet18() -> onnx.ModelProto:
+def resnet18(*, width: int = 64, image: int = 224, classes: int = 1000) -> onnx.ModelProto:
     net = Network("resnet18")
 
     def layer(x: str, inputs: int, outputs: int, size: int, stride: int = 1) -> str:
@@ -13,13 +13,14 @@ def resnet18() -> onnx.ModelProto:
         y = net("Conv", x, w, strides=[stride] * 2, pads=[size // 2] * 4)
         return net("BatchNormalization", y, *net.norm_parameters(outputs))
 
-    x = net("Relu", layer(net.input("x", ["N", 3, 224, 224]), 3, 64, 7, stride=2))
+    x = net("Relu", layer(net.input("x", ["N", 3, image, image]), 3, width, 7, stride=2))
     x = net("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    inputs = 64
-    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
+    inputs = width
+    for outputs in (width * factor for factor in (1, 1, 2, 2, 4, 4, 8, 8)):
         stride = outputs // inputs
         y = layer(net("Relu", layer(x, inputs, outputs, 3, stride)), outputs, outputs, 3)
         x = net("Relu", net("Add", y, x if stride == 1 else layer(x, inputs, outputs, 1, stride)))
         inputs = outputs
     features = net("Flatten", net("GlobalAveragePool", x))
-    return net.finish(y=net("Gemm", features, net.weights(1000, 512), net.weights(1000), transB=1))
+    head = net.weights(classes, inputs), net.weights(classes)
+    return net.finish(y=net("Gemm", features, *head, transB=1))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,9 +55,9 @@ def plan_moves(
     for move in moves:
         if 0 in move.shape:
             continue
-        target = tensors[move.target].part(move.target_offset, ())
+        target = tensors[move.target].part(move.target_offset, move.shape)
         if move.source >= 0:
-            source = tensors[move.source].part(move.source_offset, ())
+            source = tensors[move.source].part(move.source_offset, move.shape)
             unit, axes = _in_units(
                 move.shape, (source, target), (move.source_strides, move.target_strides)
             )
@@ -90,12 +90,17 @@ def _in_units(
     return unit, merged(in_packs(axes, unit, [unit] * len(tensors)))
 
 
+def _as(buffer: Buffer, dtype: np.dtype[Any]) -> Buffer:
+    """The same bytes, as a type of any size."""
+    return buffer.view(dtype).part(0, [buffer.nbytes // dtype.itemsize])
+
+
 def _copy(plan: Plan, source: Buffer, target: Buffer, unit: int, axes: list[Axis]) -> None:
     read = next((axis for axis in axes[1:] if axis.strides[0] == 1), None)
     crosses = read is not None and axes[0].strides[0] > 1 and axes[0].strides[1] == 1
     if read and crosses and unit <= _BANK_BYTES and read.extent * axes[0].extent >= _LEAST_TILED:
         bits = np.dtype(f"u{unit}")
-        _transpose(plan, source.view(bits), target.view(bits), read, axes)
+        _transpose(plan, _as(source, bits), _as(target, bits), read, axes)
         return
     space = axes_struct(axes, 2, index_type(axes), _LEAST_RANK)
     plan.launch(
@@ -103,8 +108,8 @@ def _copy(plan: Plan, source: Buffer, target: Buffer, unit: int, axes: list[Axis
         [ceil_div(count_of(axes), THREADS * LOADS)],
         [THREADS],
         space,
-        source.view(_BYTES),
-        target.view(_BYTES),
+        _as(source, _BYTES),
+        _as(target, _BYTES),
     )
 
 

@@ -1,0 +1,67 @@
+"""Counts the launches of one ResNet-18 training step on an H100, and the bytes that they move.
+
+It needs no GPU: ORT runs the step, and each node is planned instead of launched. "nodes" counts
+each node's inputs and outputs once, which no kernel can beat. "launches" counts each tensor and
+workspace once for every launch that is given it. Neither knows of caches, or of a tile that a
+convolution reads again.
+"""
+
+import argparse
+import collections
+import dataclasses
+import math
+
+import numpy as np
+from host_time import install_idle_driver
+
+import ortgrad
+from ortgrad.kernels.cuda.plan import Buffer, Zero
+from ortgrad.kernels.cuda.planners import plan_node, read_request
+from ortgrad.tools.bench.resnet import resnet18
+
+COLUMNS = ("nodes", "launches", "MB by nodes", "MB by launches")
+
+
+def count(hardware, request):
+    name, attributes, layouts = read_request(request)
+    steps = plan_node(hardware, name, attributes, layouts).steps
+    tensors = [each for each in layouts if each and each.values is None]
+    given = [{step.buffer} if isinstance(step, Zero) else buffers_of(step) for step in steps]
+    by_node = sum(math.prod(each.shape) * each.dtype.itemsize for each in tensors)
+    by_launches = sum(buffer.nbytes for buffers in given for buffer in buffers)
+    return name.removeprefix("Fused"), np.array([1, len(steps), by_node / 1e6, by_launches / 1e6])
+
+
+def buffers_of(launch):
+    return {each for each in launch.arguments if isinstance(each, Buffer) and each.slot is not None}
+
+
+def report(batch, precision):
+    from ortgrad.kernels.cuda.provider import get_device
+
+    device, rows = get_device(0), collections.defaultdict(int)
+    hardware = dataclasses.replace(device.hardware, wgmma=True)
+
+    def record(request):
+        name, figures = count(hardware, request)
+        rows[name] += figures
+
+    device._program, device._execute = record, lambda *_: None
+    trainer = ortgrad.Trainer(resnet18(), device="cuda", precision=precision)
+    trainer.step(np.zeros((batch, 3, 224, 224), np.float32), np.zeros(batch, np.int64))
+    print(f"\n{f'{precision}, batch {batch}':18}", *(f"{column:>15}" for column in COLUMNS))
+    for name, figures in [*sorted(rows.items()), ("all", sum(rows.values()))]:
+        print(f"{name:18}", *(f"{figure:15,.0f}" for figure in figures))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=256)
+    batch = parser.parse_args().batch
+    install_idle_driver()
+    for precision in ("bf16", "fp32"):
+        report(batch, precision)
+
+
+if __name__ == "__main__":
+    main()
