@@ -24,6 +24,11 @@ calls = collections.Counter()
 
 
 class IdleRuntime(Runtime):
+    """It has one device. Its calls are Python, so they still cost more than CUDA's own queries."""
+
+    getDevice = staticmethod(int)
+    setDevice = staticmethod(lambda _: None)
+
     def malloc(self, size):
         calls["driver allocations"] += 1
         return super().malloc(size)
@@ -50,7 +55,6 @@ class IdleDriver:
 
 def install_idle_driver():
     os.environ["CUPY_CACHE_DIR"] = str(cache.FOLDER / "cupy")
-    os.environ["ORTGRAD_WGMMA"] = "0"  # Its trial would find no results. The launches are as many.
     from cupy_backends.cuda.api import driver, runtime
 
     capsules.replace(runtime, IdleRuntime([]), [])

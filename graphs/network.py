@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 
 from ortgrad.graphs.single_node import IR_VERSION, STANDARD_OPSET
 from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import DOMAIN, VERSION
+from ortgrad.opset.operator import VERSION
 from ortgrad.opset.schema import register_schemas
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.table import ALL_OPERATORS
 
 
 class Network:
@@ -24,8 +24,10 @@ class Network:
         self._random = np.random.default_rng(0)
         self._counts: collections.Counter[str] = collections.Counter()
 
-    def input(self, name: str, shape: Sequence[int | str]) -> str:
-        self._graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+    def input(
+        self, name: str, shape: Sequence[int | str], dtype: int = onnx.TensorProto.FLOAT
+    ) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         return name
 
     def constant(self, stem: str, array: Array) -> str:
@@ -49,7 +51,7 @@ class Network:
     def multiple(self, op_type: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
         name = self._name(op_type)
         outputs = [f"{name}:{index}" for index in range(count)]
-        domain = DOMAIN if op_type in OPERATORS else ""
+        domain = ALL_OPERATORS[op_type].domain if op_type in ALL_OPERATORS else ""
         node = helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes)
         self._graph.node.append(node)
         return outputs
@@ -60,8 +62,8 @@ class Network:
             self._graph.node.append(helper.make_node("Identity", [value], [name], name))
             self._graph.output.append(helper.make_empty_tensor_value_info(name))
         opsets = [helper.make_opsetid("", STANDARD_OPSET)]
-        if any(node.domain == DOMAIN for node in self._graph.node):
-            opsets.append(helper.make_opsetid(DOMAIN, VERSION))
+        ours = sorted({node.domain for node in self._graph.node} - {""})
+        opsets += (helper.make_opsetid(domain, VERSION) for domain in ours)
         model = helper.make_model(
             self._graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="ortgrad"
         )

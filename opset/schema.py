@@ -1,6 +1,7 @@
 """Teaches the onnx package our operators, for its checker and its shape inference."""
 
 import functools
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,15 +23,18 @@ _TYPE_VARIABLES = {
     Role.RESULT: RESULT_TYPES,
 }
 
+_registering = threading.Lock()  # ONNX refuses a second copy of a schema.
+
 
 def register_schemas() -> None:
     """Make `onnx.checker` and `onnx.shape_inference` understand the domain ai.ortgrad.
 
     Every ortgrad function that takes a model does this itself. Calling it again is harmless.
     """
-    for operator in ALL_OPERATORS.values():
-        if not onnx.defs.has(operator.name, operator.domain):
-            onnx.defs.register_schema(_schema(operator))
+    with _registering:
+        for operator in ALL_OPERATORS.values():
+            if not onnx.defs.has(operator.name, operator.domain):
+                onnx.defs.register_schema(_schema(operator))
 
 
 def _schema(operator: Operator) -> OpSchema:

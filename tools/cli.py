@@ -1,13 +1,11 @@
 """The `ortgrad` command. Each command imports what it needs, so that `--help` stays quick."""
 
-import platform
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-import ortgrad
 from ortgrad.opset.errors import OrtGradError
 from ortgrad.tools import flags
 from ortgrad.tools.bench_command import bench
@@ -48,22 +46,10 @@ def main() -> None:
 @main.command()
 def info() -> None:
     """Show versions, the instruction set, devices and the library's path."""
-    import numpy
-    import onnx
-    import onnxruntime
-
     from ortgrad.kernels import devices, library
-    from ortgrad.opset.operator import DOMAIN, VERSION
+    from ortgrad.tools.environment import describe_environment
 
-    supported = ", ".join(library.supported_instruction_sets())
-    facts = {
-        "ortgrad": ortgrad.__version__,
-        "opset": f"{DOMAIN} {VERSION}",
-        "onnxruntime": onnxruntime.__version__,
-        "onnx": onnx.__version__,
-        "numpy": numpy.__version__,
-        "python": f"{platform.python_version()} on {platform.machine()}",
-        "instruction set": f"{library.instruction_set()} (this CPU runs {supported})",
+    facts = describe_environment() | {
         "devices": "; ".join(devices.describe_devices()),
         "library": library.get_library_path(),
     }

@@ -82,6 +82,7 @@ class Report:
     notes: tuple[str, ...] = ()
     subject: str = "ortgrad"  # Such as "ortgrad on cpu (avx2)" or "a trace".
     evidence: Evidence | None = dataclasses.field(default=None, compare=False, repr=False)
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The command's.
 
     @property
     def checked(self) -> tuple[NodeResult, ...]:

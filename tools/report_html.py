@@ -27,6 +27,7 @@ def to_html(report: Report, title: str, commands: Mapping[str, str]) -> str:
         "Where the error lies": _picture(report),
         "Unchecked": _list(findings.unchecked_reasons(report)),
         "Notes": _list(report.notes),
+        "Environment": _list([f"{name}: {value}" for name, value in report.environment.items()]),
         "The whole run": _outputs(report),
         "Nodes": _nodes(report),
     }

@@ -15,6 +15,7 @@ def to_json(report: Report, command: str) -> str:
         "ortgrad": ortgrad.__version__,
         "command": command,
         "subject": report.subject,
+        "environment": dict(report.environment),
         "ok": report.ok,
         "first_failure": report.first_failure,
         "nodes": [_node(node) for node in report.nodes],

@@ -1,31 +1,60 @@
 """Validates the built-in models, and joins their reports into one."""
 
+import concurrent.futures
 import dataclasses
-import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ortgrad.graphs.builtin import BUILTIN_MODELS
-from ortgrad.opset.errors import blame
+from ortgrad.graphs.kernel_tour import kernel_tour
+from ortgrad.opset.errors import OrtGradError, blame
 from ortgrad.tools.report import NodeResult, OutputResult, Report
 from ortgrad.tools.validate import validate
 
 Runs = Mapping[tuple[str, str], Report]  # By model and precision.
 
+_MOST_THREADS = 8
+
 
 def validate_suite(
-    precisions: Sequence[str], progress: Callable[[float, float], None], **options: Any
+    precisions: Sequence[str],
+    progress: Callable[[float, float], None],
+    gpu: int | None,
+    **options: Any,
 ) -> Runs:
-    names = list(BUILTIN_MODELS)
+    """A first run on a GPU is mostly compilation, which several threads can share."""
+    models = dict(BUILTIN_MODELS)
     if options.get("backward"):  # The others hold gradient operators already.
-        names = [name for name in names if not name.endswith("_gradients")]
-    wanted = list(itertools.product(names, precisions))
-    runs = {}
-    for name, precision in wanted:
+        models = {name: build for name, build in models.items() if not name.endswith("_gradients")}
+    elif gpu is not None:
+        models[kernel_tour.__name__] = kernel_tour
+
+    def run(name: str, precision: str) -> Report:
         with blame(f"{name} in {precision}"):
-            runs[name, precision] = validate(BUILTIN_MODELS[name](), precision=precision, **options)
-        progress(len(runs), len(wanted))
-    return runs
+            try:
+                return validate(models[name](), precision=precision, **options)
+            except OrtGradError as error:
+                if gpu is None:
+                    raise
+                return _crashed(error, gpu)
+
+    threads = 1 if gpu is None else min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    try:
+        runs = {(n, p): pool.submit(run, n, p) for n in models for p in precisions}
+        for done, future in enumerate(concurrent.futures.as_completed(runs.values()), 1):
+            future.result()
+            progress(done, len(runs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return {key: future.result() for key, future in runs.items()}
+
+
+def _crashed(error: OrtGradError, gpu: int) -> Report:
+    """The model is ours, so a kernel that does not compile or launch belongs in the report."""
+    failure = NodeResult("run", "Session", "fail", detail=str(error))
+    return Report((failure,), subject=f"ortgrad on cuda:{gpu}")
 
 
 def join(runs: Runs) -> Report:

@@ -109,6 +109,9 @@ def _verdict(report: Report, commands: Mapping[str, str], width: int) -> list[Te
         error = findings.error_text(findings.largest(output.error for output in report.outputs))
         outputs = count(len(report.outputs), "output")
         lines.append(_fact("whole run", f"relative error up to {error} in {outputs}"))
+    if not crowded:
+        shown = (label for label in ("gpu", "tensor cores") if label in report.environment)
+        lines += (_fact(label, clip(report.environment[label], room)) for label in shown)
     return lines + [_fact(label, command) for label, command in commands.items()]
 
 

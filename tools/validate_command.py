@@ -114,13 +114,16 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     _check_flags(request)
     _check_outputs(request, json, html, repro)
 
+    from ortgrad.kernels.devices import choose_gpu
     from ortgrad.tools import report_html, report_json, suite, terminal
+    from ortgrad.tools.environment import describe_environment
     from ortgrad.tools.repro import write_repro
 
+    gpu = None if request.provider or request.trace else choose_gpu(request.options["device"])
     with terminal.progress_bar() as progress:
         if request.model is None:
             precisions = [request.precision] if request.precision else flags.PRECISIONS
-            runs = suite.validate_suite(precisions, progress, **request.options)
+            runs = suite.validate_suite(precisions, progress, gpu, **request.options)
             report, table = suite.join(runs), terminal.suite_table(runs)
             failed = suite.first_failed(runs)
             narrowed = dataclasses.replace(request, precision=failed[1]) if failed else request
@@ -128,6 +131,7 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
             report = _judge(request.model, request, progress)
             table, narrowed = terminal.operator_table(report), request
 
+    report = dataclasses.replace(report, environment=describe_environment(gpu))
     commands = {} if report.ok else {"reproduce": narrowed.command}
     notes = list(report.notes) if request.model else []
     try:

@@ -43,6 +43,7 @@ class Device:
             attributes["MaxSharedMemoryPerBlockOptin"],
             wgmma_wanted(int(self._cupy_device.compute_capability)),
         )
+        self._identity = _identity(index, self.hardware)  # After a fault, CUDA may answer nothing.
         self.wgmma_check = WgmmaCheck(self)
         with self._cupy_device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -52,6 +53,9 @@ class Device:
         self._functions: dict[str, Any] = {}
         self._compiling: dict[str, threading.Lock] = {}  # Different sources compile side by side.
         self._program = functools.lru_cache(_PLANS_KEPT)(self._build_program)
+
+    def describe(self) -> dict[str, str]:
+        return self._identity | {"tensor cores": self.wgmma_check.describe()}
 
     def allocate(self, size: int) -> int:
         with self._cupy_device, self._stream:
@@ -148,3 +152,14 @@ class Device:
             if launch.shared_bytes > function.max_dynamic_shared_size_bytes:
                 function.max_dynamic_shared_size_bytes = launch.shared_bytes
             return function.kernel  # That of the current device.
+
+
+def _identity(index: int, hardware: Hardware) -> dict[str, str]:
+    name = _runtime.getDeviceProperties(index)["name"].decode(errors="replace")
+    major, minor = divmod(_runtime.driverGetVersion() // 10, 100)
+    return {
+        "gpu": f"{name} (sm_{hardware.capability}, {hardware.multiprocessors} multiprocessors)",
+        "driver": f"for CUDA {major}.{minor}",
+        "cupy": cupy.__version__,
+        "nvrtc": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
+    }

@@ -119,15 +119,30 @@ class WgmmaCheck:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._untried = all_trials()
+        self._finding: str | None = None
         self._lock = threading.Lock()
+
+    def describe(self) -> str:
+        """What bf16 and fp16 convolution runs on, and why."""
+        if self._finding:
+            return f"mma.sync, since {self._finding}"
+        if not self._gpu.hardware.wgmma:
+            return (
+                f"mma.sync, since {SWITCH}=0" if self._gpu.hardware.capability == 90 else "mma.sync"
+            )
+        passed = len(all_trials()) - len(self._untried)
+        return f"wgmma; {passed} kernel(s) used, each after it matched mma.sync"
 
     def passes(self, plan: Plan) -> bool:
         """If not, it has warned, and the GPU must plan without wgmma from now on."""
         with self._lock:
             for kernel in (step.kernel for step in plan.steps if isinstance(step, Launch)):
                 for trial in self._untried.get(kernel, ()):
+                    if self._finding:  # Another thread has warned.
+                        return False
                     if failure := self._failure(trial, plan.hardware):
-                        _warn(f"{kernel.expression} for {trial.operator.name} {failure}")
+                        self._finding = f"{kernel.expression} for {trial.operator.name} {failure}"
+                        _warn(self._finding)
                         return False
                 self._untried.pop(kernel, None)
         return True

@@ -57,7 +57,8 @@ def test_a_new_device_obeys_the_switch(monkeypatch):
     from ortgrad.kernels.cuda.device import Device
 
     monkeypatch.setenv("ORTGRAD_WGMMA", "0")
-    assert not Device(0).hardware.wgmma
+    device = Device(0)
+    assert not device.hardware.wgmma and device.describe()["tensor cores"].startswith("mma.sync")
 
 
 @pytest.fixture
@@ -105,6 +106,7 @@ def test_each_kernel_is_compared_once_before_it_is_used(device):
         assert convolve() == [*pair, *pair, "Warpgroups"]
         assert convolve() == ["Warpgroups"]
         assert convolve("weights") == [*pair, "Warpgroups"]
+    assert device.describe()["tensor cores"].startswith("wgmma; 2 kernel(s) used")
 
 
 def plant(monkeypatch, device, **changes):
@@ -127,6 +129,7 @@ def test_a_wrong_descriptor_warns_and_selects_mma_sync(device, monkeypatch, tmp_
     with pytest.warns(RuntimeWarning, match=r"64> for ConvFprop differs from mma.sync in \d+ of"):
         assert convolve() == ["TensorCores", "Warpgroups", "TensorCores"]
     assert convolve("weights") == ["TensorCores"]
+    assert device.describe()["tensor cores"].startswith("mma.sync, since gemm_correlate<bf16")
 
 
 @pytest.mark.simulated

@@ -161,6 +161,7 @@ def test_version_1_of_the_json_report():
         "version": 1,
         "command": "ortgrad validate m",
         "subject": "a trace",
+        "environment": {},
         "ok": False,
         "first_failure": "stem",
         "nodes": [

@@ -1,0 +1,71 @@
+"""A model that launches every CUDA kernel, in the forms that a training step has them.
+
+It holds internal operators, so it is validated but never exported. As in builtin.py, a forward's
+result serves as its dY.
+"""
+
+import numpy as np
+import onnx
+
+from ortgrad.graphs.network import Network
+
+
+def kernel_tour() -> onnx.ModelProto:
+    net = Network("kernel_tour")
+    nchw, nhwc = net.input("nchw", [2, 4, 8, 8]), net.input("nhwc", [2, 10, 12, 16])
+    results = [
+        *_convolutions(net, nchw, nhwc),
+        *_batch_norm(net, nchw, 4, channels_last=0),
+        *_batch_norm(net, net.input("ragged", [1, 3, 7, 5]), 3, channels_last=0),
+        *_batch_norm(net, nhwc, 16, channels_last=1),
+        *_pools(net, nhwc),
+        _resize(net, "NearestInterp", nchw, 1, 1, 2, 2),
+        _resize(net, "NearestInterp", nchw, 1, 1, 1.5, 1.5),
+        _resize(net, "NearestInterp", nhwc, 1, 2, 2, 1),
+        _resize(net, "LinearInterp", nhwc, 1, 1.5, 0.75, 1),
+        *_standard_operators(net, net.input("matrix", [34, 40])),
+    ]
+    return net.finish(**{f"y{index}": value for index, value in enumerate(results)})
+
+
+def _convolutions(net: Network, nchw: str, nhwc: str) -> list[str]:
+    """Direct, depthwise, and the matrix product, which in float32 may use TF32."""
+    results = []
+    for x, w_shape, group in (
+        (nchw, (3, 4, 3, 3), 1),
+        (nhwc, (16, 3, 3, 1), 16),
+        (nhwc, (24, 3, 3, 16), 1),
+    ):
+        given = {"kernel_shape": [3, 3], "group": group, "channels_last": x == nhwc, "math": "tf32"}
+        y = net("ConvFprop", x, net.weights(*w_shape), **given)
+        results += net.multiple("ConvWgrad", 2, y, x, split_k=2, **given)
+    return results
+
+
+def _batch_norm(net: Network, x: str, channels: int, channels_last: int) -> list[str]:
+    given = {"training_mode": 1, "channels_last": channels_last, "lowest": 0.0}
+    parameters = net.norm_parameters(channels)
+    y, _, _, *saved = net.multiple("FusedBatchNorm", 5, x, *parameters, x, **given)
+    return net.multiple("FusedBatchNormGrad", 4, y, x, parameters[0], *saved, y, **given)
+
+
+def _pools(net: Network, x: str) -> list[str]:
+    """The average has so many taps that it takes two passes."""
+    results = []
+    for kind, size in (("max", 3), ("average", 9)):
+        given = {"kind": kind, "kernel_shape": [size] * 2, "strides": [2, 2], "channels_last": 1}
+        results.append(net("PoolGrad", net("Pool", x, **given), x, **given))
+    return results
+
+
+def _resize(net: Network, op_type: str, x: str, *factors: float) -> str:
+    scales = net.constant("scales", np.array(factors, np.float32))
+    return net(f"{op_type}Grad", net(op_type, x, scales), net("Shape", x), scales)
+
+
+def _standard_operators(net: Network, x: str) -> list[str]:
+    """A session turns them into a pointwise program, a reduction and copies."""
+    noise = net("Noise", net.input("key", [2], onnx.TensorProto.INT64), net("Shape", x))
+    y = net("Add", net("Tanh", x), noise)
+    total = net("ReduceSum", y, net.constant("axes", np.array([0], np.int64)))
+    return [net("Transpose", net("Concat", y, total, axis=0))]

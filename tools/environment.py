@@ -1,0 +1,30 @@
+"""What a report of a bug needs to say about the machine."""
+
+import platform
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import ortgrad
+from ortgrad.kernels import library
+from ortgrad.opset.operator import DOMAIN, VERSION
+
+
+def describe_environment(gpu: int | None = None) -> dict[str, str]:
+    """Ask after a run, when the GPU's choice of tensor cores is known."""
+    supported = ", ".join(library.supported_instruction_sets())
+    facts = {
+        "ortgrad": ortgrad.__version__,
+        "opset": f"{DOMAIN} {VERSION}",
+        "onnxruntime": onnxruntime.__version__,
+        "onnx": onnx.__version__,
+        "numpy": np.__version__,
+        "python": f"{platform.python_version()} on {platform.machine()}",
+        "instruction set": f"{library.instruction_set()} (this CPU runs {supported})",
+    }
+    if gpu is None:
+        return facts
+    from ortgrad.kernels.cuda.provider import get_device
+
+    return facts | get_device(gpu).describe()
