@@ -11,7 +11,7 @@ import numpy as np
 from ortgrad.opset.conv_problem import ConvProblem
 from ortgrad.opset.numerics import UNBOUNDED, Array
 
-_TAPS_BY_STRIDE = {1: (1, 3, 5, 7), 2: (3,)}
+_TAPS_BY_STRIDE = {1: (1, 3, 5, 7), 2: (3, 4)}
 _LEAST_CHANNELS = 8
 _MOST_RESULTS = 7  # Along an axis of a tile, for each phase of the stride.
 

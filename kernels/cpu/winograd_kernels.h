@@ -5,6 +5,8 @@
 
 namespace ortgrad::cpu {
 
+constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
+
 // Element `e` of line (o, i) is a stretch of floats at `data + o * outer + i * inner + e *
 // element`.
 struct Lines {

@@ -40,10 +40,10 @@ def drawn_nodes(seed, dtype=F32):
     """The three fused forms of a small problem, with every attribute drawn."""
     random = np.random.default_rng(seed)
     rank, group = 1 + seed % 3, int(random.choice([1, 1, 2]))
-    axes = [(3, 1)] * 3 + [(3, 2), (3, 2), (5, 1), (7, 1), (1, 1)]
+    axes = [(3, 1)] * 3 + [(3, 2), (4, 2), (5, 1), (7, 1), (1, 1)]
     kernel, strides = np.array([axes[random.integers(7 + (i > 0))] for i in range(rank)]).T
     if rank == 3:
-        kernel = np.minimum(kernel, 3)
+        kernel = np.where(kernel > 4, 3, kernel)
     order = random.permutation(rank)
     kernel, strides = kernel[order].tolist(), strides[order].tolist()
     sizes = [int(taps + random.integers((150, 20, 7)[rank - 1])) for taps in kernel]

@@ -19,6 +19,10 @@ constexpr Scheme kSchemes[] = {
     SchemeOf<4, 3, 2>::scheme(),       SchemeOf<7, 3, 2>::scheme(),
     SchemeOf<4, 3, 1, 2, 0>::scheme(), SchemeOf<4, 3, 1, 2, 1>::scheme(),
     SchemeOf<7, 3, 1, 2, 1>::scheme(),
+
+    SchemeOf<4, 4, 2>::scheme(),       SchemeOf<6, 4, 2>::scheme(),
+    SchemeOf<4, 4, 1, 2, 0>::scheme(), SchemeOf<4, 4, 1, 2, 1>::scheme(),
+    SchemeOf<6, 4, 1, 2, 0>::scheme(),
 };
 
 }  // namespace

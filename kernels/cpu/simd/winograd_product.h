@@ -2,7 +2,7 @@
 // registers, and because what is needed next is fetched meanwhile, at an even pace.
 #pragma once
 
-#include "cpu/simd/hints.h"
+#include "cpu/simd/winograd_sums.h"
 #include "cpu/winograd_kernels.h"
 
 namespace ortgrad::cpu {
@@ -48,59 +48,27 @@ struct Panel {
   Fetcher fetcher;
 };
 
-// A tile's rows of the left factor. Constant offsets need fewer registers and instructions.
-template <int kRows, bool kTransposed>
-struct LeftRows {
-  static constexpr int kPointers = kTransposed ? 1 : kRows;
-  const float* rows[kPointers];
-  int64_t pitch;
-
-  ORTGRAD_INLINE LeftRows(const float* first, int64_t row_pitch) : pitch(row_pitch) {
-    ORTGRAD_UNROLL
-    for (int i = 0; i < kPointers; ++i, first += pitch) rows[i] = opaque(first);
-  }
-  ORTGRAD_INLINE float at(int row, int step) const {
-    return kTransposed ? rows[0][row + step * pitch] : rows[row][step];
-  }
-  ORTGRAD_INLINE void advance(int steps) {
-    ORTGRAD_UNROLL
-    for (int i = 0; i < kPointers; ++i)
-      rows[i] = opaque(rows[i] + steps * (kTransposed ? pitch : 1));
-  }
-};
-
-// Calls `body(sum, its place in the product)` for each vector of a tile.
+// Calls `body(row, vector, place)` for each vector of a tile of the product.
 template <int kRows, int kVectors, class Body>
-ORTGRAD_INLINE void for_each_sum(const Panel& panel, Floats (&sums)[kRows][kVectors], Body body) {
+ORTGRAD_INLINE void for_each_place(const Panel& panel, Body body) {
+  float* first = panel.product;
   const int64_t pitch = panel.product_row;
-  float* row = panel.product;
   ORTGRAD_UNROLL
-  for (int i = 0; i < kRows; ++i, row = opaque(row + pitch)) {
+  for (int i = 0; i < kRows; ++i, first = opaque(first + pitch)) {
     ORTGRAD_UNROLL
-    for (int j = 0; j < kVectors; ++j) body(sums[i][j], row + j * kLanes);
+    for (int j = 0; j < kVectors; ++j) body(i, j, first + j * kLanes);
   }
 }
 
 template <int kRows, int kVectors, bool kTransposed>
 ORTGRAD_INLINE void multiply_tile(Panel& panel) {
-  Floats sums[kRows][kVectors] = {};
-  LeftRows<kRows, kTransposed> left(panel.left, panel.left_pitch);
-  const float* right = panel.right;
-  const int64_t right_step = panel.right_step;
-  const auto multiply = [&](int step) ORTGRAD_INLINE_LAMBDA {
-    Floats factors[kVectors];
-    ORTGRAD_UNROLL
-    for (int j = 0; j < kVectors; ++j) factors[j] = load(right + j * kLanes);
-    right = opaque(right + right_step);
-    ORTGRAD_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      ORTGRAD_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += splat(left.at(i, step)) * factors[j];
-    }
-  };
-  if (kTransposed && panel.accumulate) {  // Earlier sums have left the L1 cache.
-    for_each_sum(panel, sums, [](Floats, const float* place) ORTGRAD_INLINE_LAMBDA {
-      __builtin_prefetch(place, 1);
+  Sums<kRows, kVectors, kTransposed> sums;
+  Operands<kRows, kTransposed> operands(panel.left, panel.left_pitch, panel.right,
+                                        panel.right_step);
+  panel.left += kRows * (kTransposed ? 1 : panel.left_pitch);
+  if (kTransposed && panel.accumulate) {  // A weight gradient's earlier sums have left L1.
+    for_each_place<kRows, kVectors>(panel, [](int, int vector, float* place) ORTGRAD_INLINE_LAMBDA {
+      if (vector * kLanes % kLineFloats == 0) __builtin_prefetch(place);
     });
   }
   int64_t steps = panel.steps;
@@ -108,23 +76,21 @@ ORTGRAD_INLINE void multiply_tile(Panel& panel) {
     panel.fetcher.fetch_chunk();
     const int64_t stop = steps > panel.pause ? steps - panel.pause : 0;
     do {
-      ORTGRAD_UNROLL
-      for (int step = 0; step < kStride; ++step) {
-        multiply(kTransposed ? 0 : step);
-        if (kTransposed) left.advance(1);
-      }
-      if (!kTransposed) left.advance(kStride);
+      sums.template add<kStride>(operands);
+      operands.end_steps(kStride);
     } while ((steps -= kStride) >= stop + kStride);
   }
-  for (; steps > 0; --steps) multiply(0), left.advance(1);
+  for (; steps > 0; --steps, operands.end_steps(1)) sums.template add<1>(operands);
 
   if (panel.accumulate) {
-    for_each_sum(panel, sums, [](Floats& sum, const float* earlier) ORTGRAD_INLINE_LAMBDA {
-      sum += load(earlier);
+    for_each_place<kRows, kVectors>(panel, [&](int i, int j, float* place) ORTGRAD_INLINE_LAMBDA {
+      store(place, load(place) + sums.total(i, j));
+    });
+  } else {
+    for_each_place<kRows, kVectors>(panel, [&](int i, int j, float* place) ORTGRAD_INLINE_LAMBDA {
+      store(place, sums.total(i, j));
     });
   }
-  for_each_sum(panel, sums, [](Floats sum, float* to) ORTGRAD_INLINE_LAMBDA { store(to, sum); });
-  panel.left += kRows * (kTransposed ? 1 : panel.left_pitch);
   panel.product += kRows * panel.product_row;
 }
 

@@ -13,7 +13,6 @@ constexpr int64_t kSharedFloats = 3 << 20;  // Caps a shared factor, and the sli
 constexpr int64_t kWorkerFloats = 5 << 18;  // Caps the blocks that a worker holds.
 constexpr int64_t kSplitFloats = 64 << 20;  // Caps what a large split_k may allocate.
 constexpr int64_t kMostSliceDepth = 2048;   // A longer sum would be less accurate.
-constexpr int64_t kLineFloats = 16;
 
 // A sum of n random terms is as wrong as n / 2 roundings of its result.
 bool accurate(const Tiles& tiles, int64_t run_steps, int64_t runs) {
@@ -126,8 +125,10 @@ void for_each_blocking(const Request& request, const Tiles& tiles,
   const bool transposed = request.weight_gradient;
   const auto row_cuts = transposed ? list_cuts(extents.rows, kLineFloats, kLineFloats, 256)
                                    : list_tile_cuts(tiles, 8, 256);
-  const auto depth_cuts =
-      transposed ? list_tile_cuts(tiles, 16, 256) : list_cuts(extents.depth, kLineFloats, 32, 512);
+  const int64_t deepest =
+      request.split_k > 1 ? std::clamp<int64_t>(extents.depth / request.split_k, 16, 256) : 256;
+  const auto depth_cuts = transposed ? list_tile_cuts(tiles, 16, deepest)
+                                     : list_cuts(extents.depth, kLineFloats, 32, 512);
   const auto column_cuts = list_cuts(extents.columns, 2 * kLineFloats, 2 * kLineFloats, 256);
   for (const Blocks& depth : depth_cuts) {
     for (const Blocks& slices : list_slicings(request, depth)) {

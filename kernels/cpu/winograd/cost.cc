@@ -3,21 +3,22 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-constexpr double kLineFloats = 16;
-
-// The weights are a least-squares fit to the times of several hundred plans. In cycles:
-constexpr double kStartStrip = 950, kStartPanel = 115, kStartTile = 6;
+// The weights are rounded from a least-squares fit to the times of a thousand plans. In cycles:
+constexpr double kStartStrip = 400, kStartPanel = 25;
 // For each instruction of a transform. A filter's are short, and seldom overlap.
-constexpr double kDataInstruction = 0.57, kFilterInstruction = 1.3;
-// For each cache line of a tensor: more if it is transposed, or if only a part of each pixel is
-// used.
-constexpr double kDataLine = 14.5, kTransposedLine = 8, kStartPixel = 15, kFilterLine = 10;
-constexpr double kSliceLine = 38;
+constexpr double kDataInstruction = 0.58, kFilterInstruction = 1.75;
+constexpr double kEarlyFilterPass = 1.5;  // Its results are stored and loaded once more.
+// For each cache line of a tensor, and more if it is transposed or only part of a pixel is used.
+constexpr double kDataLine = 12, kTransposedLine = 8, kStartPixel = 10, kFilterLine = 8.5;
+constexpr double kSliceLine = 17;
 // For each line at the points.
-constexpr double kLeftLine = 5.5, kAccumulatedLine = 2.5;  // In the products.
-constexpr double kSpilledLine = 10.5, kSharedLine = 24;    // In the transforms.
-constexpr double kFarLine = 1, kColdLine = 5;  // Fetched from the last cache, or from memory.
+constexpr double kPanelLine = 1.2, kAccumulatedLine = 1.4;  // In the products.
+constexpr double kSpilledLine = 6.5, kSharedLine = 19;      // In the transforms.
+constexpr double kFarLine = 0.7, kColdLine = 2.5;  // Fetched from the last cache, or memory.
+constexpr double kConstantLine = 8;  // Of a kept filter, which other layers have pushed out.
 constexpr double kLastCacheFloats = 3e6;
+// How much longer products take than their instructions alone would.
+constexpr double kPointProducts = 1.2, kDirectProducts = 1.15, kDirectWeightGradient = 1.45;
 
 // The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
 constexpr double kIdleTasks = 1;
@@ -28,17 +29,22 @@ double spilled_share(double floats) {
 }
 
 // One step of the sum for all rows of a panel. A 512-bit load takes most of a cycle.
-double panel_step(const Microkernels& simd, int64_t rows, int64_t vectors, int64_t tile_rows) {
+double panel_step(const Microkernels& simd, int64_t rows, int64_t vectors, int64_t tile_rows,
+                  bool pairs) {
   const double tiles = ceil_div(rows, tile_rows), height = rows / tiles;
-  const double load = simd.lanes >= 16 ? 0.85 : 0.5, latency = 4;
-  return tiles * std::max({height * vectors / 2, (height + vectors) * load, latency});
+  const bool wide = simd.lanes >= 16;
+  const double loads = wide && pairs && vectors == 1 ? height * 0.75 + 1 : height + vectors,
+               latency = 4;
+  return tiles * std::max({height * vectors / 2, loads * (wide ? 0.95 : 0.5), latency});
 }
 
-double block_step(const Microkernels& simd, int64_t rows, int64_t columns) {
+// With `pairs`, the narrowest tiles load two values at once.
+double block_step(const Microkernels& simd, int64_t rows, int64_t columns, bool pairs = true) {
   const int64_t vectors = ceil_div(columns, simd.lanes), width = simd.panel / simd.lanes;
-  const double whole = vectors / width * panel_step(simd, rows, width, simd.winograd.tile_rows);
+  const double whole =
+      vectors / width * panel_step(simd, rows, width, simd.winograd.tile_rows, pairs);
   if (vectors % width == 0) return whole;
-  return whole + panel_step(simd, rows, vectors % width, simd.winograd.narrow_tile_rows);
+  return whole + panel_step(simd, rows, vectors % width, simd.winograd.narrow_tile_rows, pairs);
 }
 
 template <class Cost>
@@ -78,7 +84,8 @@ CostModel::Side CostModel::side_of(Factor factor, int64_t items, int64_t channel
     const Transform& transform = scheme.*factor;
     lines /= cells(axis, 2);
     if (scheme.points > 1 || axis > 0) {
-      instructions += lines * (transform.cells + transform.operations + scheme.points);
+      const double weight = is_filter && axis < 2 ? kEarlyFilterPass : 1;
+      instructions += weight * lines * (transform.cells + transform.operations + scheme.points);
     }
     lines *= scheme.points;
   }
@@ -108,23 +115,21 @@ double CostModel::multiplying(const Blocking& blocking) const {
     return sum_over(blocking.columns,
                     [&](int64_t columns) { return block_step(simd, rows, columns); });
   });
-  const double panels = pieces(blocking.columns, simd.panel);
-  const double starts = pieces(blocking.rows, simd.winograd.tile_rows) * kStartTile +
-                        blocking.rows.count() * kStartPanel;
-  // The left factor is read again for each panel, but stays in the L1 cache for a few narrow ones.
-  const double lines =
-      left_.floats() * pieces(blocking.columns, 4 * kLineFloats) * kLeftLine +
-      sums_.floats() * (blocking.depth.count() - blocking.slices.count()) * kAccumulatedLine;
-  return points_ * (extents_.depth * step + pieces(blocking.depth, kRunSteps) * panels * starts +
-                    lines / kLineFloats);
+  const double panels = pieces(blocking.depth, kRunSteps) * pieces(blocking.columns, simd.panel) *
+                        blocking.rows.count();
+  const double loaded = right_.floats() / kLineFloats * blocking.rows.count();
+  const double accumulated =
+      sums_.floats() / kLineFloats * (blocking.depth.count() - blocking.slices.count());
+  return points_ * (extents_.depth * step * kPointProducts + panels * kStartPanel +
+                    loaded * kPanelLine + accumulated * kAccumulatedLine);
 }
 
 double CostModel::least_cycles() const {
   const auto once = [&](const Side& side) { return moving(side, side.items, side.channels); };
   const double products =
       points_ * extents_.depth * block_step(request_.simd, extents_.rows, extents_.columns);
-  return extents_.groups *
-         (products + once(left_) + (request_.constant_filter ? 0 : once(right_)) + once(sums_));
+  return extents_.groups * (products * kPointProducts + once(left_) +
+                            (request_.constant_filter ? 0 : once(right_)) + once(sums_));
 }
 
 double CostModel::cycles(const Blocking& blocking) const {
@@ -157,7 +162,7 @@ double CostModel::cycles(const Blocking& blocking) const {
   const double memory =
       spilled * (!shares_left * lefts * left + !shares_right * rights * right + slices * sums) *
           kSpilledLine +
-      (shared - cached * right) * kSharedLine + cached * right * kColdLine +
+      (shared - cached * right) * kSharedLine + cached * right * kConstantLine +
       far * (kFarLine + kColdLine * std::min(1.0, (shared + held) / kLastCacheFloats)) +
       (slices - 1) * sums_.floats() * sums_.cells * kSliceLine;
   return extents_.groups * (multiplying(blocking) + moves + memory / kLineFloats) *
@@ -176,13 +181,13 @@ double direct_cycles(const Request& request) {
   const double depth = backward ? problem.out_channels : problem.in_channels;
   const int64_t columns = (backward ? problem.in_channels : problem.out_channels) / problem.groups;
   constexpr int64_t kRows = 72;  // Fills every register tile.
-  constexpr double kEfficiency = 0.9;
-  const double products =
-      outputs * taps * depth * block_step(request.simd, kRows, columns) / kRows / kEfficiency;
+  const double products = outputs * taps * depth * block_step(request.simd, kRows, columns, false) /
+                          kRows *
+                          (request.weight_gradient ? kDirectWeightGradient : kDirectProducts);
   const double data = (inputs * problem.in_channels + outputs * problem.out_channels) *
-                      (kDataLine / 2 + !problem.channels_last * kTransposedLine);
+                      (kDataLine / 3 + !problem.channels_last * kTransposedLine);
   const double filter =
-      taps * depth * columns * (request.constant_filter ? kColdLine : kSharedLine);
+      taps * depth * columns * (request.constant_filter ? kConstantLine : kSharedLine);
   return products + (data + filter) / kLineFloats;
 }
 

@@ -10,6 +10,7 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
+constexpr double kLeastGain = 1.05;  // A tie goes to direct sums, which are more accurate.
 constexpr int kTilingsTried = 6;
 constexpr size_t kPlansKept = 512;
 
@@ -19,7 +20,7 @@ std::optional<Plan> search(const Request& request) {
     ranked.emplace(CostModel(request, tiles).least_cycles(), tiles);
   }
   std::optional<Plan> best;
-  double least = direct_cycles(request);
+  double least = direct_cycles(request) / kLeastGain;
   int tried = 0;
   for (const auto& entry : ranked) {
     if (entry.first >= least || tried++ == kTilingsTried) break;

@@ -5,7 +5,6 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-constexpr int64_t kLineFloats = 16;
 constexpr int64_t kDensePitch = 64;        // A run of wider rows would crowd a few cache sets.
 constexpr int64_t kSharingFloats = 32768;  // What one task spreads of a shared factor.
 

@@ -4,8 +4,8 @@ namespace ortgrad::cpu::winograd {
 namespace {
 
 constexpr int64_t kPlaneFloats = 4096;  // One plane of a strip leaves room in the L1 cache.
-constexpr int64_t kLineFloats = 16;
 constexpr int64_t kWideChannels = 64;
+constexpr int64_t kLeastTiles = 2;  // Whole pixels are worth strips as short as this.
 
 }  // namespace
 
@@ -74,7 +74,9 @@ void TiledData::for_each_strip(Transformer& transformer, const Piece& piece,
                                const Matrices& matrices, Body body) const {
   const TiledAxis& columns = tiles_.axes[2];
   const int64_t step = columns.step(factor_), tile_cells = tiles_.axes[1].scheme->points * step;
-  const int64_t fitting = kPlaneFloats / (tile_cells * columns.tiles());
+  const int64_t fitting =
+      kPlaneFloats /
+      (tile_cells * (channels_last_ ? std::min(columns.tiles(), kLeastTiles) : columns.tiles()));
   const Blocks portions = Blocks::balanced(
       piece.channels.count, std::max(channels_last_ ? kWideChannels : kLineFloats, fitting),
       kLineFloats);

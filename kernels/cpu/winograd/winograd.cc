@@ -1,5 +1,6 @@
 #include "cpu/winograd/winograd.h"
 
+#include "cpu/conv/slice_sums.h"
 #include "cpu/winograd/tiled_data.h"
 #include "cpu/winograd/tiled_filter.h"
 
@@ -13,10 +14,9 @@ void add_slices(Runtime& runtime, const float* later, int64_t count, const Tenso
   const Blocks parts = Blocks::balanced(total.size(), kTaskFloats);
   runtime.run_tasks(parts.count(), [&](int64_t task) {
     const Range part = parts[task];
-    float* sums = total.as<float>();
     for (int64_t slice = 0; slice < count; ++slice) {
-      const float* terms = later + slice * parts.extent;
-      for (int64_t i = part.first; i < part.end(); ++i) sums[i] += terms[i];
+      add_into(total.as<float>() + part.first, later + slice * parts.extent + part.first,
+               part.count);
     }
   });
 }
