@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import ortgrad
-from ortgrad.opset.errors import InputError, require
+from ortgrad.opset.errors import InputError
 from ortgrad.tools import flags
 from ortgrad.tools.words import shell_line
 
 if TYPE_CHECKING:
     from ortgrad.tools.report import Report
-
-EXIT_CHECK_FAILED = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,31 +57,10 @@ class _Request:
         return shell_line([*words, "--backward"] if self.backward else words)
 
 
-def _parse_shapes(
-    ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
-) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
-    for text in texts:
-        match = re.fullmatch(r"(.+)=\s*([0-9]{1,18}(?:\s*[,xX]\s*[0-9]{1,18})*)\s*", text)
-        if match is None:
-            raise click.BadParameter(f"{text!r} should look like x=2,3,64,64")
-        sizes = [int(size) for size in re.split("[,xX]", match[2])]
-        if shapes.setdefault(match[1], sizes) != sizes:
-            raise click.BadParameter(f"{match[1]!r} is given two shapes")
-    return shapes
-
-
 @click.command(short_help="Find the node that computes a wrong result.")
 @click.argument("model", type=flags.PATH, required=False, metavar="[MODEL | CASE_DIR]")
 @click.option("--inputs", type=flags.PATH, metavar="FILE", help="The inputs: .npz, .npy or .pb.")
-@click.option(
-    "--shape",
-    "shapes",
-    multiple=True,
-    callback=_parse_shapes,
-    metavar="NAME=2,3,64,64",
-    help="The shape of a random input. May be repeated.",
-)
+@flags.shapes
 @click.option(
     "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="The seed of random inputs."
 )
@@ -148,7 +124,7 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     if html is not None:
         title = str(request.model or "Built-in models")
         _write(html, report_html.to_html(report, title, commands or {"command": request.command}))
-    sys.exit(0 if report.ok else EXIT_CHECK_FAILED)
+    sys.exit(0 if report.ok else flags.EXIT_CHECK_FAILED)
 
 
 def _check_flags(request: _Request) -> None:
@@ -180,22 +156,16 @@ def _check_outputs(
     read += [("MODEL", request.model / MODEL_FILE)] if request.model else []
     written = [("--json", json), ("--html", html)]
     written += [("--repro", repro / name) for name in ("", MODEL_FILE, TRACE_FILE) if repro]
-    taken = {os.path.realpath(path): flag for flag, path in read if path}
-    for flag, path in written:
-        if path and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
-            raise click.UsageError(f"{flag} would overwrite {other}")
-    for path in filter(None, (json, html, repro)):
+    flags.check_distinct(written, read)
+    for path in filter(None, (json, html)):
+        flags.check_writable(path)
+    if repro:
         try:
-            if path is repro:
-                check_repro(path)
-                home = next(each for each in (path, *path.absolute().parents) if each.exists())
-            else:
-                regular = path.is_file() or not path.exists()
-                require(regular, f"{path}: cannot write it: not a regular file")
-                home = path.parent
+            check_repro(repro)
+            home = next(each for each in (repro, *repro.absolute().parents) if each.exists())
             tempfile.TemporaryFile(dir=home).close()
         except OSError as error:
-            raise InputError(f"{path}: cannot write it: {error.strerror}") from error
+            raise InputError(f"{repro}: cannot write it: {error.strerror}") from error
 
 
 def _judge(model: Path, request: _Request, progress: Callable[[int, int], None]) -> "Report":
