@@ -6,7 +6,8 @@ from typing import Any
 import onnxruntime
 
 from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.fallbacks import cpu_fallbacks
+from ortgrad.graphs.fallbacks import CpuFallback, cpu_fallbacks
+from ortgrad.graphs.mapping.apply import LeftToOrt
 from ortgrad.graphs.files import ModelSource
 from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, session_options
@@ -21,6 +22,9 @@ class InferenceSession:
     `left_to_ort` lists the nodes that could not be mapped, each with a name, op_type and reason.
     On a GPU, `cpu_fallbacks` lists the nodes that run on the CPU, each with a name and op_type.
     """
+
+    left_to_ort: tuple[LeftToOrt, ...]
+    cpu_fallbacks: tuple[CpuFallback, ...]
 
     def __init__(
         self,

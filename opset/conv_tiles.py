@@ -87,5 +87,5 @@ def _largest_between(sizes: Array, axis: int, first: Array, last: Array) -> Arra
     while 2 * span < (last - first).max(initial=0) + 1:
         largest = np.maximum(largest[:-span], largest[span:])
         span *= 2
-    both = np.maximum(largest[first + before], largest[last + before + 1 - span])
+    both: Array = np.maximum(largest[first + before], largest[last + before + 1 - span])
     return np.moveaxis(both, 0, axis)

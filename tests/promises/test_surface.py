@@ -37,6 +37,7 @@ def class_lines(name, cls):
         yield from function_lines(name, cls)
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     members = {*dir(cls), *inspect.get_annotations(cls), *(field.name for field in fields)}
+    members.discard("evidence")  # Only our own reports read it.
     for member in sorted(each for each in members if not each.startswith("_")):
         value = getattr(cls, member, None)
         is_method = inspect.isroutine(value)
