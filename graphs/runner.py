@@ -124,8 +124,9 @@ class Runner:
         if dtype is not None and isinstance(value, list):
             return np.array(value, dtype)
         if dtype is not None and (on_gpu or isinstance(value, np.ndarray | np.generic)):
-            matches = value.dtype == dtype or value.dtype.name == dtype.name
-            require(matches, f"input {name!r} must be {dtype.name}, not {value.dtype.name}")
+            # A dtype takes microseconds to say its name.
+            if value.dtype != dtype and value.dtype.name != dtype.name:
+                raise InputError(f"input {name!r} must be {dtype.name}, not {value.dtype.name}")
         return value
 
 

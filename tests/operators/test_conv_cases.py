@@ -170,7 +170,7 @@ def test_a_result_that_bypasses_the_cache(channels_last):
     x = np.resize(ints([1009]), (3, 2**17, 16) if channels_last else (3, 16, 2**17))
     w = np.full((16, 1, 1), 3, F32)
     attributes = {"group": 16, "channels_last": channels_last}
-    assert np.array_equal(Node("ConvFprop", [x, w], attributes).ours()[0], 3 * x)
+    assert np.array_equal(Node("ConvFprop", [x, w], attributes).ours(aligned=True)[0], 3 * x)
 
 
 @pytest.mark.parametrize("math", ["fast", "strict"])

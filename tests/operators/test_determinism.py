@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ortgrad
 from support.data import F32, sizes, wide_ranging
 from support.nodes import Node, conv_nodes
 
@@ -31,3 +32,16 @@ def test_same_bits_on_every_run_and_thread_count(node, backend, simulated):
     first = [result.tobytes() for result in node.check()]
     for threads in [1] if simulated else [1, 2, 5] * 7:  # The simulator has no timing to vary.
         assert [result.tobytes() for result in node.ours(threads)] == first
+
+
+@pytest.mark.host_only
+@pytest.mark.usefixtures("backend")
+def test_same_bits_wherever_an_array_starts():
+    x, dy = wide_ranging((3, 20, 20, 24), 8), wide_ranging((3, 18, 18, 32), 8, seed=1)
+    attributes = {"kernel_shape": (3, 3), "channels_last": 1, "math": "strict"}
+    expected, _ = Node("ConvWgrad", [dy, x], attributes).check()
+    for start in (0, 1, 4):
+        moved = np.empty(dy.size + 4, F32)[start:][: dy.size].reshape(dy.shape)
+        moved[...] = dy
+        dw = ortgrad.ops.conv_wgrad(moved, x, **attributes)
+        assert dw.tobytes() == expected.tobytes()

@@ -7,7 +7,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kMostChunks = 1024;  // More would push the present operands out of L2.
+constexpr int64_t kMostChunks = 2048;  // More would push the present operands out of L2.
 constexpr int64_t kMostForSegment = 4;
 
 }  // namespace

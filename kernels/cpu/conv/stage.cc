@@ -51,6 +51,16 @@ Pixels Stage::reserve(int64_t images, const std::array<int64_t, kSpatialAxes>& e
   return {memory_.reserve(floats + simd_.lanes), DType::kFloat32, strides};
 }
 
+Pixels Stage::aligned(const Pixels& pixels, const Tile& tile, Channels channels) {
+  if (reinterpret_cast<uintptr_t>(pixels.data) % (simd_.lanes * sizeof(float)) == 0) return pixels;
+  int64_t span = (tile.images.count - 1) * pixels.strides.image + channels.count;
+  for (int i = 0; i < kSpatialAxes; ++i) span += (tile.axes[i].count - 1) * pixels.strides.axes[i];
+  if (span > 4 * tile.pixels() * channels.count) return pixels;  // Mostly other pixels or channels.
+  float* copy = memory_.reserve(span);
+  std::copy_n(pixels.floats(), span, copy);
+  return {copy, pixels.type, pixels.strides};
+}
+
 void Stage::fetch(const Window& window, Channels channels, Lookahead& lookahead) const {
   images_.for_each_line(window, channels,
                         [&](const MatrixView& line, int64_t, int64_t) { lookahead.add(line); });

@@ -28,6 +28,11 @@ class Stage {
   // Room for a tile of results.
   Pixels reserve(const Tile& tile, Channels channels);
 
+  // Vectors that straddle cache lines are slow to read, and a caller's array may start anywhere.
+  // Returns an aligned copy of a tile of float32, if that pays. Its strides are the same, and so
+  // is the order of every sum.
+  Pixels aligned(const Pixels& pixels, const Tile& tile, Channels channels);
+
   void fetch(const Window& window, Channels channels, Lookahead& lookahead) const;
   void fetch(const Tile& tile, Channels channels, Lookahead& lookahead) const;
 

@@ -10,6 +10,7 @@
 namespace ortgrad::cpu {
 namespace {
 
+constexpr int64_t kRowsToAlign = 64;   // So many read dY often enough to repay a copy.
 constexpr int64_t kTilesPerSum = 128;  // A second level of sums keeps long reductions accurate.
 
 ChannelPart part_of(const WeightGradientPlan& plan, int64_t task) {
@@ -100,7 +101,9 @@ class Worker {
 
   void add_tile(const ChannelPart& part, const Tile& tile, float* sums) {
     const Pixels x = x_.load(window_, contraction_.source_channels(part));
-    const Pixels dy = dy_.load(tile, contraction_.result_channels(part));
+    const Channels columns = contraction_.result_channels(part);
+    Pixels dy = dy_.load(tile, columns);
+    if (contraction_.taps * part.depth.count >= kRowsToAlign) dy = dy_.aligned(dy, tile, columns);
     const FilterRows filter(contraction_, part, plan_.pitch);
     products_.clear();
     window_.for_each_phase([&](const Phases& phases) {
