@@ -26,7 +26,8 @@ CutCosts::CutCosts(const Microkernels& simd, const ConvProblem& problem, Directi
 }
 
 double CutCosts::cycles(const CorrelatePlan& plan) const {
-  constexpr double kRowsLostInPhase = 1, kRowsLostToFilter = 3;
+  constexpr double kRowsLostInPhase = 1;
+  constexpr double kRowsLostToFilter = 24;  // Another core may have packed it.
   const Tiling& tiling = plan.tiling;
   const double rows = tiling.tile_pixels() + kRowsLostInPhase * tiling.phases() + kRowsLostToFilter;
   const double products = plan.lanes == Lanes::kDepth
@@ -55,11 +56,12 @@ double CutCosts::cycles(const WeightGradientPlan& plan) const {
   return (plan.blocks() * plan.slices + kIdleTasks) * task;
 }
 
-// CPUs with wider vectors have a larger L2.
+// CPUs with wider vectors have a larger L2. There, a depthwise tile may take the filter's share.
 bool CutCosts::fits_cache(const Cuts& cuts) const {
-  constexpr int64_t kTileVectors = 5120, kLeastLanes = 8;
+  constexpr int64_t kSmallTile = 40960, kLargeTile = 81920, kWideLanes = 16;
+  const int64_t large = cuts.contraction.per_lane() ? 2 * kLargeTile : kLargeTile;
   return cuts.tiling.tile_pixels() == 1 ||
-         tile_elements(cuts) <= kTileVectors * std::max(simd_.lanes, kLeastLanes);
+         tile_elements(cuts) <= (simd_.lanes >= kWideLanes ? large : kSmallTile);
 }
 
 int64_t CutCosts::segment_steps(const Cuts& cuts) const {

@@ -23,7 +23,7 @@ Tiling::Tiling(const ConvProblem& problem, Direction direction, int64_t pixels) 
     return direction == Direction::kForward ? problem.axes[i].output : problem.axes[i].input;
   };
   for (int i = kSpatialAxes - 1; i >= 0; --i) {
-    const bool overlaps_above = i > 0 && problem.axes[i - 1].kernel > 1;
+    const bool overlaps_above = i > 0 && problem.axes[i - 1].reach() > problem.axes[i - 1].stride;
     const int64_t kept = overlaps_above ? std::min(kLeastRows, extent(i - 1)) : 1;
     axes_[i] = Blocks::balanced(extent(i), pixels / kept);
     pixels = std::max<int64_t>(1, pixels / axes_[i].size);
