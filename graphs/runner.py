@@ -123,10 +123,10 @@ class Runner:
         dtype = self._input_types.get(name)
         if dtype is not None and isinstance(value, list):
             return np.array(value, dtype)
-        if dtype is not None and (on_gpu or isinstance(value, np.ndarray | np.generic)):
-            # A dtype takes microseconds to say its name.
-            if value.dtype != dtype and value.dtype.name != dtype.name:
-                raise InputError(f"input {name!r} must be {dtype.name}, not {value.dtype.name}")
+        typed = on_gpu or isinstance(value, np.ndarray | np.generic)
+        # A dtype takes microseconds to say its name.
+        if dtype is not None and typed and value.dtype != dtype and value.dtype.name != dtype.name:
+            raise InputError(f"input {name!r} must be {dtype.name}, not {value.dtype.name}")
         return value
 
 
