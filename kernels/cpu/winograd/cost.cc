@@ -13,15 +13,12 @@ constexpr double kDataLine = 12, kTransposedLine = 8, kStartPixel = 10, kFilterL
 constexpr double kSliceLine = 17;
 // For each line at the points.
 constexpr double kPanelLine = 1.2, kAccumulatedLine = 1.4;  // In the products.
-constexpr double kSpilledLine = 6.5, kSharedLine = 19;      // In the transforms.
-constexpr double kFarLine = 0.7, kColdLine = 2.5;  // Fetched from the last cache, or memory.
+constexpr double kSpilledLine = 6.5, kSharedLine = 17;      // In the transforms.
+constexpr double kFarLine = 0.7, kColdLine = 5;  // Fetched from the last cache, or memory.
 constexpr double kConstantLine = 8;  // Of a kept filter, which other layers have pushed out.
-constexpr double kLastCacheFloats = 3e6;
+constexpr double kLastCacheFloats = 4e6;
 // How much longer products take than their instructions alone would.
 constexpr double kPointProducts = 1.2, kDirectProducts = 1.15, kDirectWeightGradient = 1.45;
-
-// The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
-constexpr double kIdleTasks = 1;
 
 // How much of a working set a core's own cache loses.
 double spilled_share(double floats) {
@@ -159,14 +156,14 @@ double CostModel::cycles(const Blocking& blocking) const {
   const double far = (shares_left ? 1 : spilled) * left * columns.count() +
                      (shares_right ? spilled_share(held + right) : spilled) * right * rows.count() +
                      (blocking.overwrites_left() ? 0 : spilled) * sums * depth.count();
+  const double cold = std::min(1.0, (shared + held) / kLastCacheFloats);
   const double memory =
       spilled * (!shares_left * lefts * left + !shares_right * rights * right + slices * sums) *
           kSpilledLine +
-      (shared - cached * right) * kSharedLine + cached * right * kConstantLine +
-      far * (kFarLine + kColdLine * std::min(1.0, (shared + held) / kLastCacheFloats)) +
+      (shared - cached * right) * kSharedLine * (1 + cold) + cached * right * kConstantLine +
+      far * (kFarLine + kColdLine * cold) +
       (slices - 1) * sums_.floats() * sums_.cells * kSliceLine;
-  return extents_.groups * (multiplying(blocking) + moves + memory / kLineFloats) *
-         (1 + kIdleTasks / blocking.tasks());
+  return extents_.groups * (multiplying(blocking) + moves + memory / kLineFloats);
 }
 
 double direct_cycles(const Request& request) {

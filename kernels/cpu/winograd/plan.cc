@@ -1,5 +1,6 @@
 #include "cpu/winograd/plan.h"
 
+#include <limits>
 #include <map>
 #include <mutex>
 #include <random>
@@ -10,7 +11,9 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-constexpr double kLeastGain = 1.05;  // A tie goes to direct sums, which are more accurate.
+constexpr double kLeastGain = 1.08;  // A tie goes to direct sums, which are more accurate.
+// The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
+constexpr double kIdleTasks = 1;
 constexpr int kTilingsTried = 6;
 constexpr size_t kPlansKept = 512;
 
@@ -20,16 +23,18 @@ std::optional<Plan> search(const Request& request) {
     ranked.emplace(CostModel(request, tiles).least_cycles(), tiles);
   }
   std::optional<Plan> best;
-  double least = direct_cycles(request) / kLeastGain;
+  const double limit = direct_cycles(request) / kLeastGain;
+  double least = std::numeric_limits<double>::infinity();
   int tried = 0;
   for (const auto& entry : ranked) {
-    if (entry.first >= least || tried++ == kTilingsTried) break;
+    if (entry.first >= std::min(limit, least) || tried++ == kTilingsTried) break;
     const Tiles& tiles = entry.second;
     const CostModel model(request, tiles);
     for_each_blocking(request, tiles, [&](const Blocking& blocking) {
       const double cycles = model.cycles(blocking);
-      if (cycles >= least) return;
-      least = cycles;
+      const double with_waiting = cycles * (1 + kIdleTasks / blocking.tasks());
+      if (cycles >= limit || with_waiting >= least) return;
+      least = with_waiting;
       best = Plan{tiles, blocking};
     });
   }
