@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgrad.graphs.files import ModelSource, malformed, read_model
-from ortgrad.graphs.onnx_tools import drop_stale_shapes
+from ortgrad.graphs.stale_shapes import drop_stale_shapes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import DOMAIN, DOMAINS, VERSION

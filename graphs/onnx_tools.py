@@ -57,43 +57,9 @@ def is_well_formed(node: ir.Node, opset: int) -> bool:
 
 def infer_shapes(model: ir.Model) -> None:
     """Fill in what can be inferred. Our own nodes are checked on the way."""
-    _infer_once(model)
+    infer_once(model)
     while _settle_types(model):
-        _infer_once(model)
-
-
-def drop_stale_shapes(model: ir.Model) -> None:
-    """If inference contradicts a declared shape, trust none of those that the nodes produce.
-
-    ORT overrules such a shape for its own nodes, but takes it as true for ours.
-    """
-    declared = {
-        value: value.shape
-        for node in model.graph.all_nodes()
-        # Before opset 22 it is inference that is wrong about a pool that rounds up.
-        if not attributes_of(node).get("ceil_mode")
-        for value in node.outputs
-    }
-    for value in declared:
-        value.shape = None
-    _infer_once(model)
-    stale = {value for value, shape in declared.items() if _contradict(shape, value.shape)}
-    for value, shape in declared.items():
-        if value not in stale:
-            value.shape = shape if value.is_graph_output() or not stale else None
-        elif value.is_graph_output() and value.shape is not None:
-            value.shape = ir.Shape([None] * len(value.shape))
-        else:
-            value.shape = None
-
-
-def _contradict(first: ir.Shape | None, second: ir.Shape | None) -> bool:
-    if first is None or second is None:
-        return False
-    return len(first) != len(second) or any(
-        isinstance(a, int) and isinstance(b, int) and min(a, b) >= 0 and a != b
-        for a, b in zip(first, second, strict=True)
-    )
+        infer_once(model)
 
 
 def _settle_types(model: ir.Model) -> bool:
@@ -128,10 +94,10 @@ def _tied_values(node: ir.Node, opset: int) -> list[list[ir.Value]]:
     return list(groups.values())
 
 
-def _infer_once(model: ir.Model) -> None:
+def infer_once(model: ir.Model, *, follow_lists: bool = True) -> None:
     register_schemas()
     try:
-        proto = onnx.shape_inference.infer_shapes(_skeleton(model), data_prop=True)
+        proto = onnx.shape_inference.infer_shapes(_skeleton(model), data_prop=follow_lists)
     except _ONNX_ERRORS as error:
         raise InputError(_in_our_words(str(error))) from error
     inferred = ir.serde.deserialize_model(proto)
