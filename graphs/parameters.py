@@ -30,6 +30,8 @@ _TRANSPARENT = frozenset(
 )
 _BATCH_NORMS = ("BatchNormalization", "BatchNormMixed")
 _NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", *_BATCH_NORMS)
+_CENTRES = ("Sub", *_NORMS)
+_PRODUCTS = ("Conv", "ConvDgrad", "ConvFprop", "ConvTranspose", "Gemm", "MatMul")
 # The role of each input of a layer.
 _LAYERS: dict[str, dict[int, str]] = {
     **{name: {1: "weight", 2: "bias"} for name in ("Conv", "ConvFprop", "ConvTranspose")},
@@ -77,8 +79,9 @@ def origin(value: ir.Value) -> ir.Value | None:
 def untie(model: ir.Model) -> dict[str, str]:
     """Part the initializers that an exporter merged because their values were equal.
 
-    Each role gets its own copy. So does each layer, if all the tensor's elements are equal, as in
-    fresh scales and biases. Any other tensor that layers share in one role stays shared.
+    If all a tensor's elements are equal, as in fresh scales and biases, each layer and role gets
+    its own copy. Any other tensor is shared on purpose, like a weight that is divided by its own
+    norm, and only running statistics leave it.
     Returns the name of each copy's original, by the copy's name.
     """
     names, originals = Names(model), {}
@@ -89,9 +92,8 @@ def untie(model: ir.Model) -> dict[str, str]:
         groups: dict[object, list[_Use]] = {}
         uniform = _is_uniform(value)
         for use in uses:
-            apart = uniform and use.kind is not Kind.CONSTANT
-            groups.setdefault(_layer(use) if apart else use.role, []).append(use)
-        keeper = next(group for group in groups.values() if group[0].kind is kind)
+            groups.setdefault(_group(use, uniform), []).append(use)
+        keeper = next(group for group in groups.values() if _first_kind(group) is kind)
         for group in groups.values():
             if group is not keeper:
                 originals[_give_copy(value, group, names)] = value.name or ""
@@ -119,16 +121,34 @@ def _uses(model: ir.Model) -> dict[ir.Value, list[_Use]]:
         for value in model.graph.initializers.values()
         if value.const_value is not None and is_float(value.const_value.dtype.numpy())
     }
-    origins = {value: value for value in uses}
+    origins, computed = {value: value for value in uses}, _computed_weights(model)
     for node in model.graph:
         for index, value in enumerate(node.inputs):
             if value is None or value not in origins or _reads_no_values(node, index):
                 continue
             if index == 0 and _is_transparent(node):
                 origins.update(dict.fromkeys(node.outputs, origins[value]))
+            elif index == 0 and node.op_type in _CENTRES and node.outputs[0] in computed:
+                uses[origins[value]].append(_Use(node, index, "weight"))
             else:
                 uses[origins[value]].append(_Use(node, index, _role(node, index, origins[value])))
     return uses
+
+
+def _computed_weights(model: ir.Model) -> set[ir.Value | None]:
+    """The values on the way from an initializer to a layer that standardises its weight first."""
+    fed: set[ir.Value | None] = {v for v in model.graph.inputs if not v.is_initializer()}
+    for node in model.graph:
+        if not fed.isdisjoint(node.inputs):
+            fed.update(node.outputs)
+    found: set[ir.Value | None] = set()
+    for node in reversed(model.graph):
+        roles = _LAYERS.get(node.op_type, {})
+        found |= {v for index, v in enumerate(node.inputs) if roles.get(index) == "weight"} - fed
+        passes = node.op_type in (*_CENTRES, "Div", "Mul") or _is_transparent(node)
+        if passes and not found.isdisjoint(node.outputs):
+            found.update(node.inputs[:1])
+    return found
 
 
 def _reads_no_values(node: ir.Node, index: int) -> bool:
@@ -142,7 +162,7 @@ def _role(node: ir.Node, index: int, initializer: ir.Value) -> str:
         return "constant"
     if node.op_type in _LAYERS:
         return _LAYERS[node.op_type].get(index, "constant")
-    if node.op_type == "Add" and (size > 1 or any(p.op_type == "MatMul" for p in _feeders(node))):
+    if node.op_type == "Add" and (size > 1 or any(p.op_type in _PRODUCTS for p in _feeders(node))):
         return "bias"
     if size > 1 and (node.op_type == "Mul" or (node.op_type, index) == ("Div", 0)):
         return "scale"
@@ -160,8 +180,12 @@ def _stands_for_no_affine(node: ir.Node, initializer: ir.Value) -> bool:
     return node.op_type in _NORMS and made_up and _is_uniform(initializer)
 
 
-def _layer(use: _Use) -> object:
+def _group(use: _Use, uniform: bool) -> object:
     """Nodes that share a weight are one layer, applied several times."""
+    if not uniform:
+        return use.role if use.kind is Kind.STATISTIC else None
+    if use.kind is Kind.CONSTANT:
+        return use.role
     weight = use.node.inputs[1] if use.index > 1 else None
     shared = weight and origin(weight)
     return use.role, shared if shared is not None and not _is_uniform(shared) else use.node

@@ -75,3 +75,25 @@ def test_dropout_takes_its_mask_from_the_given_noise(training, noise, expected):
     model = prepare(map_model(source, precision=None, math=None).model)
     replace_dropout(model, noise and (lambda op, shape, n: op("Expand", np.float32(noise), shape)))
     assert np.array_equal(evaluate(model, X)["y"], expected)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = ReduceL2(w) k = Div(w, n) y = MatMul(x, k)",
+        "m = ReduceMean(w) d = Sub(w, m) n = ReduceL2(d) k = Div(d, n) y = MatMul(x, k)",
+        "t = Transpose(w) k = LayerNormalization(t, val_1) y = Gemm(x, k)",
+        "i = ArgMax<axis=1, keepdims=0>(x) e = Gather(w, i) y = MatMul(e, w)",
+        "d = Sub(row, x) y = MatMul(d, w)",
+    ],
+)
+def test_a_weight_that_is_normalised_or_tied_stays_one_parameter(body):
+    model = load_model(model_of(body, w=SQUARE, val_1=ONES, row=RAMP[None]))
+    assert untie(model) == {} and names(model, Kind.PARAMETER) == ["w"]
+
+
+def test_the_separate_bias_of_a_layer_with_one_output():
+    model = model_of(
+        "a = Gemm(x, w) b = Add(a, bias) y = Add(b, x)", w=SQUARE[:, :1], bias=ONES[:1]
+    )
+    assert names(load_model(model), Kind.PARAMETER) == ["w", "bias"]
