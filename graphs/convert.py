@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.files import ModelSource, to_proto
 from ortgrad.graphs.loading import load_model
-from ortgrad.graphs.mapping.apply import LeftToOrt, map_operators
+from ortgrad.graphs.mapping.apply import OLDEST_OPSET, LeftToOrt, map_operators
 from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset, standard_opset
 from ortgrad.graphs.precision import set_precision
 from ortgrad.opset.conv import MATH
@@ -64,14 +64,23 @@ def finish_conversion(conversion: Conversion, precision: str | None) -> Conversi
 
 
 def map_model(
-    source: ModelSource | ir.Model, *, precision: str | None, math: str | None
+    source: ModelSource | ir.Model,
+    *,
+    precision: str | None,
+    math: str | None,
+    raise_old: bool = False,
 ) -> Conversion:
-    """The first half of conversion: our operators, on the file's own types, with no Cast added."""
+    """The first half of conversion: our operators, on the file's own types, with no Cast added.
+
+    With `raise_old`, a model that is too old to be mapped is raised first.
+    """
     known = precision is None or (isinstance(precision, str) and precision in PRECISIONS)
     require(known, f"precision must be one of {list(PRECISIONS)}, not {precision!r}")
     math = math if math is None else MATH.parse(math)
 
     model = load_model(source)
+    if raise_old and 0 < standard_opset(model) < OLDEST_OPSET:
+        model = raise_opset(model, OLDEST_OPSET)
     op_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
     declared = {value: value.shape for node in model.graph.all_nodes() for value in node.outputs}
     infer_shapes(model)

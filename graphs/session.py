@@ -7,8 +7,8 @@ import onnxruntime
 
 from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.fallbacks import CpuFallback, cpu_fallbacks
-from ortgrad.graphs.mapping.apply import LeftToOrt
 from ortgrad.graphs.files import ModelSource
+from ortgrad.graphs.mapping.apply import LeftToOrt
 from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.kernels.devices import registered_gpu

@@ -60,7 +60,7 @@ def gradient_model(
     source: ModelSource | ir.Model, wrt: Iterable[str] | None, batch_norm: str
 ) -> ir.Model:
     """An `ir.Model` is used up."""
-    model = prepare(map_model(source, precision=None, math=None).model, batch_norm)
+    model = prepare(map_model(source, precision=None, math=None, raise_old=True).model, batch_norm)
     graph = model.graph
     variables = _variables(model, wrt)
     outputs = list(dict.fromkeys(value for value in graph.outputs if is_float_tensor(value)))

@@ -23,7 +23,8 @@ def forward_model(
     """The model on our operators, in the file's types, for any batch size if that can be had."""
 
     def mapped() -> ir.Model:
-        model = raise_opset(map_model(source(), precision=precision, math=None).model, opset)
+        model = map_model(source(), precision=precision, math=None, raise_old=True).model
+        model = raise_opset(model, opset)
         for value in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(value)
         return model
@@ -31,7 +32,10 @@ def forward_model(
     model = mapped()
     if fixed_batch(model) is not None and not free_batch(model):
         model = mapped()
+    outputs = list(model.graph.outputs)
+    model.graph.outputs.clear()  # Or they would keep a name for a size that is fixed.
     infer_shapes(model)
+    model.graph.outputs.extend(outputs)
     return model
 
 

@@ -17,7 +17,8 @@ from ortgrad.opset.errors import InputError, TrainingWarning, require
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.shapes import Shape, shape_of, show
 
-_KEEPS_VALUES = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose")
+_RESHAPES = ("Flatten", "Reshape", "Squeeze")
+_KEEPS_VALUES = ("Cast", "CastLike", "Identity", "Transpose", *_RESHAPES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,9 +131,10 @@ class BuiltinLoss:
         )
 
     def _logits(self, output: ir.Value) -> ir.Value:
-        user, node = None, output.producer()
+        behind, node = list[ir.Node](), output.producer()
         while node is not None and node.op_type in _KEEPS_VALUES and node.inputs[0] is not None:
-            user, node = node, node.inputs[0].producer()
+            behind.append(node)
+            node = node.inputs[0].producer()
         if node is None or node.op_type not in ("Softmax", "LogSoftmax", "Sigmoid"):
             return output
         if node.op_type.removeprefix("Log") != _OWN_ACTIVATION[self._kind]:
@@ -143,13 +145,13 @@ class BuiltinLoss:
             return output
         if node.op_type == "Sigmoid":
             self._threshold = 0.5
-        elif _is_copy_of(output, node):
-            self._class_axis = (node.attributes.get_int("axis", -1) or 0) % max(len(self._shape), 1)
+        else:
+            self._class_axis = _class_axis(node, behind[::-1], len(self._shape))
         logits = node.inputs[0]
         assert logits is not None
-        if user is None:
+        if not behind:
             return logits
-        user.replace_input_with(0, logits)
+        behind[-1].replace_input_with(0, logits)
         return output
 
 
@@ -161,9 +163,15 @@ def _without(shape: Shape, axis: int) -> Shape:
     return shape[:axis] + shape[axis + 1 :]
 
 
-def _is_copy_of(value: ir.Value | None, source: ir.Node) -> bool:
-    while value is not None and (node := value.producer()) is not None and node is not source:
-        if node.op_type not in ("Cast", "CastLike", "Identity"):
-            return False
-        value = node.inputs[0]
-    return True
+def _class_axis(softmax: ir.Node, behind: list[ir.Node], rank: int) -> int:
+    """Where the Softmax's axis is after the nodes behind it, or 1 if a Reshape hides that."""
+    axis = softmax.attributes.get_int("axis", -1) or 0
+    for node in behind:
+        before, after = (shape_of(v) or () for v in (node.inputs[0], node.outputs[0]) if v)
+        if node.op_type == "Transpose":
+            order = node.attributes.get_ints("perm") or range(len(before))[::-1]
+            axis = next((i for i, old in enumerate(order) if old == axis % len(order)), 1)
+        elif node.op_type in _RESHAPES:
+            is_last = bool(before) and axis in (-1, len(before) - 1)
+            axis = -1 if is_last and before[-1:] == after[-1:] else 1
+    return axis % max(rank, 1)

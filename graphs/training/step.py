@@ -99,7 +99,7 @@ def step_graph(
 
 def _loss_model(source: bytes) -> ir.Model:
     with blame("the loss"):
-        model = map_model(source, precision=None, math=None).model
+        model = map_model(source, precision=None, math=None, raise_old=True).model
     switch_to_inference(model)
     return model
 

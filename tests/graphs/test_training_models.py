@@ -281,3 +281,38 @@ def test_other_ways_to_write_a_model(style, tmp_path):
     assert train(trainer, range(3)) == pytest.approx(train(plain, range(3)), rel=1e-6)
     (stock,) = run_stock(exported(trainer, tmp_path), x)
     assert relative_error(trainer.evaluate(x)[0], stock) < 1e-5
+
+
+@pytest.mark.parametrize("opset", [7, 21])
+def test_a_file_whose_inputs_were_made_dynamic_by_hand(opset):
+    """It still declares the old sizes everywhere else, and the mean must not divide by those."""
+    text = "(float[1, 1, 2] x) => (float[1, 1, 1] y) { c = Conv(x, w) y = GlobalAveragePool(c) }"
+    model = onnx.shape_inference.infer_shapes(parse(text, opset, w=np.ones((1, 1, 1), np.float32)))
+    sizes = model.graph.input[0].type.tensor_type.shape.dim
+    sizes[2].dim_param, x = "L", np.ones((1, 1, 4), np.float32)
+    session = ortgrad.InferenceSession(ortgrad.gradient(model))
+    assert session.run(["w_grad"], {"x": x, "y_grad": x[..., :1]})[0].item() == 1
+    sizes[0].dim_param = "N"
+    trainer = Trainer(model, loss="mse", optimizer=SGD(0.25))
+    assert trainer.step(x.repeat(2, 0), np.zeros((2, 1, 1))) == 1
+    assert trainer.weights()["w"].item() == 0.5
+
+
+@pytest.mark.parametrize(
+    ("ending", "axis"),
+    [
+        ("y = Identity(c)", 1),
+        ("p = Softmax<axis=1>(c) y = Transpose<perm=[0, 2, 1]>(p)", 2),
+        ("t = Transpose<perm=[0, 2, 1]>(c) p = Softmax(t) y = Transpose<perm=[0, 2, 1]>(p)", 1),
+        ("t = Transpose<perm=[0, 2, 1]>(c) f = Flatten<axis=2>(t) p = Softmax(f) {}", 2),
+    ],
+)
+def test_the_class_axis_follows_the_softmax(ending, axis):
+    """Every size is 3, so no shape would give away the wrong axis."""
+    ending = ending.format("s = Constant<value = int64[3] {-1, 3, 3}>() y = Reshape(p, s)")
+    text = f"(float[N, 3, 3] x) => (float[N, A, B] y) {{ c = Conv(x, w) {ending} }}"
+    w, x, labels = normal(3, 3, 1), normal(2, 3, 3), np.array([[0, 1, 1], [2, 0, 2]])
+    trainer, z = Trainer(parse(text, w=w)), w[..., 0].astype(float) @ x
+    assert trainer.predict(x).tolist() == trainer.evaluate(x)[0].argmax(axis).tolist()
+    losses = np.logaddexp.reduce(z, 1) - np.take_along_axis(z, labels[:, None], 1)[:, 0]
+    assert trainer.step(x, labels) == pytest.approx(losses.mean(), rel=1e-5)
