@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from PIL import ExifTags, Image
 
@@ -11,6 +12,7 @@ from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.folders import folder_parts, read_folder, typical_size
 from ortgrad.tools.train.pictures import PictureFormat, as_pictures
 from support.train_command import files, pictures, recorded, train, workplace  # noqa: F401
+from support.training import classifier
 
 pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures("workplace")]
 
@@ -176,3 +178,11 @@ def test_validation_classes_are_matched_by_name():
     for name in ("train", "bus"):
         save(RGB, f"vehicles/{name}/1.png")
     assert folder_parts(Path("vehicles")) == (Path("vehicles"), None)
+
+
+def test_pictures_that_cannot_be_made_are_refused(monkeypatch):
+    save(RGB, "set/a/1.png")
+    monkeypatch.setattr("ortgrad.opset.memory.machine_memory", lambda: 2**20)
+    assert "preparing 1 picture of 999x999" in train("--data set --image-size 999", status=2).output
+    onnx.save(classifier(channels=4), "model.onnx")
+    assert "a folder gives grey or RGB" in train("--data set", status=2).output

@@ -47,6 +47,8 @@ class Reader:
                 raise InputError(f"{part}: a folder holds pictures, but {self._takes()}")
             return part
         if isinstance(part, Path):
+            usual = wanted.channels in (1, 3)
+            require(usual, f"{part}: a folder gives grey or RGB pictures, but {self._takes()}")
             self.form = self.form or wanted.format(self.recipe, lambda: typical_size(part))
             return read_folder(part, wanted.name, self.form, self.threads, self.display)
         with blame(str(part.path)):

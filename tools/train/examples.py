@@ -88,6 +88,6 @@ def _labels(targets: Array, rank: int) -> Array:
         return np.asarray(targets.argmax(1))
     if not is_float(targets.dtype):
         return targets
-    whole = (targets == np.rint(targets)).all() and np.abs(targets).max() < 2.0**53
+    whole = (targets == np.rint(targets)).all() and float(np.abs(targets).max()) < 2.0**53
     require(bool(whole), "labels must be whole numbers; for other targets, choose a --loss")
     return targets.astype(np.int64)

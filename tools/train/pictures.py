@@ -1,19 +1,23 @@
 """Brings a picture of any size, depth and colour mode to the form that a model's input takes."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ortgrad.opset.errors import require
+from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array
+from ortgrad.tools.words import count
 
 Size = tuple[int, int]  # Height and width.
 
 _DEEP_WHITE = np.iinfo(np.uint16).max
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, which Pillow uses too.
 _MOST_CHANNELS = 4
+_WORKING_BYTES = 16  # For each value: up to four float32 copies exist at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +28,15 @@ class PictureFormat:
     normalize: tuple[tuple[float, ...], tuple[float, ...]] | None
 
     def __post_init__(self) -> None:
+        self.require_room(1)
         for values in self.normalize or ():
             has = f"the model takes {self.channels} channel(s)"
             fits = len(values) in (1, self.channels)
             require(fits, f"--normalize gives {len(values)} values, but {has}")
+
+    def require_room(self, pictures: int) -> None:
+        what = "preparing {} of {}x{}".format(count(pictures, "picture"), *self.size)
+        require_memory(what, _WORKING_BYTES * pictures * self.channels * math.prod(self.size))
 
     def batch(self, pictures: Array) -> Array:
         """From [N, H, W, C] to float32 in the model's layout."""

@@ -75,6 +75,8 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
     else:
         validation = _examples(held_out, names, reader.form, trainer, recipe)
     timetable = Timetable(recipe, len(training), _batch_size(trainer, recipe, len(training)))
+    if reader.form is not None:
+        reader.form.require_room(timetable.batch_size)
     fields = dataclasses.asdict(recipe)
     ledger = Ledger(fields, model_checksum, training.checksum(), timetable.length)
     if earlier is not None:
@@ -166,7 +168,8 @@ def _examples(
             array = source.inputs[info.name]
             exact = np.array_equal(array.astype(info.dtype, copy=False), array)
             require(exact, f"input {info.name!r} has values that {info.dtype} cannot hold")
-        checked_feeds(examples.batch(np.zeros(size, int), trainer.inputs)[0], trainer.inputs)
+        sample = np.zeros(built_in_batch(trainer.inputs) or 1, int)
+        checked_feeds(examples.batch(sample, trainer.inputs)[0], trainer.inputs)
         try:
             for start in range(0, len(targets), size):
                 trainer.check_target(targets.take(range(start, start + size), 0, mode="wrap"))
