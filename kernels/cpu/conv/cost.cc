@@ -41,12 +41,13 @@ double CutCosts::cycles(const CorrelatePlan& plan) const {
 
 double CutCosts::cycles(const WeightGradientPlan& plan) const {
   constexpr double kStepsLostInPhase = 4, kAddVector = 8;
-  constexpr double kSummedPixels = 256,
-                   kBeyondL1 = 1.04;  // When a panel of dY no longer stays there.
+  // A panel of more pixels leaves L1. A narrow tile has too few products to hide that.
+  constexpr double kSummedPixels = 256, kWideBeyondL1 = 1.04, kNarrowBeyondL1 = 1.7;
+  const double beyond_l1 = plan.columns.size > simd_.lanes ? kWideBeyondL1 : kNarrowBeyondL1;
   const Tiling& tiling = plan.tiling;
   const double rows = plan.depth.size * plan.contraction.taps;
   const double steps =
-      tiling.tile_pixels() * (tiling.tile_pixels() > kSummedPixels ? kBeyondL1 : 1) +
+      tiling.tile_pixels() * (tiling.tile_pixels() > kSummedPixels ? beyond_l1 : 1) +
       kStepsLostInPhase * tiling.phases();
   const double tile = steps * rows * vectors(plan.columns.size) / 2 + kStartTile +
                       (kStartPhase + rows) * tiling.phases() + moving_source(plan) +
