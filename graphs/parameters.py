@@ -8,6 +8,7 @@ import enum
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files import tensor_array
@@ -163,7 +164,8 @@ def _role(node: ir.Node, index: int, initializer: ir.Value) -> str:
     if node.op_type in _LAYERS:
         return _LAYERS[node.op_type].get(index, "constant")
     if node.op_type == "Add" and (size > 1 or any(p.op_type in _PRODUCTS for p in _feeders(node))):
-        return "bias"
+        is_mask = np.isinf(tensor_array(initializer.const_value)).any()
+        return "constant" if is_mask else "bias"
     if size > 1 and (node.op_type == "Mul" or (node.op_type, index) == ("Div", 0)):
         return "scale"
     is_table = node.op_type == "Concat" or (node.op_type, index) == ("Gather", 0)

@@ -9,6 +9,7 @@ from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import Shape, shape_of
+from ortgrad.opset.table import attributes_of
 
 BATCH = "batch"
 _GROWTH = 101  # A prime, so that a size is unlikely to grow as much by chance.
@@ -43,7 +44,10 @@ def free_batch(model: ir.Model) -> bool:
     declared = [shape_of(value) for value in model.graph.outputs]
     names = Names(model)
     for node in list(model.graph):
-        if node.outputs[0] in before and before.get(node.inputs[0] or ir.Value()):
+        shape = before.get(node.inputs[0] or ir.Value()) if node.inputs else None
+        if shape and _mixes_examples(node, len(shape)):
+            return False
+        if shape and shape[0] == size:  # Not where other axes have been merged into the batch.
             _free_constant_shape(node, size, Builder(node, names))
     try:
         small, large = (_shapes_at(model, batch) for batch in (size, size * _GROWTH))
@@ -71,6 +75,11 @@ def _activations(model: ir.Model) -> list[ir.Value]:
                 dict.fromkeys(node.outputs[:1] if "Norm" in node.op_type else node.outputs)
             )
     return list(found)
+
+
+def _mixes_examples(node: ir.Node, rank: int) -> bool:
+    """Such as a Softmax or a Concat along the first axis, which the shapes do not give away."""
+    return node.op_type == "Size" or attributes_of(node).get("axis") in (0, -rank)
 
 
 def _free_constant_shape(node: ir.Node, size: int, op: Builder) -> None:

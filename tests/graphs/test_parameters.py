@@ -97,3 +97,8 @@ def test_the_separate_bias_of_a_layer_with_one_output():
         "a = Gemm(x, w) b = Add(a, bias) y = Add(b, x)", w=SQUARE[:, :1], bias=ONES[:1]
     )
     assert names(load_model(model), Kind.PARAMETER) == ["w", "bias"]
+
+
+def test_a_mask_is_no_bias():
+    model = model_of("a = Add(x, mask) y = Softmax(a)", mask=np.float32([0, -np.inf]))
+    assert names(load_model(model), Kind.CONSTANT) == ["mask"]

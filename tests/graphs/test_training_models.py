@@ -316,3 +316,19 @@ def test_the_class_axis_follows_the_softmax(ending, axis):
     assert trainer.predict(x).tolist() == trainer.evaluate(x)[0].argmax(axis).tolist()
     losses = np.logaddexp.reduce(z, 1) - np.take_along_axis(z, labels[:, None], 1)[:, 0]
     assert trainer.step(x, labels) == pytest.approx(losses.mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Reshape(a, rows) c = Reshape(r, whole) d = Softmax(c) y = Reshape(d, rows)",
+        "c = Concat<axis=0>(a, x) y = Reshape(c, rows)",
+        "c = Softmax<axis=-3>(a) y = Reshape(c, rows)",
+    ],
+)
+def test_a_fixed_batch_stays_where_a_larger_one_would_compute_something_else(body):
+    text = f"(float[1, 2, 4] x) => (float[R, 4] y) {{ a = MatMul(x, w) {body} }}"
+    model = parse(text, rows=np.array([-1, 4]), whole=np.array([1, 2, -1]), w=np.eye(4, dtype="f"))
+    trainer, feeds = Trainer(model, loss="mse"), {"x": normal(1, 2, 4)}
+    assert trainer.inputs[0].shape == (1, 2, 4)
+    np.testing.assert_allclose(trainer.evaluate(feeds)[0], run_stock(model, feeds)[0], rtol=1e-5)
