@@ -7,6 +7,7 @@ import re
 import onnx
 import onnx_ir as ir
 
+from ortgrad.graphs.ceil_mode import overcounted_pools, pools_rounding_down
 from ortgrad.graphs.files import initializers, malformed, tensor_array
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.operator import DOMAIN
@@ -97,7 +98,9 @@ def _tied_values(node: ir.Node, opset: int) -> list[list[ir.Value]]:
 def infer_once(model: ir.Model, *, follow_lists: bool = True) -> None:
     register_schemas()
     try:
-        proto = onnx.shape_inference.infer_shapes(_skeleton(model), data_prop=follow_lists)
+        with pools_rounding_down(model):
+            skeleton = _skeleton(model)
+        proto = onnx.shape_inference.infer_shapes(skeleton, data_prop=follow_lists)
     except _ONNX_ERRORS as error:
         raise InputError(_in_our_words(str(error))) from error
     inferred = ir.serde.deserialize_model(proto)
@@ -117,6 +120,8 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
         model.opset_imports[""] = version
         return _with_ir_version(model)
     old_resizes = _old_resizes(model)
+    if overcounted_pools(model):  # Or the converter would write its own wrong shapes.
+        infer_shapes(model)
     weights = [value.const_value for value in initializers(model)]
     try:
         proto = onnx.version_converter.convert_version(_skeleton(model), version)

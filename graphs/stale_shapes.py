@@ -12,7 +12,6 @@ import onnx_ir as ir
 from ortgrad.graphs.onnx_tools import infer_once
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.shapes import shape_of
-from ortgrad.opset.table import attributes_of
 
 Shapes = Mapping[ir.Value, ir.Shape | None]
 
@@ -22,15 +21,12 @@ _TRIAL_SIZE = 31 * 64
 
 def drop_stale_shapes(model: ir.Model) -> None:
     """If inference contradicts a declared shape, trust none of those that the nodes produce."""
-    nodes = list(model.graph.all_nodes())
-    # Before opset 22 it is inference that is wrong about a pool that rounds up.
-    pools = {v: v.shape for n in nodes if attributes_of(n).get("ceil_mode") for v in n.outputs}
-    declared = {v: v.shape for node in nodes for v in node.outputs if v not in pools}
+    declared = {value: value.shape for node in model.graph.all_nodes() for value in node.outputs}
     inferred = _inferred(model, declared, follow_lists=True)
     stale = _contradicted(declared, inferred)
     if not stale and any(_adds_sizes(shape, inferred[value]) for value, shape in declared.items()):
         stale = _contradicted(declared, _at_trial_size(model, declared))
-    for value, shape in (pools | declared).items():
+    for value, shape in declared.items():
         if not value.is_graph_output():
             value.shape = None if stale else shape
         else:

@@ -332,3 +332,19 @@ def test_a_fixed_batch_stays_where_a_larger_one_would_compute_something_else(bod
     trainer, feeds = Trainer(model, loss="mse"), {"x": normal(1, 2, 4)}
     assert trainer.inputs[0].shape == (1, 2, 4)
     np.testing.assert_allclose(trainer.evaluate(feeds)[0], run_stock(model, feeds)[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(("size", "windows"), [(4, 3), (5, 3), (6, 4)])
+def test_a_mean_counts_the_windows_that_a_pool_really_has(opset, size, windows):
+    text = f"""(float[N, 1, {size}] x) => (float[N, 1, 1] y) {{
+        p = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x)
+        c = Conv(p, w) y = GlobalAveragePool(c)
+    }}"""
+    model = parse(text, opset, w=np.ones((1, 1, 1), np.float32))
+    feeds = {"x": np.ones((1, 1, size), np.float32), "y_grad": np.float32([[[windows]]])}
+    _, dx = ortgrad.InferenceSession(ortgrad.gradient(model, ["x"])).run(None, feeds)
+    assert np.count_nonzero(dx == 1) == dx.sum() == windows
+    trainer = Trainer(model, loss="mse", optimizer=SGD(0.25))
+    trainer.step(feeds["x"], np.zeros((1, 1, 1)))
+    assert trainer.weights()["w"].item() == pytest.approx(0.5)
