@@ -1,5 +1,6 @@
 """Ways to damage a node, a string or a file. Each takes a seeded `random.Random`."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -75,11 +76,11 @@ def _with_other_values(random, array, is_scales):
     return np.array(_damaged_list(random, array.tolist(), pool), array.dtype)
 
 
-def _change_input(random, case):
+def _change_input(random, case, keep_type=False):
     present = [index for index, array in enumerate(case.inputs) if array is not None]
     if present:
         index = random.choice(present)
-        array, choice = case.inputs[index], random.random()
+        array, choice = case.inputs[index], random.uniform(0.25 * keep_type, 1)
         if choice < 0.1:
             case.inputs[index] = None
         elif choice < 0.25:
@@ -121,6 +122,17 @@ _WAYS += [_drop_attribute, _empty_an_axis_everywhere, _change_arity]
 def damage_node(random, case):
     for _ in range(random.choice([1, 1, 1, 2, 3])):
         random.choice(_WAYS)(random, case)
+    return case
+
+
+def with_damaged_feeds(random, case):
+    """A copy that differs only in shapes and values, so the same session can run it."""
+    case = dataclasses.replace(case, inputs=list(case.inputs))
+    for _ in range(random.choice([1, 1, 2])):
+        if random.random() < 0.15:
+            _empty_an_axis_everywhere(random, case)
+        else:
+            _change_input(random, case, keep_type=True)
     return case
 
 

@@ -17,7 +17,6 @@ from ortgrad.tools.array_files import read_named
 from support.data import BF16, normal
 from support.models import parse
 
-SHARE = 0.2
 PROBLEMS = [
     "wgrad:bf16:nhwc:x=1x23x56x98:w=128x3x3x98:stride=3:pad=4x5:split_k=2",
     "fprop:fp16:x=1x2x5x6:w=4x1x2x2:dilation=2:group=2:pad=same_upper:wtype=fp32:bias:math=strict",
@@ -72,7 +71,7 @@ def test_a_damaged_problem_string(fuzz):
             assert again.operator.infer(again.attributes, again.inputs) == outputs
         return "read"
 
-    assert set(fuzz(attempt, SHARE)) == {"read", "refused"}
+    assert set(fuzz(attempt, 1)) == {"read", "refused"}
 
 
 def _saved(write, *arrays, **named):
@@ -103,7 +102,7 @@ def test_a_damaged_feed_file(fuzz, tmp_path):
             assert np.array_equal(arrays["x"], x)
         return "read"
 
-    assert set(fuzz(attempt, SHARE)) == {"read", "refused"}
+    assert set(fuzz(attempt, 1)) == {"read", "refused"}
 
 
 def test_a_damaged_model(fuzz, tmp_path):
@@ -121,7 +120,7 @@ def test_a_damaged_model(fuzz, tmp_path):
             return "refused"
         return "ran"
 
-    assert set(fuzz(attempt, SHARE / 2)) == {"ran", "refused"}
+    assert set(fuzz(attempt, 0.05)) == {"ran", "refused"}
 
 
 def _with_header(data, change):
@@ -135,7 +134,8 @@ def _with_header(data, change):
 
 
 @pytest.mark.filterwarnings("ignore::ortgrad.TrainingWarning")
-def test_a_damaged_checkpoint(fuzz, tmp_path):
+@pytest.mark.parametrize("resealed", [False, True])
+def test_a_damaged_checkpoint(resealed, fuzz, tmp_path):
     path = tmp_path / "run.ckpt"
     trainer = ortgrad.Trainer(small_model(), threads=1)
     trainer.step(FEED, LABELS)
@@ -143,7 +143,6 @@ def test_a_damaged_checkpoint(fuzz, tmp_path):
     whole = path.read_bytes()
 
     def attempt(random):
-        resealed = random.random() < 0.5
         if resealed:
             data = _with_header(whole, lambda header: damaged_json(random, header))
         else:
@@ -158,4 +157,5 @@ def test_a_damaged_checkpoint(fuzz, tmp_path):
         loaded.step(FEED, LABELS)
         return "resumed"
 
-    assert set(fuzz(attempt, SHARE / 3)) == {"resumed", "refused"}
+    outcomes = fuzz(attempt, 0.05 if resealed else 1)
+    assert outcomes["refused"] and (outcomes["resumed"] or not resealed)

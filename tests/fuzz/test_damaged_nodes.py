@@ -1,5 +1,6 @@
 """A damaged node gives the reference's result or an error that names it, through a real session."""
 
+import functools
 import math
 import re
 
@@ -10,7 +11,7 @@ import pytest
 from onnx import helper
 
 import ortgrad
-from fuzz.damage import damage_node
+from fuzz.damage import damage_node, with_damaged_feeds
 from fuzz.seeds import valid_case
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.kernels.library import supported_instruction_sets
@@ -20,23 +21,35 @@ from ortgrad.tools.compare import compare
 from support.models import declare, model_of
 
 NAME = "culprit"
-MOST_ELEMENTS = 2**18
+FEEDS_FOR_EACH_SESSION = 10
+MOST_ELEMENTS = 2**16
 LONGEST_AXIS = 2**12
 # The library may refuse these although they have a meaning.
 STATED_LIMITS = r"too large|must lie between|memory"
 
 
-def build(case, static):
-    names = ["" if array is None else f"in{index}" for index, array in enumerate(case.inputs)]
-    feeds = {name: array for name, array in zip(names, case.inputs, strict=True) if name}
+def feeds_of(case):
+    return {f"in{index}": array for index, array in enumerate(case.inputs) if array is not None}
+
+
+def open_session(random, case, *, static):
+    inputs = ["" if array is None else f"in{index}" for index, array in enumerate(case.inputs)]
     outputs = [f"out{index}" if wanted else "" for index, wanted in enumerate(case.outputs)]
     domain = case.operator.domain
-    node = helper.make_node(case.op_type, names, outputs, NAME, domain=domain, **case.attributes)
-    model = model_of(node, [declare(n, a, () if static else range(9)) for n, a in feeds.items()])
+    node = helper.make_node(case.op_type, inputs, outputs, NAME, domain=domain, **case.attributes)
+    model = model_of(node, [declare(name, array) for name, array in feeds_of(case).items()])
+    for value in () if static else model.graph.input:
+        value.type.tensor_type.ClearField("shape")
     if case.op_type in ("Pointwise", "Reduce"):  # ORT takes their output types from the model.
         for output in model.graph.output:
             output.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    return model, feeds
+
+    threads = random.choice([1, 1, 1, 2])
+    if random.random() < 0.2:
+        return ortgrad.InferenceSession(model, device="cpu", threads=threads)
+    options = session_options("cpu", threads)  # With none of our Python's checks, as from C.
+    options.enable_cpu_mem_arena = False  # So that AddressSanitizer sees each tensor's end.
+    return Runner(ir.from_proto(model), options)
 
 
 def expected_outputs(case):
@@ -77,23 +90,13 @@ def check_results(case, outputs, results):
     return "right"
 
 
-def attempt(random, op_type, monkeypatch):
-    case = damage_node(random, valid_case(random, op_type))
-    monkeypatch.setenv("ORTGRAD_ISA", random.choice(supported_instruction_sets()))
+def outcome(case, session):
+    """`session()` opens one, or returns the one that is open."""
     outputs = expected_outputs(case)
     if outputs is not None and is_slow(outputs):
         return "left out"
-    # Mostly with none of our Python in the way, as from C.
-    bare, threads = random.random() < 0.75, random.choice([1, 1, 1, 2])
-    model, feeds = build(case, static=random.random() < 0.5)
     try:
-        if bare:
-            options = session_options("cpu", threads)
-            options.enable_cpu_mem_arena = False  # So that AddressSanitizer sees each tensor's end.
-            session = Runner(ir.from_proto(model), options)
-        else:
-            session = ortgrad.InferenceSession(model, device="cpu", threads=threads)
-        results = session.run(None, feeds)
+        results = session().run(None, feeds_of(case))
     except ortgrad.InputError as error:
         assert NAME in str(error), f"{case}: {error}"
         assert outputs is None or re.search(STATED_LIMITS, str(error)), f"{case}: {error}"
@@ -105,6 +108,16 @@ def attempt(random, op_type, monkeypatch):
     except Exception as error:
         error.add_note(str(case))
         raise
+
+
+def attempt(random, op_type, monkeypatch):
+    """Opening a session costs most, so one that works goes on to take damaged feeds."""
+    monkeypatch.setenv("ORTGRAD_ISA", random.choice(supported_instruction_sets()))
+    case, static = damage_node(random, valid_case(random, op_type)), random.random() < 0.25
+    session = functools.cache(lambda: open_session(random, case, static=static))
+    first = outcome(case, session)
+    more = 0 if static or first in ("refused", "left out") else FEEDS_FOR_EACH_SESSION
+    return [first, *(outcome(with_damaged_feeds(random, case), session) for _ in range(more))]
 
 
 @pytest.mark.parametrize("op_type", ALL_OPERATORS)
