@@ -16,11 +16,14 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
 }
 
 // Starts to copy 16 bytes, or if not `valid` to write zeros without reading `from`.
+// Given as a size and not as a predicate, `valid` would cost sm_100 a select for each comparison.
 __device__ __forceinline__ void copy_async(unsigned to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(to), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+      :
+      : "r"(to), "l"(from), "r"(static_cast<unsigned>(valid))
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

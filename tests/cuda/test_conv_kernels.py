@@ -125,10 +125,20 @@ def test_a_long_forward_sum_is_accurate_before_it_is_rounded(dtype, gpu):
     assert np.abs(result.outputs["Y"][0, 0].astype(np.float64) / sums).max() <= 1e-5
 
 
-def test_tf32_rounds_to_nearest():
-    x = np.full((1, 8, 4), 1 + 2**-11 + 2**-12, F32)
-    forward = Problem("ConvFprop", [x, np.eye(8, dtype=F32)[:, :, None]], {"math": "tf32"})
-    assert (forward.check().outputs["Y"] == 1 + 2**-10).all()
+@pytest.mark.parametrize("width", [64, 128])
+@both_layouts
+def test_tf32_rounds_both_operands_to_nearest(monkeypatch, width, channels_last):
+    """Truncation would make each factor 1."""
+
+    def make(shape, dtype, seed=0):
+        return np.full(shape, 1 + 2**-11 + 2**-12 if len(shape) > 1 else 0, dtype)
+
+    tile = tiling.Tile(np.dtype(F32), "TensorCores", width)
+    monkeypatch.setattr(operators, "tiles_for", lambda *_, **__: [tile])
+    attributes = {"math": "tf32", "channels_last": channels_last}
+    for problem in directions((1, 8, 8), (8, 8, 1), F32, make=make, **attributes):
+        (values,) = problem.check().outputs.values()
+        assert (values == 8 * (1 + 2**-10) ** 2).all()
 
 
 def with_infinities(shape, dtype, seed=0):

@@ -55,6 +55,15 @@ def test_float32_takes_the_tensor_cores_only_when_asked(mode, cores):
         assert cores in gemm.kernel.expression
 
 
+@pytest.mark.parametrize(("channels_last", "width", "passes"), [(0, 64, 2), (1, 128, 0)])
+def test_tf32_takes_no_pass_over_x_only_to_round_it(channels_last, width, passes):
+    shapes = (8, 64, 32, 32), (64, 64, 3, 3)
+    *_, wgrad = plans(*shapes, F32, math="tf32", channels_last=channels_last)
+    (gemm,) = launches(wgrad, "gemm")
+    assert gemm.kernel.expression.endswith(f" {width}>")
+    assert len(launches(wgrad, "pack_tensor")) == passes
+
+
 @pytest.mark.parametrize(
     ("mode", "pad", "repairs"), [("strict", 1, 1), ("strict", 0, 0), ("fast", 1, 0)]
 )

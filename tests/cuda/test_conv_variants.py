@@ -152,13 +152,10 @@ def test_the_main_loop_keeps_the_tensor_cores_fed(variant, arch):
     """A warp issues one instruction a clock, and an m16n8k16 takes an H100's tensor core four.
 
     Every instruction of the innermost loop counts, the HMMAs included. An m16n8k8 of TF32 takes
-    as long, but the narrow tile has too few of them for each word that it must round.
+    as long.
     """
-    budget = 360
-    if variant.endswith("<float, TensorCores, 64>"):
-        budget = 500 if arch == "sm_80" else 440
     loop = main_loop(simulator.sass.compile_launch(example_launches()[variant], arch), "HMMA")
-    assert len(loop) * 256 / (4 * count_opcodes(loop, "HMMA")) <= budget
+    assert len(loop) * 256 / (4 * count_opcodes(loop, "HMMA")) <= 360
 
 
 @pytest.mark.parametrize("variant", WGMMAS)

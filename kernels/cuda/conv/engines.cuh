@@ -1,4 +1,4 @@
-// The two ways to multiply a stage in registers. Four warps share the tile, two by two.
+// The two ways to multiply a stage in registers. Four warps share the tile.
 //
 // An engine splits a stage into kParts. `load` reads one part of both operands into registers, and
 // `multiply` adds its products to the sums. Sum [i][j][e] lies in row `own_row() + row(2i + e / 2)`
@@ -13,26 +13,35 @@ template <class T>
 constexpr int kTensorChainSteps = kSame<T, bf16> ? 32 : 16;
 
 // Where the operands' packs run across results, a thread's rows come in runs that it loads at once.
-template <class T, int kTileWidth, Reduce kReduce, int kRowRun>
+template <class T, int kTileWidth, Reduce kReduce, int kRowRun, int kWarpsAcross = 2>
 struct WarpTile {
   static constexpr int kRun = kReduce == Reduce::kDownColumns ? kRowRun : 1;
-  static constexpr int kWidth = kTileWidth, kWarpHeight = kHeight / 2, kWarpWidth = kWidth / 2;
+  static constexpr int kWidth = kTileWidth, kWarpsDown = 4 / kWarpsAcross;
+  static constexpr int kWarpHeight = kHeight / kWarpsDown, kWarpWidth = kWidth / kWarpsAcross;
   static constexpr bool kDown = kReduce == Reduce::kDownColumns, kAsynchronous = false;
   using Left = OperandTile<T, kHeight, kReduce>;
   using Right = OperandTile<T, kWidth, kReduce>;
   using Sums = float[kWarpHeight / 16][kWarpWidth / 8][4];
 
   static DEVICE unsigned lane() { return threadIdx.x % 32; }
-  static DEVICE unsigned warp_row() { return threadIdx.x / 32 % 2 * kWarpHeight; }
-  static DEVICE unsigned warp_column() { return threadIdx.x / 64 % 2 * kWarpWidth; }
+  static DEVICE unsigned warp_row() { return threadIdx.x / 32 % kWarpsDown * kWarpHeight; }
+  static DEVICE unsigned warp_column() { return threadIdx.x / 32 % 4 / kWarpsDown * kWarpWidth; }
   static DEVICE unsigned own_column() { return warp_column() + lane() % 4 * 2; }
   static DEVICE unsigned own_row() { return warp_row() + lane() / 4 * kRun; }
   static DEVICE unsigned row(int i) { return i / kRun * 8 * kRun + i % kRun; }
 };
 
+// The narrow TF32 tile has too few products for each word to round both operands. So one comes
+// rounded from the packing pass, and a warp takes 64 results of that one and 32 of the other.
+// It is the filter, or the weight gradient's X. `Tile.needs_rounded_operand` in tiling.py agrees.
+template <class T, int kWidth, Reduce kReduce, bool kLeft>
+constexpr bool kComesRounded =
+    kSame<T, float> && kWidth == 64 && kLeft == (kReduce == Reduce::kDownColumns);
+
 // mma.sync, on bf16 or fp16 as they are and on float32 rounded to TF32.
 template <class T, int kWidth, Reduce kReduce>
-struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
+struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2,
+                              kComesRounded<T, kWidth, kReduce, false> ? 1 : 2> {
   using Warp = typename TensorCores::WarpTile;
   static constexpr int kParts = 2, kChainSteps = kTensorChainSteps<T>;
 
@@ -40,9 +49,9 @@ struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
     unsigned left[Warp::kWarpHeight / 16][4], right[Warp::kWarpWidth / 16][4];
   };
 
-  static DEVICE void load(Fragments& to, char* left, char* right, int part) {
-    load_side<typename Warp::Left, true>(to.left, left, Warp::warp_row(), part);
-    load_side<typename Warp::Right, false>(to.right, right, Warp::warp_column(), part);
+  static DEVICE void load(Fragments& to, char* stage, int part) {
+    load_side<typename Warp::Left, true>(to.left, stage, Warp::warp_row(), part);
+    load_side<typename Warp::Right, false>(to.right, stage, Warp::warp_column(), part);
   }
 
   static DEVICE void multiply(typename Warp::Sums& sums, const Fragments& from) {
@@ -69,8 +78,9 @@ struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
   }
 
   template <class Tile, bool kLeft, int kCount>
-  static DEVICE void load_side(unsigned (&to)[kCount][4], char* tile, unsigned first, int part) {
-    const unsigned lane = Warp::lane(), address = ptx::shared_address(tile);
+  static DEVICE void load_side(unsigned (&to)[kCount][4], char* stage, unsigned first, int part) {
+    constexpr unsigned kStart = kLeft ? 0 : Warp::Left::kBytes;
+    const unsigned lane = Warp::lane(), address = ptx::shared_address(stage + kStart);
     const auto [side, depth] = quarter<kLeft>(lane / 8);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -86,20 +96,22 @@ struct TensorCores : WarpTile<T, kWidth, kReduce, sizeof(T) / 2> {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const auto pair =
-              shared_at<Pack<unsigned, 2>>(moved<Tile>(tile, own, 8 * part + 4 * half, 4 * i));
+              shared_at<Pack<unsigned, 2>>(moved<Tile>(stage, own, 8 * part + 4 * half, 4 * i));
           to[i][2 * half] = pair.items[0];
           to[i][2 * half + 1] = pair.items[1];
         }
       } else {
-        const unsigned own = Tile::offset(lane % 4, first / 4 + lane / 16) + lane / 4 % 4 * 4;
+        // The tile's start joins the thread's offset, or sm_90 would add it again at every step.
+        const unsigned own =
+            kStart + Tile::offset(lane % 4, first / 4 + lane / 16) + lane / 4 % 4 * 4;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           const Quarter at = quarter<kLeft>(e);
           to[i][e] = shared_at<unsigned>(
-              moved<Tile>(tile, own, 8 * part + 4 * at.depth, 4 * i + at.side / 4));
+              moved<Tile>(stage, own, 8 * part + 4 * at.depth, 4 * i + at.side / 4));
         }
       }
-      if constexpr (kSame<T, float>) {
+      if constexpr (kSame<T, float> && !kComesRounded<T, kWidth, kReduce, kLeft>) {
 #pragma unroll
         for (unsigned& word : to[i]) word = ptx::round_to_tf32(__uint_as_float(word));
       }
@@ -118,10 +130,11 @@ struct FloatCores : WarpTile<T, kWidth, kReduce, 4> {
     float left[kRows][kDepth], right[kColumns][kDepth];
   };
 
-  static DEVICE void load(Fragments& to, char* left, char* right, int part) {
-    load_side<typename Warp::Left, Warp::kRun, 8 * Warp::kRun>(to.left, left, Warp::own_row(),
+  static DEVICE void load(Fragments& to, char* stage, int part) {
+    load_side<typename Warp::Left, Warp::kRun, 8 * Warp::kRun>(to.left, stage, Warp::own_row(),
                                                                part);
-    load_side<typename Warp::Right, 2, 8>(to.right, right, Warp::own_column(), part);
+    load_side<typename Warp::Right, 2, 8>(to.right, stage + Warp::Left::kBytes, Warp::own_column(),
+                                          part);
   }
 
   static DEVICE void multiply(typename Warp::Sums& sums, const Fragments& from) {

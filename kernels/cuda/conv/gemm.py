@@ -6,7 +6,15 @@ import numpy as np
 
 from ortgrad.kernels.cuda.conv.problems import Correlation, WeightGradient, batch_parts, flat_grid
 from ortgrad.kernels.cuda.conv.slices import Workload, most_slices, sliced
-from ortgrad.kernels.cuda.conv.tensor import CELL, CHANNEL, GROUP, OUTER, pack_size, packed
+from ortgrad.kernels.cuda.conv.tensor import (
+    CELL,
+    CHANNEL,
+    GROUP,
+    OUTER,
+    is_packed,
+    pack_size,
+    packed,
+)
 from ortgrad.kernels.cuda.conv.tiling import HEIGHT, STEP_BYTES, Tile
 from ortgrad.kernels.cuda.plan import VECTOR_BYTES, Plan, Struct, ceil_div, divisor
 
@@ -33,7 +41,8 @@ def correlate(plan: Plan, problem: Correlation, tiles: Sequence[Tile]) -> None:
         return turns * (steps + tile.idle_steps) * tile.step_cost
 
     tile = min(tiles, key=time)
-    filters, phases = packed(plan, problem.filter, dtype, CHANNEL), window.phase_table(plan)
+    filters = packed(plan, problem.filter, dtype, CHANNEL, to_tf32=tile.needs_rounded_operand)
+    phases = window.phase_table(plan)
     for images in parts:
         part = problem.images(images)
         source = packed(plan, part.source, dtype, CHANNEL)
@@ -85,9 +94,12 @@ def weight_gradient(plan: Plan, problem: WeightGradient, tiles: Sequence[Tile]) 
         )
         return work.time(pixels, slices) * sharing * tile.step_cost
 
-    tile = min(tiles, key=time)
+    # A pass over X only to round it costs about what the empty half of a wider tile does, or more.
+    in_place = is_packed(problem.x, dtype, CHANNEL)
+    tile = min(tiles, key=lambda tile: (in_place and tile.needs_rounded_operand, time(tile)))
     for part in sliced(plan, problem, batch_parts(CHANNEL, problem.x, problem.dy), workload(tile)):
-        x, dy = (packed(plan, tensor, dtype, CHANNEL) for tensor in (part.x, part.dy))
+        x = packed(plan, part.x, dtype, CHANNEL, to_tf32=tile.needs_rounded_operand)
+        dy = packed(plan, part.dy, dtype, CHANNEL)
         channel_tiles = ceil_div(out_channels, tile.width)
         grid, divisors = flat_grid(part.slices, groups, patch_tiles, channel_tiles)
         argument = Struct(

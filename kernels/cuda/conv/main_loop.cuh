@@ -59,8 +59,7 @@ DEVICE void sum_in_parts(int steps, Refill refill) {
   static_assert(Engine::kParts % 2 == 0);
 
   const auto load = [&](int part) {
-    char* tiles = Shared::stages() + stage;
-    Engine::load(fragments[part % 2], tiles, tiles + Engine::Left::kBytes, part);
+    Engine::load(fragments[part % 2], Shared::stages() + stage, part);
   };
 
 #pragma unroll

@@ -10,6 +10,7 @@ struct Packing {
   unsigned rows, columns, last_axis;
   unsigned across_bits;  // A block takes 2^across_bits columns, at most 8.
   bool transposes;       // The source runs along the rows' axes.
+  bool to_tf32;          // The words are float32, and are rounded for the tensor cores.
 };
 
 // Fast because a warp reads along whichever axis is contiguous in the source, and the block trades
@@ -47,6 +48,9 @@ __global__ void __launch_bounds__(kThreads)
         pack.items[e] = values[e];
       } else {
         pack.items[e] = narrow<To>(values[e]);
+      }
+      if constexpr (kSame<To, unsigned>) {
+        if (packing.to_tf32) pack.items[e] = ptx::round_to_tf32(__uint_as_float(values[e]));
       }
     }
     traded[swizzled(row * across + column)] = pack;

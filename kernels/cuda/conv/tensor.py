@@ -99,26 +99,41 @@ class Tensor:
         return Struct("Strides", outer=outer, cell=cell, group=group, channel=channel)
 
 
-def packed(plan: Plan, tensor: Tensor, dtype: np.dtype[Any], along: int) -> Tensor:
+def packed(
+    plan: Plan, tensor: Tensor, dtype: np.dtype[Any], along: int, *, to_tf32: bool = False
+) -> Tensor:
     """As `dtype`, aligned, and with GROUP or CHANNEL last and padded with zeros to whole packs.
 
-    A tensor that is so already is not copied. OUTER and CELL come first, and keep their order.
+    A tensor that is so already is copied only to round it. OUTER and CELL come first, and keep
+    their order.
     """
+    order, shape, strides = _packed_layout(tensor, dtype, along)
+    if is_packed(tensor, dtype, along) and not to_tf32:
+        return Tensor(tensor.buffer, tensor.shape, strides)
+    copy = Tensor(plan.workspace([shape[axis] for axis in order], dtype), tensor.shape, strides)
+    if tensor.size:
+        _pack(plan, tensor, copy, order, to_tf32)
+    return copy
+
+
+def is_packed(tensor: Tensor, dtype: np.dtype[Any], along: int) -> bool:
+    order, _, strides = _packed_layout(tensor, dtype, along)
+    in_order = all(tensor.strides[a] == strides[a] for a in order if tensor.shape[a] > 1)
+    return in_order and tensor.dtype == dtype and tensor.has_whole_packs(along)
+
+
+def _packed_layout(
+    tensor: Tensor, dtype: np.dtype[Any], along: int
+) -> tuple[list[int], list[int], tuple[int, ...]]:
+    """The order of the axes, the padded shape, and the strides."""
     leading = sorted((OUTER, CELL), key=lambda axis: -tensor.strides[axis])
     order = [*leading, GROUP + CHANNEL - along, along]
     shape = list(tensor.shape)
     shape[along] += -shape[along] % pack_size(dtype)
-    strides = Tensor.dense(tensor.buffer, shape, order).strides
-    in_order = all(tensor.strides[a] == strides[a] for a in order if tensor.shape[a] > 1)
-    if in_order and tensor.dtype == dtype and tensor.has_whole_packs(along):
-        return Tensor(tensor.buffer, tensor.shape, strides)
-    copy = Tensor(plan.workspace([shape[axis] for axis in order], dtype), tensor.shape, strides)
-    if tensor.size:
-        _pack(plan, tensor, copy, order)
-    return copy
+    return order, shape, Tensor.dense(tensor.buffer, shape, order).strides
 
 
-def _pack(plan: Plan, tensor: Tensor, copy: Tensor, order: Sequence[int]) -> None:
+def _pack(plan: Plan, tensor: Tensor, copy: Tensor, order: Sequence[int], to_tf32: bool) -> None:
     source, target = tensor.buffer, copy.buffer
     if source.dtype == target.dtype:
         bits = np.dtype(f"u{source.dtype.itemsize}")
@@ -141,6 +156,7 @@ def _pack(plan: Plan, tensor: Tensor, copy: Tensor, order: Sequence[int]) -> Non
         last_axis=np.uint32(last),
         across_bits=np.uint32(across_bits),
         transposes=np.bool_(strides[1] < strides[3]),
+        to_tf32=np.bool_(to_tf32),
     )
     plan.launch(
         Kernel(

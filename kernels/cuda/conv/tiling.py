@@ -50,6 +50,11 @@ class Tile:
         """No other block multiplies while the widest fills its pipeline and stores its totals."""
         return 6 if self.width == _WIDEST else 0
 
+    @property
+    def needs_rounded_operand(self) -> bool:
+        """Whether the packing pass must round the filter, or the weight gradient's X, to TF32."""
+        return self.dtype == np.float32 and self.cores == "TensorCores" and self.width == 64
+
     def resident(self, hardware: Hardware) -> int:
         """How many blocks share a multiprocessor."""
         room = (hardware.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
