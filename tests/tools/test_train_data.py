@@ -113,6 +113,13 @@ def test_colour_modes_depths_and_rotations():
         np.testing.assert_allclose(grey[..., 0], luma, atol=2.0**-16, err_msg=name)
 
 
+def test_float_transparency_on_another_scale_is_refused():
+    form = PictureFormat(3, (1, 1), channels_last=True, normalize=None)
+    assert form.batch(np.full((1, 1, 1, 4), 0.5)).tolist() == [[[[0.75] * 3]]]
+    with pytest.raises(ValueError, match="transparency"):
+        form.batch(np.full((1, 1, 1, 4), 255.0))
+
+
 def test_files_and_arrays_are_resized_as_pillow_does():
     save(RGB, "set/a/1.png")
     expected = np.asarray(Image.fromarray(RGB).resize((9, 3), Image.Resampling.BILINEAR)) / 255

@@ -109,6 +109,8 @@ def _with_channels(pixels: Array, channels: int) -> Array:
         return pixels
     if pixels.shape[-1] % 2 == 0:
         alpha = pixels[..., -1:]
+        usable = bool(((alpha >= 0) & (alpha <= 1)).all())
+        require(usable, "pictures with transparency must be uint8, uint16, or from 0 to 1")
         pixels = pixels[..., :-1] * alpha + (1 - alpha)
     if pixels.shape[-1] > channels:
         return np.asarray((pixels * _LUMA).sum(-1, keepdims=True))
