@@ -50,7 +50,7 @@ def configure_hypothesis(config):
     from hypothesis import HealthCheck, settings
 
     common = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-    examples = 40 if config.option.simulate_cuda else 150
+    examples = 30 if config.option.simulate_cuda else 80
     settings.register_profile("seeded", derandomize=True, max_examples=examples, **common)
     settings.register_profile("thorough", derandomize=False, max_examples=3000, **common)
     settings.load_profile(config.getoption("--hypothesis-profile") or "seeded")

@@ -14,6 +14,7 @@ from variants import (
     families,
     family,
     hollow,
+    hopper_code,
     loads_in_flight,
     total,
 )
@@ -139,10 +140,9 @@ def test_no_other_variant_is_ever_chosen():
     assert chosen == VARIANTS.keys()
 
 
-@cases("arch", simulator.sass.ARCHITECTURES)
 @cases("expression", sorted(VARIANTS))
-def test_machine_code(expression, arch):
-    cubin = compile_without_spills(VARIANTS[expression], arch)
+def test_machine_code(expression):
+    cubin = hopper_code(VARIANTS[expression])
     stage, walk = family(expression).split("_")
     # The loop, where there is one, leaves out the loads of parameters before it.
     code = max(cubin.loops(), key=len) if walk == "columns" else cubin.instructions

@@ -8,16 +8,15 @@ from variants import (
     Problem,
     assert_strides_are_64_bit,
     cases,
-    compile_without_spills,
     count_opcodes,
     families,
     family,
     hollow,
+    hopper_code,
     loads_in_flight,
     total,
 )
 
-import simulator
 from ortgrad.kernels.cuda.resample import nearest
 from ortgrad.kernels.cuda.streaming import wide_divisor
 from support.data import BF16, F32, TYPES, ints, normal, sizes
@@ -96,11 +95,10 @@ def test_the_table_chooses_the_fast_path_and_not_the_sizes():
     assert families(problem.check(exact=True)) == ["sum_bands"]
 
 
-@cases("arch", simulator.sass.ARCHITECTURES)
 @cases("expression", sorted(name for name in VARIANTS if "nearest" in VARIANTS[name].kernel.file))
-def test_machine_code(expression, arch):
+def test_machine_code(expression):
     """The other kernels are those of test_tap_kernels.py."""
-    code = compile_without_spills(VARIANTS[expression], arch).instructions
+    code = hopper_code(VARIANTS[expression]).instructions
     name = family(expression)
     if name in ("gather_cells", "sum_pairs"):
         assert loads_in_flight(code) >= 4

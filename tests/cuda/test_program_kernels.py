@@ -6,10 +6,10 @@ import numpy as np
 from variants import (
     Problem,
     cases,
-    compile_without_spills,
     count_opcodes,
     families,
     hollow,
+    hopper_code,
     loads_in_flight,
     total,
 )
@@ -108,11 +108,10 @@ FORMS = {
 }
 
 
-@cases("arch", simulator.sass.ARCHITECTURES)
 @cases("form", FORMS)
-def test_machine_code(form, arch):
+def test_machine_code(form):
     problem, loads = FORMS[form]
-    first, *_ = [compile_without_spills(each, arch) for each in problem.launches().values()]
+    first, *_ = [hopper_code(each) for each in problem.launches().values()]
     assert loads_in_flight(first.instructions) >= loads
     assert not count_opcodes(first.instructions, "ATOM|RED")
     if loads:

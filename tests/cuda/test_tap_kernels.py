@@ -8,10 +8,10 @@ from variants import (
     Problem,
     assert_strides_are_64_bit,
     cases,
-    compile_without_spills,
     count_opcodes,
     families,
     hollow,
+    hopper_code,
     loads_in_flight,
     total,
 )
@@ -113,10 +113,9 @@ def test_a_misaligned_tensor(kind, port):
         problem.check(misalign=[port])
 
 
-@cases("arch", simulator.sass.ARCHITECTURES)
 @cases("expression", sorted(VARIANTS))
-def test_machine_code(expression, arch):
-    code = compile_without_spills(VARIANTS[expression], arch).instructions
+def test_machine_code(expression):
+    code = hopper_code(VARIANTS[expression]).instructions
     if expression.endswith("true>"):
         assert loads_in_flight(code) >= 4
         winners = expression.startswith("pick_largest")

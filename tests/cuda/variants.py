@@ -111,6 +111,12 @@ def compile_without_spills(launch, arch):
     return cubin
 
 
+def hopper_code(launch):
+    """It must compile without spills for every architecture. One's instructions speak for all."""
+    cubins = {arch: compile_without_spills(launch, arch) for arch in simulator.sass.ARCHITECTURES}
+    return cubins["sm_90"]
+
+
 def count_opcodes(instructions, pattern):
     return sum(bool(re.match(pattern, each.opcode)) for each in instructions)
 

@@ -1,10 +1,12 @@
 """Compiles kernels with NVRTC as CuPy would, and reads the machine code."""
 
 import dataclasses
+import functools
+import hashlib
 import importlib.util
 import io
+import json
 import os
-import pickle
 import re
 import shutil
 import subprocess
@@ -37,8 +39,14 @@ class Instruction:
 class Cubin:
     resources: Resources
     spill_bytes: int  # Stores and loads together.
-    instructions: list[Instruction]
+    image: bytes
+    symbol: str
     log: str
+
+    @functools.cached_property
+    def instructions(self) -> list[Instruction]:
+        """Read on demand, because disassembling costs about as much as compiling."""
+        return _instructions(self.image, self.symbol)
 
     @property
     def registers(self) -> int:
@@ -65,27 +73,27 @@ class Cubin:
 def compile_launch(launch: Launch, arch: str) -> Cubin:
     """Raises Fault if the block exceeds the kernel's launch bounds, or the registers."""
     source, expression = compiler.source_for(launch), launch.kernel.expression
-    image, symbols, log, listing = _compile(source, (expression,), arch, launch.kernel.options)
+    image, symbols, log = _compile(source, (expression,), arch, launch.kernel.options)
     resources = Resources.of(image, symbols[expression])
     resources.check_block(expression, launch.block)
     spills = _SPILLS.findall(log)
     assert spills, f"ptxas did not report its spills:\n{log}"
     spill_bytes = sum(int(stores) + int(loads) for stores, loads in spills)
-    return Cubin(resources, spill_bytes, _instructions(listing, symbols[expression]), log)
+    return Cubin(resources, spill_bytes, image, symbols[expression], log)
 
 
 def instructions_of(
     source: str, expressions: Sequence[str], arch: str, options: Sequence[str] = ()
 ) -> dict[str, list[Instruction]]:
     """Several kernels from one compilation."""
-    _, symbols, _, listing = _compile(source, tuple(expressions), arch, tuple(options))
-    return {name: _instructions(listing, symbol) for name, symbol in symbols.items()}
+    image, symbols, _ = _compile(source, tuple(expressions), arch, tuple(options))
+    return {name: _instructions(image, symbol) for name, symbol in symbols.items()}
 
 
 def _compile(
     source: str, expressions: tuple[str, ...], arch: str, options: tuple[str, ...]
-) -> tuple[bytes, dict[str, str], str, str]:
-    """The cubin, its symbols by expression, the log and the listing. Raises CompileException."""
+) -> tuple[bytes, dict[str, str], str]:
+    """The cubin, its symbols by expression, and the log. Raises CompileException."""
     from cupy.cuda.compiler import _NVRTCProgram
     from cupy_backends.cuda.libs import nvrtc
 
@@ -97,12 +105,12 @@ def _compile(
         program = _NVRTCProgram(source, name_expressions=expressions, method="cubin")
         image, symbols = program.compile(options, log)
         image += b"\0"  # CuPy takes it for a string, and drops the last byte.
-        path.write_bytes(pickle.dumps((image, symbols, log.getvalue(), _disassemble(image))))
+        path.write_text(json.dumps([image.hex(), symbols, log.getvalue()]))
 
     settings = (expressions, options, nvrtc.getVersion())
-    return pickle.loads(
-        cache.built("sass", source, [compiler.FOLDER], settings, build).read_bytes()
-    )
+    saved = cache.built("cubin", source, [compiler.FOLDER], settings, build)
+    image, symbols, log = json.loads(saved.read_text())
+    return bytes.fromhex(image), symbols, log
 
 
 def _disassemble(image: bytes) -> str:
@@ -114,10 +122,15 @@ def _disassemble(image: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(image)
         file.flush()
-        return subprocess.check_output([nvdisasm, "--print-code", file.name], text=True)
+        return subprocess.check_output(
+            [nvdisasm, "--print-code", "--no-dataflow", file.name], text=True
+        )
 
 
-def _instructions(listing: str, symbol: str) -> list[Instruction]:
+def _instructions(image: bytes, symbol: str) -> list[Instruction]:
+    digest = hashlib.sha256(image).hexdigest()
+    saved = cache.built("sass", digest, [], None, lambda path: path.write_text(_disassemble(image)))
+    listing = saved.read_text()
     section = listing.split(f"\n.text.{symbol}:")[1].split("\t.section")[0]
     found, labels, address = [], {}, -16
     for line in section.splitlines():
