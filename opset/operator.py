@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array, rounding_error, type_name
-from ortgrad.opset.shapes import Known, Shape
+from ortgrad.opset.shapes import Known, Shape, show
 
 DOMAIN = "ai.ortgrad"
 # Fused and supporting operators. A session makes them as it loads, and no file holds them.
@@ -179,6 +179,9 @@ class Operator:
         if data_type is not None:
             self._check_types(operands, data_type)
         shapes, types = self.shape_rule(operands), self.output_types(attributes, data_type)
+        for shape in filter(None, shapes):
+            fits = all(size < 2**63 for size in shape if isinstance(size, int))
+            require(fits, f"the output shape {show(shape)} is too large")
         return [Known(dtype, shape) for dtype, shape in zip(types, shapes, strict=True)]
 
     def reference(self, attributes: Attributes, inputs: Sequence[Array | None]) -> list[Array]:

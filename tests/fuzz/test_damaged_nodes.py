@@ -63,7 +63,7 @@ def expected_outputs(case):
         return None  # Python's functions take an integer for a float, but a node may not.
     ports = list(zip(case.operator.outputs, [*case.outputs, *[False] * 9], strict=False))
     complete = all(wanted or port.optional for port, wanted in ports)
-    return outputs if complete and len(case.outputs) <= len(outputs) else None
+    return outputs if complete and not any(case.outputs[len(outputs) :]) else None
 
 
 def is_slow(outputs):

@@ -34,6 +34,7 @@ MALFORMED = [
     ("ConvFprop", [X, W], {"pads": [0, 0, 0, -1]}, "pads"),
     ("ConvFprop", [X, W], {"pads": [1, 1]}, "pads .* 4 values"),
     ("ConvFprop", [X, W], {"pads": [2**31 - 1] * 4}, "too large|GiB of memory"),
+    ("ConvFprop", [X, W], {"pads": [0, 0, 0, 2**63 - 1]}, "too large|must lie between"),
     ("ConvFprop", [X, W], {"pads": [1] * 4, "auto_pad": "VALID"}, "auto_pad"),
     ("ConvFprop", [X, W], {"auto_pad": "SAME"}, "auto_pad must be one of"),
     ("ConvFprop", [X, W], {"group": 0}, "group"),
