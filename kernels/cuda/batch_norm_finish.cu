@@ -25,4 +25,5 @@ __global__ void __launch_bounds__(kThreads)
   const Totals totals = merge_parts<Products>(partials, parts);
   if (threadIdx.x > 0) return;
   reinterpret_cast<Affine*>(affines)[blockIdx.x] = gradient.finish(totals);
+  if (!parts) put(dscale, 0);  // An empty sum, whatever was saved.
 }
