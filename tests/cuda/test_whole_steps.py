@@ -22,6 +22,7 @@ def small_mobilenet():
 
 
 BATCH = 2
+MOST_RUNS_TO_SETTLE = 4
 STATUS_BYTES = 8  # The loss, and beside it the gradient's norm.
 # The model, the shape of an image, and that of its labels or None to train on the squared error.
 NETWORKS = {
@@ -46,20 +47,24 @@ def steadily(simulated):
     cupy.get_default_memory_pool().free_all_blocks()  # Spare blocks would hide a growing need.
 
     def run(action, up, down):
+        """Returns the first result. The pool splits its blocks, so it may grow for a few runs."""
         if not simulated:
             return action()
         from simulator import driver
 
-        before, held = len(driver.events), cupy.get_default_memory_pool().total_bytes()
-        result = action()
-        events = driver.events[before:]
-        moved = {
-            kind: sorted(event.bytes for event in events if event.kind == kind)
-            for kind in ("upload", "download", "copy", "synchronize")
-        }
-        assert moved == {"upload": sorted(up), "download": down, "copy": [], "synchronize": [0]}
-        assert cupy.get_default_memory_pool().total_bytes() == held
-        return result
+        results = []
+        for _ in range(MOST_RUNS_TO_SETTLE):
+            before, held = len(driver.events), cupy.get_default_memory_pool().total_bytes()
+            results.append(action())
+            events = driver.events[before:]
+            moved = {
+                kind: sorted(event.bytes for event in events if event.kind == kind)
+                for kind in ("upload", "download", "copy", "synchronize")
+            }
+            assert moved == {"upload": sorted(up), "download": down, "copy": [], "synchronize": [0]}
+            if cupy.get_default_memory_pool().total_bytes() == held:
+                return results[0]
+        pytest.fail("every run asked the driver for more memory")
 
     return run
 
