@@ -25,7 +25,7 @@ def _damaged_list(random, values, pool):
     if choice < 0.35:
         return [random.choice(pool)] * len(values)
     place = random.randrange(len(values))
-    values[place] = random.choice([*pool, *[abs(values[place] - 1)] * 4])
+    values[place] = random.choice([*pool, *[abs(abs(values[place]) - 1)] * 4])
     return values
 
 
