@@ -1,12 +1,17 @@
 """Rules about the project itself."""
 
+import itertools
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+from PIL import Image
 
 from ortgrad.opset.table import OPERATORS
+from ortgrad.tools.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,12 +25,25 @@ def test_imports_run_one_way(layer):
     assert imported and imported <= set(LAYERS[: LAYERS.index(layer) + 1])
 
 
-def test_the_readmes_python_runs(monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_the_readmes_python_runs(tmp_path, monkeypatch):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}
     exec(snippet, names)
-    assert names["y"].shape == (1, 10) and (names["dw"] == 62 * 62).all()
+    assert names["losses"][-1] < names["losses"][0] and names["y"].shape == (4, 2)
+    assert names["dw"][0, 0, 0, 0] == pytest.approx(names["x"][:, 0, :62, :62].sum())
+
+
+def test_the_readmes_training_command_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests" / "models" / "mb.legacy.train.f32.onnx", "model.onnx")
+    for colour, shade in itertools.product(("red", "blue"), range(6)):
+        Path("photos", colour).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40 + shade, 30), colour).save(f"photos/{colour}/{shade}.jpg")
+    (command,) = re.findall(r"\$ ortgrad (.*)", (ROOT / "README.md").read_text())
+    result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+    assert result.exit_code == 0 and Path("tuned.onnx").is_file()
 
 
 def test_the_operator_reference_follows_the_schemas():
