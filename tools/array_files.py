@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -80,9 +81,11 @@ def _read_npz(file: IO[bytes]) -> dict[str, Array]:
                 name = member.removesuffix(".npy")
                 with blame(f"array {name!r}"), archive.open(member) as stream:
                     arrays[name] = _read_npy(stream)
+                    # The checksum is compared only once the end is read.
+                    require(not stream.read(1), "it is damaged: it is longer than its shape")
     except InputError:
         raise
-    except (RuntimeError, ValueError, zipfile.BadZipFile) as error:
+    except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"this .npz file is truncated or damaged: {error}") from error
     require(bool(arrays), "the file holds no arrays")
     return arrays

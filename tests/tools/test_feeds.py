@@ -142,3 +142,12 @@ def test_the_note_says_what_was_chosen_for_dynamic_axes():
         "input 'b' is random, of shape [5, 6], from seed 7",
         "input 'c' is random, of shape [4], from seed 7",
     ]
+
+
+def test_an_npz_is_read_as_far_as_its_checksum(tmp_path):
+    """NumPy stops where the shape says, so by itself it would not notice that the shape changed."""
+    np.savez(tmp_path / "x.npz", x=np.zeros(9000, np.float32))
+    data = (tmp_path / "x.npz").read_bytes()
+    (tmp_path / "x.npz").write_bytes(data.replace(b"(9000,)", b"(1000,)"))
+    with pytest.raises(InputError, match="damaged"):
+        read_arrays(tmp_path / "x.npz")
