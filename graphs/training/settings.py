@@ -42,8 +42,8 @@ class Settings:
         options = dict(fields["optimizer"])
         optimizer = OPTIMIZERS[options.pop("kind")](**options)
         require(bool(loss) or isinstance(fields["loss"], str), "the checkpoint names no loss")
-        checked_integer("seed", fields["seed"], 0, 2**63 - 1)
-        checked_integer("ignore_index", fields["ignore_index"], -(2**63), 2**63 - 1)
+        checked_seed(fields["seed"])
+        checked_ignore_index(fields["ignore_index"])
         return cls(**{**fields, "optimizer": optimizer, "loss": loss or fields["loss"]})
 
 
@@ -51,6 +51,14 @@ def checked_integer(name: str, value: object, least: int, most: int) -> int:
     if isinstance(value, numbers.Integral) and least <= int(value) <= most:
         return int(value)
     raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+
+
+def checked_seed(value: object) -> int:
+    return checked_integer("seed", value, 0, 2**63 - 1)
+
+
+def checked_ignore_index(value: object) -> int:
+    return checked_integer("ignore_index", value, -(2**63), 2**63 - 1)
 
 
 def matching(patterns: str | Iterable[str], names: Collection[str]) -> list[str]:

@@ -23,7 +23,13 @@ from ortgrad.graphs.training.intake import read_loss, take_in
 from ortgrad.graphs.training.optimizers import AdamW, Optimizer, checked_number
 from ortgrad.graphs.training.portable import portable_step
 from ortgrad.graphs.training.progress import Progress
-from ortgrad.graphs.training.settings import Settings, checked_integer, matching
+from ortgrad.graphs.training.settings import (
+    Settings,
+    checked_ignore_index,
+    checked_integer,
+    checked_seed,
+    matching,
+)
 from ortgrad.graphs.training.step import step_graph
 from ortgrad.graphs.training.targets import TensorInfo
 from ortgrad.opset.errors import InputError, TrainingWarning, require
@@ -69,8 +75,7 @@ class Trainer:
         output: str | None = None,
     ) -> None:
         placement = Placement.choose(device, threads)
-        seed = checked_integer("seed", seed, 0, 2**63 - 1)
-        ignored = checked_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+        seed, ignored = checked_seed(seed), checked_ignore_index(ignore_index)
         if classes is not None:
             classes = checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32)
         loss = read_loss(loss)
