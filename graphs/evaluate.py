@@ -1,5 +1,6 @@
-"""Runs a whole model in float64: our nodes on their references, the others on onnx.reference.
+"""Runs a whole model in float64.
 
+Our nodes run on their own references, and standard ones on `reference/` or else on onnx.reference.
 Nothing is rounded, so a Cast to a float type changes nothing. Arithmetic that only ever sees
 float32 constants and shapes stays in float32, because resize scales depend on its rounding.
 """
@@ -8,17 +9,16 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from ortgrad.graphs import max_pool
 from ortgrad.graphs.files import tensor_array
-from ortgrad.opset.errors import OrtGradError, blame
-from ortgrad.opset.nearest import NEAREST_INTERP
+from ortgrad.graphs.reference.table import REFERENCES, run_reference
+from ortgrad.opset.errors import InputError, OrtGradError, blame
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array, is_float, widen
 from ortgrad.opset.table import attributes_of, describe, operator_of
 
@@ -35,6 +35,8 @@ _WITHOUT_REFERENCE = (
     "Random",
     "Scan",
 )
+# onnx.reference sums in the type of its inputs, which would spend the bound on its own rounding.
+_SUMS = ("CumSum", "Einsum", "Gemm", "GlobalAveragePool", "MatMul", "Mean", "Reduce", "Sum")
 
 
 class NoReference(OrtGradError):
@@ -92,6 +94,8 @@ class Evaluator:
             raise NoReference(f"{describe(node)} has no reference")
 
         inputs = _promoted(inputs)
+        if node.domain != "":
+            return self._run_standard(node, inputs)
         first = inputs[0] if inputs else None
         if node.op_type == "Cast" and first is not None and attributes["to"] in DATA_TYPES:
             if is_float(first.dtype) and (first.itemsize == 8 or attributes["to"] != FLOAT32):
@@ -100,14 +104,19 @@ class Evaluator:
             training = bool(inputs[2:] and inputs[2])
             kept = [first, np.ones(first.shape, bool)][: len(node.outputs)]
             return self._drop(node, first, inputs[1])[: len(kept)] if training else kept
-        elif node.op_type == "MaxPool" and first is not None and max_pool.covers(node, first):
+        elif node.op_type in REFERENCES:
             with _as_no_reference(node):
-                return [max_pool.max_pool(first, attributes)]
-        elif first is not None and is_plain_nearest(node, self.opset):
-            modes = {each.name: attributes.get(each.name) for each in NEAREST_INTERP.attributes}
-            places = np.arange(first.size, dtype=np.float64).reshape(first.shape)
-            (sources,) = NEAREST_INTERP.reference(modes, [places, *inputs[2:]])
-            return [first.ravel()[sources.astype(np.int64)]]
+                return _rounded_like(inputs, run_reference(node, self.opset, inputs))
+        elif node.op_type.startswith(_SUMS):
+            wide = [widen(each) if _is_float_array(each) else each for each in inputs]
+            results = self._run_standard(node, wide)
+            if (
+                node.op_type == "ReduceMean"
+                and first is not None
+                and first.size == 0 < results[0].size
+            ):
+                raise NoReference(f"{describe(node)} is undefined on an empty set")
+            return _rounded_like(inputs, results)
         return self._run_standard(node, inputs)
 
     def _run_body(self, body: ir.Graph, scope: Scope, *inputs: Array) -> list[Array]:
@@ -153,25 +162,14 @@ class Evaluator:
         return [by_name.get(value.name or "", np.empty(0)) for value in node.outputs]
 
 
-def is_plain_nearest(node: ir.Node, opset: int) -> bool:
-    """A Resize that ORT keeps only for its type. onnx.reference would choose other indices."""
-    attributes = attributes_of(node)
-    return (
-        (node.domain, node.op_type) == ("", "Resize")
-        and opset > 10
-        and attributes.get("mode", "nearest") == "nearest"
-        and attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
-        and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        and "axes" not in attributes
-    )
-
-
 @contextlib.contextmanager
 def _as_no_reference(node: ir.Node) -> Iterator[None]:
     try:
         yield
+    except InputError as error:
+        raise NoReference(f"{describe(node)} has no reference: {error}") from error
     except Exception as error:  # onnx.reference has no error type of its own.
-        raise NoReference(f"onnx.reference cannot run {describe(node)}") from error
+        raise NoReference(f"the reference cannot run {describe(node)}") from error
 
 
 def declare(name: str, array: object) -> onnx.ValueInfoProto:
@@ -181,12 +179,24 @@ def declare(name: str, array: object) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, dtype, array.shape)
 
 
+def _is_float_array(array: object) -> TypeGuard[Array]:
+    return isinstance(array, np.ndarray) and is_float(array.dtype)
+
+
+def _all_float32(inputs: Sequence[Array | None]) -> bool:
+    return all(array.itemsize == 4 for array in inputs if _is_float_array(array))
+
+
 def _promoted(inputs: list[Array | None]) -> list[Array | None]:
     """Every float input in float64, unless all of them are float32."""
-
-    def floats(array: Array | None) -> bool:
-        return isinstance(array, np.ndarray) and is_float(array.dtype)
-
-    if all(array is None or not floats(array) or array.itemsize == 4 for array in inputs):
+    if _all_float32(inputs):
         return inputs
-    return [widen(array) if array is not None and floats(array) else array for array in inputs]
+    return [widen(array) if _is_float_array(array) else array for array in inputs]
+
+
+def _rounded_like(inputs: Sequence[Array | None], results: Sequence[Array]) -> Sequence[Array]:
+    """Rounds float64 results once, if the inputs were float32."""
+    if not _all_float32(inputs):
+        return results
+    with np.errstate(over="ignore"):
+        return [each.astype(np.float32) if _is_float_array(each) else each for each in results]

@@ -1,12 +1,9 @@
 """Every gradient rule, against finite differences, with static and with dynamic sizes."""
 
-import math
 
 import numpy as np
 import onnx
 import pytest
-from onnx.reference.ops.op_erf import Erf
-from onnx.reference.ops.op_layer_normalization import LayerNormalization
 
 from ortgrad.graphs.convert import map_model
 from ortgrad.graphs.gradient.rules.table import RULES
@@ -207,19 +204,6 @@ def build(body, opset, outputs, fixed, inputs, *, dynamic=False):
         model.graph.input.append(declare(name, array, free if dynamic and name in "xb" else ()))
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
     return model, feeds
-
-
-@pytest.fixture(autouse=True)
-def references_in_float64(monkeypatch):
-    """onnx.reference computes these two in float32, which would drown a finite difference."""
-
-    def layer_norm(self, x, scale, bias=0, axis=-1, epsilon=0, stash_type=1):
-        axes = tuple(range(axis % x.ndim, x.ndim))
-        std = np.sqrt(x.var(axes, keepdims=True) + epsilon)
-        return ((x - x.mean(axes, keepdims=True)) / std * scale + bias,)
-
-    monkeypatch.setattr(Erf, "_run", lambda self, x: (np.vectorize(math.erf)(x),))
-    monkeypatch.setattr(LayerNormalization, "_run", layer_norm)
 
 
 @pytest.mark.parametrize(("body", "opset", "outputs", "fixed", "inputs"), CASES)

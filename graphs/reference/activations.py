@@ -1,0 +1,30 @@
+"""Activations. onnx.reference rounds Erf to float32, also in Gelu, and has no scalar Softsign."""
+
+import math
+
+import numpy as np
+
+from ortgrad.graphs.reference.call import Call, Reference
+from ortgrad.opset.errors import require
+from ortgrad.opset.numerics import Array
+
+
+def _erf(x: Array) -> Array:
+    require(x.dtype.kind == "f", "ONNX does not say how it rounds to integers")
+    return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
+
+
+def _gelu(call: Call) -> list[Array]:
+    x = call.x
+    if call.attributes["approximate"] == "tanh":
+        gate = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    else:
+        gate = _erf(x / math.sqrt(2))
+    return [x * (1 + gate) / 2]
+
+
+REFERENCES: dict[str, Reference] = {
+    "Erf": lambda call: [_erf(call.x)],
+    "Gelu": _gelu,
+    "Softsign": lambda call: [call.x / (1 + np.abs(call.x))],
+}

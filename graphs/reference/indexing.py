@@ -1,0 +1,76 @@
+"""Operators that pick elements by index or by label. onnx.reference loops over the elements."""
+
+import numpy as np
+
+from ortgrad.graphs.reference.call import Call, Reference
+from ortgrad.graphs.reference.normalization import log_softmax
+from ortgrad.opset.numerics import Array
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mean": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def _element_places(call: Call) -> tuple[Array, ...]:
+    places: list[Array] = list(np.indices(call.input(1).shape, sparse=True))
+    places[call.attributes["axis"]] = call.input(1)
+    return tuple(places)
+
+
+def _slice_places(call: Call) -> tuple[Array, ...]:
+    indices = call.input(1)
+    batch = np.indices(indices.shape[:-1], sparse=True)[: call.attributes.get("batch_dims", 0)]
+    return (*batch, *np.moveaxis(indices, -1, 0))
+
+
+def _scattered(call: Call, places: tuple[Array, ...]) -> list[Array]:
+    y, reduction = call.x.copy(), call.attributes.get("reduction", "none")
+    if reduction == "none":
+        y[places] = call.input(2)
+    else:
+        _REDUCTIONS[reduction].at(y, places, call.input(2))
+    if reduction == "mean":
+        counts = np.ones(y.shape, np.int64)
+        np.add.at(counts, places, 1)
+        y = y / counts if y.dtype.kind == "f" else (y // counts).astype(y.dtype)
+    return [y]
+
+
+def _one_hot(call: Call) -> list[Array]:
+    axis, depth = call.attributes["axis"] % (call.x.ndim + 1), int(call.input(1).item())
+    labels = call.x.astype(np.int64)
+    hits = np.where(labels < 0, labels + depth, labels)[..., None] == np.arange(depth)
+    return [call.input(2)[np.moveaxis(hits, -1, axis).astype(np.int64)]]
+
+
+def _likelihood(call: Call, logs: Array) -> Array:
+    counted = call.input(1) != call.attributes.get("ignore_index")
+    labels, by_class = np.where(counted, call.input(1), 0), call.optional(2)
+    weights = np.where(counted, 1.0 if by_class is None else by_class[labels], 0)
+    losses = np.where(counted, -np.take_along_axis(logs, labels[:, None], 1)[:, 0] * weights, 0)
+    if call.attributes["reduction"] == "none":
+        return losses
+    return np.asarray(
+        losses.sum() / (weights.sum() if call.attributes["reduction"] == "mean" else 1)
+    )
+
+
+def _cross_entropy(call: Call) -> list[Array]:
+    logs = log_softmax(call.x, 1)
+    return [_likelihood(call, logs), logs]
+
+
+REFERENCES: dict[str, Reference] = {
+    "GatherElements": lambda call: [call.x[_element_places(call)]],
+    "GatherND": lambda call: [call.x[_slice_places(call)]],
+    "NegativeLogLikelihoodLoss": lambda call: [_likelihood(call, call.x)],
+    "OneHot": _one_hot,
+    "Scatter": lambda call: _scattered(call, _element_places(call)),
+    "ScatterElements": lambda call: _scattered(call, _element_places(call)),
+    "ScatterND": lambda call: _scattered(call, _slice_places(call)),
+    "SoftmaxCrossEntropyLoss": _cross_entropy,
+}

@@ -1,0 +1,109 @@
+"""AveragePool, LpPool and MaxPool, over any number of axes.
+
+onnx.reference loops over the elements, drops NaN, counts cells beyond the padding under
+`ceil_mode`, and gives wrong indices at stride 1.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from ortgrad.graphs.reference.call import Call, Reference
+from ortgrad.opset.conv_problem import SAME_MODES
+from ortgrad.opset.errors import require
+from ortgrad.opset.internal.pool_problem import PoolAxis
+from ortgrad.opset.internal.taps import Taps, weighted_sums
+from ortgrad.opset.numerics import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    """The windows along one axis. Each table has a row for a window and a column for a tap."""
+
+    axis: int
+    size: int
+    cells: Array  # A tap in the padding repeats the nearest tap that is not.
+    inside: Array  # Whether the tap reads X.
+    counted: Array  # Whether it reads X or the padding. `ceil_mode` can reach beyond both.
+
+    def weighted(self, weights: Array) -> Taps:
+        return Taps(self.axis, self.size, self.cells, weights)
+
+
+def _windows(call: Call) -> list[_Windows]:
+    kernel, auto_pad = call.attributes["kernel_shape"], call.attributes["auto_pad"]
+    rank, ceil_mode = len(kernel), bool(call.attributes.get("ceil_mode"))
+    strides, dilations = call.listed("strides", rank, 1), call.listed("dilations", rank, 1)
+    pads = call.listed("pads", 2 * rank, 0) if auto_pad in ("", "NOTSET") else [0] * 2 * rank
+    found = []
+    for i, (size, taps) in enumerate(zip(call.x.shape[2:], kernel, strict=True)):
+        ends = pads[i], pads[rank + i]
+        axis = PoolAxis(strides[i], dilations[i], ends, auto_pad, 2 + i, taps, ceil_mode)
+        if auto_pad in SAME_MODES:
+            # One spare cell still leaves the first window at the start, however half of it rounds.
+            spare = (size - 1) % axis.stride + 1 - axis.reach(taps)
+            require(spare <= 1, "ONNX does not say where windows lie if SAME padding is negative")
+        count, (begin, end) = axis.windows(size), axis.padding(size, taps)
+        assert isinstance(count, int)
+        cells = np.arange(count)[:, None] * axis.stride - begin + np.arange(taps) * axis.dilation
+        inside = (cells >= 0) & (cells < size)
+        require(bool(inside.any(1).all()), "a window covers nothing but padding")
+        first = np.where(inside, cells, size).min(1, keepdims=True)
+        last = np.where(inside, cells, 0).max(1, keepdims=True)
+        found.append(_Windows(2 + i, size, np.clip(cells, first, last), inside, cells < size + end))
+    return found
+
+
+def _average(call: Call) -> list[Array]:
+    axes = []
+    for windows in _windows(call):
+        counted = windows.counted if call.attributes.get("count_include_pad") else windows.inside
+        axes.append(windows.weighted(windows.inside / counted.sum(1, keepdims=True)))
+    return [weighted_sums(axes, call.x)]
+
+
+def _norm(call: Call) -> list[Array]:
+    axes, p = [windows.weighted(windows.inside) for windows in _windows(call)], call.attributes["p"]
+    return [weighted_sums(axes, np.abs(call.x) ** p) ** (1 / p)]
+
+
+def _global_norm(call: Call) -> list[Array]:
+    axes, p = tuple(range(2, call.x.ndim)), call.attributes["p"]
+    return [(np.abs(call.x) ** p).sum(axes, keepdims=True) ** (1 / p)]
+
+
+def _largest(call: Call) -> list[Array]:
+    y, axes = call.x, _windows(call)
+    for windows in axes:
+        y = functools.reduce(np.maximum, (y.take(cells, windows.axis) for cells in windows.cells.T))
+    return [y] if call.outputs == 1 else [y, _indices(call, axes, y.shape)]
+
+
+def _indices(call: Call, axes: list[_Windows], shape: tuple[int, ...]) -> Array:
+    """Returns the place in all of X of each window's first maximum.
+
+    `storage_order` changes only how the spatial axes are numbered. ONNX is silent on NaN, so a
+    NaN is passed over, as in ORT.
+    """
+    x, cell_count = call.x, math.prod(call.x.shape[2:])
+    by_column = call.attributes["storage_order"]
+    numbers = np.arange(cell_count).reshape(x.shape[2:], order="F" if by_column else "C")
+    best, places = np.full(shape, np.nan), np.zeros(shape, np.int64)
+    for tap in itertools.product(*(windows.cells.T for windows in axes)):
+        cells = np.ix_(*tap)
+        candidates = x[:, :, *cells]
+        wins = (candidates > best) | np.isnan(best)
+        best, places = np.where(wins, candidates, best), np.where(wins, numbers[cells], places)
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(axes))
+    return np.asarray(places + planes * cell_count)
+
+
+REFERENCES: dict[str, Reference] = {
+    "AveragePool": _average,
+    "GlobalLpPool": _global_norm,
+    "LpPool": _norm,
+    "MaxPool": _largest,
+}
