@@ -17,7 +17,9 @@ from ortgrad.graphs.arrays import from_ort_value, is_cupy, to_feed
 from ortgrad.graphs.files import fits_one_file, to_proto, write_model
 from ortgrad.graphs.footprint import check_fits
 from ortgrad.kernels.devices import register, registered_gpu
+from ortgrad.kernels.library import require_supported_onnxruntime
 from ortgrad.opset.errors import InputError, OrtGradError, require
+from ortgrad.opset.machine import default_threads
 
 _BF16 = "tensor(bfloat16)"
 _LOG_FATAL_ONLY = 4  # Errors reach the caller as exceptions; ORT would also print them.
@@ -36,9 +38,11 @@ def checked_threads(threads: int | None) -> int | None:
 
 def session_options(device: str | None, threads: int | None = None) -> onnxruntime.SessionOptions:
     """Without a device, the options are stock ORT's: our library is not loaded."""
+    require_supported_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_FATAL_ONLY
-    options.intra_op_num_threads = checked_threads(threads) or 0
+    # Given 0, ORT would count the whole host's cores, and pin a thread to each.
+    options.intra_op_num_threads = checked_threads(threads) or default_threads()
     if prefix := PROFILE_PREFIX.get():
         options.enable_profiling, options.profile_file_prefix = True, prefix
     if device is not None:
@@ -63,7 +67,10 @@ class Runner:
         providers = [provider or "CPUExecutionProvider"] if self._gpu is None else None
         with self._calling_ort(), _serialized(model) as source:
             self.session = onnxruntime.InferenceSession(
-                source, options, providers=providers, enable_fallback=False
+                source,
+                options,
+                providers=providers,
+                enable_fallback=False,
             )
         started = provider is None or provider in self.session.get_providers()
         require(started, f"ORT could not start {provider}")

@@ -18,7 +18,8 @@ class InferenceSession:
     """Converts a model and runs it in stock ONNX Runtime, on ortgrad's kernels.
 
     `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if one can be used.
-    `precision` and `math` are as for `convert`. `threads` sizes ORT's pool; by default ORT does.
+    `precision` and `math` are as for `convert`. `threads` sizes ORT's pool; by default it has
+    a thread for each core that this process may use.
     `left_to_ort` lists the nodes that could not be mapped, each with a name, op_type and reason.
     On a GPU, `cpu_fallbacks` lists the nodes that run on the CPU, each with a name and op_type.
     """

@@ -6,8 +6,9 @@ import weakref
 
 import onnxruntime
 
-from ortgrad.kernels.library import get_library_path, instruction_set
+from ortgrad.kernels.library import get_library_path, instruction_set, require_supported_onnxruntime
 from ortgrad.opset.errors import DeviceError, InputError, require
+from ortgrad.opset.machine import default_threads
 
 OLDEST_CAPABILITY = 80
 
@@ -21,6 +22,7 @@ _registered = weakref.WeakKeyDictionary()
 
 def choose_gpu(device: str) -> int | None:
     """The index of the GPU that `device` means, or None for the CPU."""
+    require_supported_onnxruntime()
     match = (
         re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,9}))?", device)
         if isinstance(device, str)
@@ -61,7 +63,8 @@ def describe_devices() -> list[str]:
 def register(options: onnxruntime.SessionOptions, *, device: str = "auto") -> None:
     """Let sessions made with these options run ortgrad's operators on `device`.
 
-    Give such a session no `providers` argument, and `enable_fallback=False`.
+    Give such a session no `providers` argument, and `enable_fallback=False`. A number of threads
+    that is still 0 is set to fit this process's affinity mask and CPU quota, which ORT ignores.
     """
     is_options = isinstance(options, onnxruntime.SessionOptions)
     require(is_options, f"options must be SessionOptions, not {type(options).__name__}")
@@ -71,6 +74,9 @@ def register(options: onnxruntime.SessionOptions, *, device: str = "auto") -> No
         require(_registered[options] == gpu, "these options are registered for another device")
         return
     options.register_custom_ops_library(get_library_path())
+    if options.use_per_session_threads:
+        options.intra_op_num_threads = options.intra_op_num_threads or default_threads()
+        options.inter_op_num_threads = options.inter_op_num_threads or default_threads()
     if gpu is not None:
         from ortgrad.kernels.cuda.provider import add_provider
 

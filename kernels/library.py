@@ -1,11 +1,14 @@
-"""Finds the native library, and asks it about this CPU."""
+"""Finds the native library, asks it about this CPU, and checks the ORT that will load it."""
 
 import ctypes
 import functools
 import importlib.resources
 import os
+import re
 
 from ortgrad.opset.errors import DeviceError
+
+OLDEST_ONNXRUNTIME = (1, 30)  # As in pyproject.toml and kernels/ort/api.cc.
 
 
 @functools.cache
@@ -24,6 +27,22 @@ def get_ep_name() -> str:
 
 def get_ep_names() -> list[str]:
     return [get_ep_name()]
+
+
+def onnxruntime_version() -> tuple[int, ...]:
+    """Major and minor."""
+    import onnxruntime
+
+    return tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
+
+
+def require_supported_onnxruntime() -> None:
+    """pip does not enforce the floor on another build of ORT, such as onnxruntime-gpu."""
+    import onnxruntime
+
+    if onnxruntime_version() < OLDEST_ONNXRUNTIME:
+        needs = "ortgrad needs ONNX Runtime {}.{} or newer".format(*OLDEST_ONNXRUNTIME)
+        raise DeviceError(f"{needs}, not {onnxruntime.__version__}; upgrade it with pip")
 
 
 def supported_instruction_sets() -> list[str]:

@@ -13,7 +13,7 @@ class InputError(OrtGradError, ValueError):
 
 
 class DeviceError(OrtGradError, RuntimeError):
-    """A device or instruction set that is not available."""
+    """A device, instruction set or version of ONNX Runtime that is not available."""
 
 
 class ConversionWarning(UserWarning):

@@ -1,27 +1,23 @@
 """Refuses work that cannot fit in memory. Linux would grant it, and kill the process later."""
 
-import functools
 import os
-from pathlib import Path
+import resource
 
+from ortgrad.opset import machine
 from ortgrad.opset.errors import require
 
 # For each element of a node's tensors: the references hold up to about four float64 copies.
 REFERENCE_BYTES = 32
-# A container's limit, under cgroup versions 2 and 1. kernels/problem/memory.cc reads the same.
-_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+_PHYSICAL = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-@functools.cache
 def machine_memory() -> int:
-    """In bytes, without swap."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for name in _LIMIT_FILES:
-        try:
-            limits.append(int(Path(name).read_text()))
-        except (OSError, ValueError):  # No such file, or "max".
-            continue
-    return min(limits)
+    """The most bytes that this process may hold, without swap."""
+    # Tensors are private mappings, which count against both `ulimit -v` and `ulimit -d`.
+    ulimits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    finite = (limit for limit in ulimits if limit > 0)
+    return min([_PHYSICAL, *machine.cgroup_memory_limits(machine.PROCESS), *finite])
 
 
 def require_memory(what: str, needed: int) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ortgrad.opset.machine import usable_cpus
 from ortgrad.tools import flags
 from ortgrad.tools.bench import standard, table
 from ortgrad.tools.bench.results import JSON_VERSION, Result
@@ -103,7 +104,7 @@ def _settings(given: dict[str, Any]) -> Settings:
             raise click.UsageError("--peer pytorch needs PyTorch, which is not installed")
         peers.remove(PYTORCH)
     return Settings(
-        given["threads"] or len(os.sched_getaffinity(0)),
+        given["threads"] or usable_cpus(),
         0.3 if given["seconds"] is None else given["seconds"],
         choose_gpu(given["device"]),
         given["precision"],

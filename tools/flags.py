@@ -67,7 +67,7 @@ threads: _Decorator = click.option(
     "--threads",
     type=click.IntRange(1, 4096),
     metavar="N",
-    help="The number of CPU threads. By default, one for each core.",
+    help="The number of CPU threads. By default, one for each usable core.",
 )
 shapes: _Decorator = click.option(
     "--shape",

@@ -47,6 +47,7 @@ class BoundRunner(Runner):
         super().__init__(model, options)
         self.cpu_fallbacks = cpu_fallbacks(self.session, model)
         self._sets, self._results = sets, results or {}
+        self._bound_feeds: dict[str, Any] = {}  # ORT's binding does not promise to keep them alive.
         self._held = [each.name for each in self.session.get_inputs() if each.name in sets[0]]
         self._returned = [] if training else [each.name for each in self.session.get_outputs()]
         # Binding copies an input that is read on the other device, and such a copy would go stale.
@@ -65,7 +66,7 @@ class BoundRunner(Runner):
         binding = self._bindings[side]
         with self._calling_ort():
             try:
-                self._bind_feeds(binding, feeds)
+                self._bound_feeds = self._bind_feeds(binding, feeds)
                 for name in self._copied:
                     _bind(binding.bind_input, name, self._sets[side][name])
                 for name in self._returned:
@@ -76,15 +77,19 @@ class BoundRunner(Runner):
                 if self._returned:
                     binding.clear_binding_outputs()
 
-    def _bind_feeds(self, binding: onnxruntime.IOBinding, feeds: Mapping[str, Any]) -> None:
+    def _bind_feeds(
+        self, binding: onnxruntime.IOBinding, feeds: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The result holds the bound memory, which may be a copy that nothing else refers to."""
         feeds = {name: self._checked(name, value) for name, value in feeds.items()}
         if self._gpu is not None:
             from ortgrad.graphs.gpu_binding import bind_feeds
 
-            bind_feeds(binding, self._gpu, feeds)
-            return
-        for name, value in feeds.items():
-            binding.bind_ortvalue_input(name, to_feed(value, as_ort_value=True))
+            return bind_feeds(binding, self._gpu, feeds)
+        held = {name: to_feed(value, as_ort_value=True) for name, value in feeds.items()}
+        for name, value in held.items():
+            binding.bind_ortvalue_input(name, value)
+        return held
 
     def _bind_buffers(self, read: Buffers, written: Buffers) -> onnxruntime.IOBinding:
         binding = self.session.io_binding()

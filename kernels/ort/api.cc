@@ -10,6 +10,9 @@
 namespace ortgrad::ort {
 namespace {
 
+// The oldest supported ORT is 1.30, as in pyproject.toml. Some older ones have the API that we use.
+constexpr unsigned kOldestMinor = 30;
+
 abi::Api bound_api;
 abi::ProviderApi bound_provider_api;
 
@@ -18,14 +21,21 @@ void read_slot(const void* table, size_t slot, Function& function) {
   std::memcpy(&function, static_cast<const char*>(table) + slot * sizeof(void*), sizeof function);
 }
 
+bool is_supported(const char* version) {
+  unsigned major = 0, minor = 0;
+  std::sscanf(version, "%u.%u", &major, &minor);
+  return major > 1 || (major == 1 && minor >= kOldestMinor);
+}
+
 }  // namespace
 
 OrtStatus* bind_api(const abi::ApiBase& base) noexcept {
-  const OrtApi* table = base.get_api(abi::kVersion);
+  const char* version = base.get_version_string();
+  const OrtApi* table = is_supported(version) ? base.get_api(abi::kVersion) : nullptr;
   if (!table) {
     char message[128];
     std::snprintf(message, sizeof message, "ortgrad needs ONNX Runtime 1.%u or newer, not %s",
-                  abi::kVersion, base.get_version_string());
+                  kOldestMinor, version);
     decltype(bound_api.CreateStatus) create_status;
     read_slot(base.get_api(1), 0, create_status);
     return create_status(abi::ErrorCode::kFail, message);

@@ -4,6 +4,7 @@
 #include "ort/custom_ops.h"
 #include "ort/provider/factory.h"
 #include "ort/provider/hooks.h"
+#include "problem/memory.h"
 
 #define ORTGRAD_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -40,6 +41,11 @@ ORTGRAD_EXPORT void ortgrad_set_device_hooks(const ort::Hooks* hooks) { ort::set
 
 ORTGRAD_EXPORT const char* ortgrad_supported_instruction_sets() noexcept {
   return cpu::supported_instruction_sets().c_str();
+}
+
+// Lets the tests read the limit from a made-up /proc folder.
+ORTGRAD_EXPORT double ortgrad_memory_limit(const char* process) noexcept {
+  return memory_limit(process);
 }
 
 // Null if ORTGRAD_ISA names a set that this CPU cannot run.

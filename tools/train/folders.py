@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ortgrad.opset.errors import InputError, require
+from ortgrad.opset.machine import usable_cpus
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.pictures import PictureFormat, Size
@@ -56,7 +56,7 @@ def read_folder(
     files, loose = _list_files(folder)
     skipped = collections.defaultdict(list, {"outside any class's folder": loose} if loose else {})
     labels = []
-    pool = concurrent.futures.ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)))
+    pool = concurrent.futures.ThreadPoolExecutor(threads or usable_cpus())
     try:
         with tempfile.TemporaryFile() as cache, display.task("Reading", len(files)) as advance:
             results = pool.map(functools.partial(_decode, form), files)

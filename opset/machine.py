@@ -1,0 +1,82 @@
+"""The share of the machine that this process was given, by its affinity mask and its cgroups."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+PROCESS = Path("/proc/self")
+CPUS = Path("/sys/devices/system/cpu")
+
+
+def usable_cpus() -> int:
+    """The number of logical CPUs that can be kept busy."""
+    return min([len(os.sched_getaffinity(0)), *_cpu_quotas(PROCESS)])
+
+
+def default_threads() -> int:
+    """One for each physical core, as ORT chooses, but within the affinity mask and the quota."""
+    cores = {_siblings(CPUS, cpu) for cpu in os.sched_getaffinity(0)}
+    return min(len(cores), usable_cpus())
+
+
+@functools.cache
+def cgroup_memory_limits(process: Path) -> list[int]:
+    """In bytes. kernels/problem/memory.cc reads the same, for programs that have no Python."""
+    limits = []
+    for folder in _cgroups(process, "memory"):
+        # Version 1 also reports the limits of ancestors that a container cannot see.
+        inherited = re.findall(r"hierarchical_memory_limit (\d+)", _read(folder / "memory.stat"))
+        own = (_read(folder / name) for name in ("memory.max", "memory.limit_in_bytes"))
+        limits += [int(text) for text in (*own, *inherited) if text.isdecimal()]
+    return limits
+
+
+@functools.cache
+def _cpu_quotas(process: Path) -> list[int]:
+    """In CPUs, rounded up so that all of a quota can be used. No quota reads as "max" or -1."""
+    quotas = []
+    for folder in _cgroups(process, "cpu"):
+        version1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        if found := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", _read(folder / "cpu.max") or version1):
+            quotas.append(math.ceil(int(found[1]) / int(found[2])))
+    return quotas
+
+
+@functools.cache
+def _siblings(cpus: Path, cpu: int) -> str:
+    """The same text for all the logical CPUs of one core."""
+    return _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+
+
+def _cgroups(process: Path, controller: str) -> Iterator[Path]:
+    """Yields the folders of the process's cgroup and of its ancestors, since each limit binds."""
+    for controllers, path in re.findall(r"^\d+:(.*?):(.*)", _read(process / "cgroup"), re.M):
+        if controllers and controller not in controllers.split(","):
+            continue
+        own = PurePosixPath(path)
+        for root, mount_point in _mounts(process, controller if controllers else None):
+            if own.is_relative_to(root) and ".." not in (inner := own.relative_to(root)).parts:
+                yield from (mount_point / each for each in (inner, *inner.parents))
+
+
+def _mounts(process: Path, controller: str | None) -> Iterator[tuple[str, Path]]:
+    """Yields the cgroup that each mount shows, and where. Version 2 names no controller."""
+    row = r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
+    for root, point, kind, options in re.findall(row, _read(process / "mountinfo"), re.M):
+        if kind == "cgroup2" if controller is None else controller in options.split(","):
+            yield _unescape(root), Path(_unescape(point))
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    """A file that is absent or hidden sets no limit."""
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
