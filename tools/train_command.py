@@ -89,9 +89,10 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @click.option("--weight-decay", type=float, help="By default 0.01 for AdamW, and 0 for SGD.")
 @click.option("--clip-norm", type=float, help="The most that the gradient's L2 norm may be.")
 @flags.precision
+@flags.math
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides all that is random.")
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
-@click.option("--threads", type=_POSITIVE, help="By default, one for each core.")
+@click.option("--threads", type=_POSITIVE, help="By default, one for each usable core.")
 @click.option("--checkpoint", type=flags.PATH, help="By default, OUTPUT with the suffix .ckpt.")
 @click.option(
     "--checkpoint-every",

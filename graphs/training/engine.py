@@ -86,6 +86,6 @@ class Engine:
 
     def evaluate(self, feeds: Mapping[str, Any]) -> list[Array]:
         if self._evaluator is None:
-            model = evaluation_graph(self.blueprint, self.read, self.settings.precision)
+            model = evaluation_graph(self.blueprint, self.read, self.settings)
             self._evaluator = BoundRunner(model, self._sets, self._placement)
         return self._evaluator.run_on(self.progress.side, feeds)

@@ -13,17 +13,20 @@ from ortgrad.graphs.precision import set_precision
 from ortgrad.graphs.training.batch_axis import fixed_batch, free_batch
 from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, make_masters
 from ortgrad.graphs.training.export import switch_to_inference
+from ortgrad.graphs.training.settings import Settings
 from ortgrad.opset.numerics import PRECISIONS
 from ortgrad.opset.table import subgraphs_of
 
 
 def forward_model(
-    source: Callable[[], ir.Model], precision: str | None, opset: int = LOWERED_OPSET
+    source: Callable[[], ir.Model], settings: Settings, opset: int = LOWERED_OPSET
 ) -> ir.Model:
     """The model on our operators, in the file's types, for any batch size if that can be had."""
 
     def mapped() -> ir.Model:
-        model = map_model(source(), precision=precision, math=None, raise_old=True).model
+        model = map_model(
+            source(), precision=settings.precision, math=settings.math, raise_old=True
+        ).model
         model = raise_opset(model, opset)
         for value in [value for value in model.graph.inputs if value.is_initializer()]:
             model.graph.inputs.remove(value)
@@ -39,7 +42,7 @@ def forward_model(
     return model
 
 
-def evaluation_graph(blueprint: Blueprint, weights: Weights, precision: str | None) -> ir.Model:
+def evaluation_graph(blueprint: Blueprint, weights: Weights, settings: Settings) -> ir.Model:
     """The weights are inputs, under their own names."""
 
     def source() -> ir.Model:
@@ -47,10 +50,10 @@ def evaluation_graph(blueprint: Blueprint, weights: Weights, precision: str | No
         switch_to_inference(model)
         return model
 
-    model = forward_model(source, precision)
+    model = forward_model(source, settings)
     make_masters(model, blueprint.weight_names, weights)
-    if precision is not None:
-        set_precision(model, PRECISIONS[precision])
+    if settings.precision is not None:
+        set_precision(model, PRECISIONS[settings.precision])
     replace_dropout(model, None)
     for value in [value for value in model.graph.outputs if not is_tensor(value)]:
         model.graph.outputs.remove(value)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, Optimizer, checked_number
+from ortgrad.opset.conv import MATH
 from ortgrad.opset.errors import InputError, require
 
 
@@ -23,10 +24,13 @@ class Settings:
     frozen: list[str]
     clip_norm: float | None
     ignore_index: int
+    math: str | None = None
 
     def __post_init__(self) -> None:
         known = type(self.optimizer) in OPTIMIZERS.values()
         require(known, f"optimizer must be an ortgrad.SGD or ortgrad.AdamW, not {self.optimizer!r}")
+        if self.math is not None:
+            object.__setattr__(self, "math", MATH.parse(self.math))
         if self.clip_norm is not None:
             object.__setattr__(self, "clip_norm", checked_number("clip_norm", self.clip_norm))
             require(self.clip_norm > 0, "clip_norm must be above 0, or None")

@@ -62,9 +62,9 @@ def step_graph(
     blueprint: Blueprint, weights: Weights, settings: Settings
 ) -> tuple[ir.Model, Signature]:
     """Weights and optimizer state are inputs, and those that change are outputs too."""
-    custom = _loss_model(settings.loss) if isinstance(settings.loss, bytes) else None
+    custom = _loss_model(settings.loss, settings.math) if isinstance(settings.loss, bytes) else None
     opset = max(LOWERED_OPSET, standard_opset(custom) if custom else 0)
-    model = forward_model(functools.partial(blueprint.model, weights), settings.precision, opset)
+    model = forward_model(functools.partial(blueprint.model, weights), settings, opset)
     model = prepare(model, settings.batch_norm)
     graph = model.graph
     inputs = tuple(map(describe_tensor, graph.inputs))
@@ -97,9 +97,9 @@ def step_graph(
     return convert_model(model).model, signature
 
 
-def _loss_model(source: bytes) -> ir.Model:
+def _loss_model(source: bytes, math: str | None) -> ir.Model:
     with blame("the loss"):
-        model = map_model(source, precision=None, math=None, raise_old=True).model
+        model = map_model(source, precision=None, math=math, raise_old=True).model
     switch_to_inference(model)
     return model
 

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ class Trainer:
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", or an ONNX model. It receives
     `output`, by default the first. Cross-entropy leaves out labels equal to `ignore_index`.
     `batch_norm` is "batch", "frozen" or "file". `precision` is the activations' type; weights are
-    float32 in any case. `seed` decides dropout masks and a new head's weights.
+    float32 in any case. `math` is as for a session, and covers the gradients too.
+    `seed` decides dropout masks and a new head's weights.
     `freeze` holds shell patterns for the names of weights that must not change. `classes` replaces
     the last layer by a new one of that width. `clip_norm` limits the whole gradient's L2 norm.
 
@@ -65,6 +66,7 @@ class Trainer:
         optimizer: Optimizer = AdamW(),  # noqa: B008
         batch_norm: str = "batch",
         precision: str | None = None,
+        math: str | None = None,
         device: str = "auto",
         threads: int | None = None,
         seed: int = 0,
@@ -83,7 +85,16 @@ class Trainer:
         matched = matching(freeze, taken.blueprint.weight_names)
         frozen = [name for name in matched if name not in taken.new_head]
         settings = Settings(
-            loss, taken.output, optimizer, batch_norm, precision, seed, frozen, clip_norm, ignored
+            loss,
+            taken.output,
+            optimizer,
+            batch_norm,
+            precision,
+            seed,
+            frozen,
+            clip_norm,
+            ignored,
+            math,
         )
         self._adopt(Engine(taken.blueprint, settings, taken.weight, placement), optimizer.lr, {})
 
@@ -241,7 +252,7 @@ class Trainer:
     def _why_skipped(self, loss: float, targets: Mapping[str, Array]) -> str:
         if self._engine.signature.contract.ignores_all(targets):
             return "all its labels are ignored"
-        if not math.isfinite(loss):
+        if not isfinite(loss):
             return "the loss is not finite"
         scale = "" if self.loss_scale is None else f"; the loss scale is now {self.loss_scale:g}"
         return f"a gradient or a running statistic is not finite{scale}"

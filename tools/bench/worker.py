@@ -33,7 +33,7 @@ def _our_run(job: Job) -> Run:
         cupy.cuda.Device(settings.gpu).use()
         feeds = {name: cupy.asarray(array) for name, array in feeds.items()}
         target = None if target is None else cupy.asarray(target)
-    options = {name: getattr(settings, name) for name in ("device", "threads", "precision")}
+    options = {name: getattr(settings, name) for name in ("device", "threads", "precision", "math")}
     if target is None:
         session = ortgrad.InferenceSession(job.model, **options)
         return lambda: session.run(None, feeds)[0]
@@ -53,6 +53,7 @@ def _stock_run(job: Job) -> Run:
 
     options, feeds = onnxruntime.SessionOptions(), job.feeds()
     options.intra_op_num_threads = job.settings.threads
+    options.log_severity_level = 4  # ORT's warnings would print a model's names unescaped.
     session = onnxruntime.InferenceSession(job.standard, options, ["CPUExecutionProvider"])
     return lambda: session.run(None, feeds)[0]
 

@@ -41,10 +41,12 @@ class Recipe:
     normalize: tuple[tuple[float, ...], tuple[float, ...]] | None
     val_split: float
     seed: int
+    math: str | None
 
     def continuing(self, stored: Mapping[str, Any], given: Collection[str]) -> "Recipe":
         """The recipe of a checkpoint. Of the flags `given` again, only the length may differ."""
-        fields = {name: _with_tuples(value) for name, value in stored.items()}
+        fields: dict[str, Any] = {"math": None}  # Release 0.1.0 stored none.
+        fields |= {name: _with_tuples(value) for name, value in stored.items()}
         for name in sorted(set(given) - _LENGTH):
             old, new = fields[name], getattr(self, name)
             began = "without it" if old in (None, ()) else f"with {old}"

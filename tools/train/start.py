@@ -142,6 +142,7 @@ def _new_trainer(
         optimizer=recipe.make_optimizer(),
         batch_norm=recipe.batch_norm,
         precision=recipe.precision,
+        math=recipe.math,
         device=request.device,
         threads=request.threads,
         seed=recipe.seed,
