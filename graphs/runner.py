@@ -16,6 +16,7 @@ import onnxruntime
 from ortgrad.graphs.arrays import from_ort_value, is_cupy, to_feed
 from ortgrad.graphs.files import fits_one_file, to_proto, write_model
 from ortgrad.graphs.footprint import check_fits
+from ortgrad.graphs.miscompiles import faulty_optimizers
 from ortgrad.kernels.devices import register, registered_gpu
 from ortgrad.kernels.library import require_supported_onnxruntime
 from ortgrad.opset.errors import InputError, OrtGradError, require
@@ -71,6 +72,7 @@ class Runner:
                 options,
                 providers=providers,
                 enable_fallback=False,
+                disabled_optimizers=faulty_optimizers(model),
             )
         started = provider is None or provider in self.session.get_providers()
         require(started, f"ORT could not start {provider}")
