@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import ortgrad
-from ortgrad.graphs.files import staged
+from ortgrad.graphs.writing import staged
 from ortgrad.opset.problem_string import parse_problem
 from ortgrad.tools.bench.instance import Instance
 from ortgrad.tools.bench.problems import our_run

@@ -1,17 +1,16 @@
-"""Reads models in any of the forms that users have, and writes files atomically."""
+"""Reads models in any of the forms that users have, and writes them atomically."""
 
-import contextlib
 import copy
 import itertools
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from ortgrad.graphs.writing import Role, publish, real_path, staged
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
 
@@ -27,7 +26,7 @@ def read_model(source: ModelSource) -> ir.Model:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         with blame(str(path)):
-            return _deserialize(_parse(read_bytes(path)), path.absolute().parent)
+            return _deserialize(_parse(read_bytes(path)), path.absolute())
     if isinstance(source, bytes | bytearray | memoryview):
         return _deserialize(_parse(bytes(source)), None)
     if isinstance(source, onnx.ModelProto):
@@ -35,6 +34,18 @@ def read_model(source: ModelSource) -> ir.Model:
         private.CopyFrom(source)  # The IR's tensors write their names through to the proto.
         return _deserialize(private, None)
     raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+
+
+def model_files(role: str, source: ModelSource, model: ir.Model | None = None) -> list[Role]:
+    """The files that a model is read from. Pass the `model` if `read_model` has just given it."""
+    if not isinstance(source, str | os.PathLike):
+        return []
+    path = Path(source)
+    if model is None and os.path.isfile(path):  # noqa: PTH113 (never raises)
+        model = read_model(path)  # A pipe is left alone, since it can be read only once.
+    tensors = () if model is None else _tensors(model)
+    weights = {tensor.path for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+    return [(role, real_path(path)), *((f"the weights of {role}", Path(each)) for each in weights)]
 
 
 def copy_model(model: ir.Model) -> ir.Model:
@@ -56,10 +67,7 @@ def read_bytes(path: Path) -> bytes:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """A proto that holds all its data, so that it works from any folder."""
-    _load_attributes(model)
-    for value in initializers(model):
-        if value.const_value is not None:
-            value.const_value = _in_memory(value.const_value)
+    _replace_external(model, _in_memory)
     return ir.serde.serialize_model(model)
 
 
@@ -73,9 +81,10 @@ def write_model(model: ir.Model, path: Path) -> None:
         if fits_one_file(model):
             draft.write_bytes(to_proto(model).SerializeToString())
             return
-        # A new name, because the file being replaced needs its own weights until the last moment.
-        names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
-        sidecar = next(name for name in names if not path.with_name(name).exists())
+        target = real_path(path)
+        # Readers look for the weights beside the name that they were given, so a link needs one.
+        folders = {target.parent, real_path(path.parent)}
+        sidecar = _free_sidecar_name(target, folders)
         _load_attributes(model)
         ir.save(
             model,
@@ -84,27 +93,16 @@ def write_model(model: ir.Model, path: Path) -> None:
             external_data=sidecar,
             size_threshold_bytes=_SMALLEST_EXTERNAL,
         )
-        _publish(draft.with_name(sidecar), path.with_name(sidecar))
+        publish(draft.with_name(sidecar), target.with_name(sidecar), like=target)
+        for folder in folders - {target.parent}:
+            (folder / sidecar).symlink_to(os.path.relpath(target.with_name(sidecar), folder))
 
 
-@contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a draft that replaces `path` only once it is complete."""
-    try:
-        # Renaming over a device or a pipe would remove it.
-        require(path.is_file() or not path.exists(), f"{path}: cannot write it: not a regular file")
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ortgrad-") as folder:
-            draft = Path(folder, path.name)
-            yield draft
-            _publish(draft, path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write it: {error.strerror or error}") from error
-
-
-def _publish(draft: Path, path: Path) -> None:
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
+def _free_sidecar_name(target: Path, folders: set[Path]) -> str:
+    """A new name, because the file being replaced needs its own weights until the last moment."""
+    stem = target.name.encode(errors="replace").decode()  # A proto holds only UTF-8.
+    names = (f"{stem}{f'.{n}' if n else ''}.data" for n in itertools.count())
+    return next(name for name in names if not any(os.path.lexists(f / name) for f in folders))
 
 
 def _parse(data: bytes) -> onnx.ModelProto:
@@ -118,7 +116,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
         raise InputError("this is not an ONNX model, or it is truncated") from error
 
 
-def _deserialize(proto: onnx.ModelProto, folder: Path | None) -> ir.Model:
+def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
     require(proto.HasField("graph"), "this is not an ONNX model: it has no graph")
     require(len(proto.opset_import) > 0, "the model imports no opset; it may be truncated")
     require(not proto.graph.sparse_initializer, "sparse initializers are not supported")
@@ -129,8 +127,7 @@ def _deserialize(proto: onnx.ModelProto, folder: Path | None) -> ir.Model:
     for tensor in _tensors(model):
         with blame(f"tensor {tensor.name!r}"):
             _check_header(tensor)
-            if isinstance(tensor, ir.ExternalTensor):
-                _attach(tensor, folder)
+    _replace_external(model, lambda tensor: _located(tensor, path))
     return model
 
 
@@ -150,17 +147,45 @@ def _check_header(tensor: ir.TensorProtocol) -> None:
     require(min(tensor.shape.numpy(), default=0) >= 0, f"its shape {tensor.shape} is negative")
 
 
-def _attach(tensor: ir.ExternalTensor, folder: Path | None) -> None:
-    where = f"its data is in {os.fspath(tensor.location)!r}"
-    if folder is None:
-        raise InputError(f"{where}; pass the model's path, or load its external data first")
-    require("\0" not in os.fspath(tensor.location), f"{where}, which is no file name")
-    path = Path(os.path.realpath(folder / tensor.location))
-    require(path.is_relative_to(os.path.realpath(folder)), f"{where}, outside the model's folder")
-    require(path.is_file(), f"{where}, which is missing")
-    complete = path.stat().st_size >= (tensor.offset or 0) + tensor.nbytes
-    require(complete, f"{where}, which is truncated")
-    tensor.base_dir = folder
+def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalTensor:
+    """The same tensor, pointing at the file behind any links.
+
+    As in ORT, that file must lie in the folder of the model's path, or in that of the file which
+    the path links to. In a Hugging Face cache, both the model and its data link into one folder.
+    """
+    with blame(f"tensor {tensor.name!r}"):
+        where = f"its data is in {os.fspath(tensor.location)!r}"
+        if model_path is None:
+            raise InputError(f"{where}; pass the model's path, or load its external data first")
+        require("\0" not in os.fspath(tensor.location), f"{where}, which is no file name")
+        path = real_path(model_path.parent / tensor.location)
+        folders = real_path(model_path.parent), real_path(model_path).parent
+        require(any(map(path.is_relative_to, folders)), f"{where}, outside the model's folder")
+        require(os.path.isfile(path), f"{where}, which is missing")  # noqa: PTH113 (never raises)
+        complete = path.stat().st_size >= (tensor.offset or 0) + tensor.nbytes
+        require(complete, f"{where}, which is truncated")
+    return ir.ExternalTensor(
+        path.name,
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name,
+        doc_string=tensor.doc_string,
+        metadata_props=tensor.metadata_props,
+        base_dir=path.parent,
+    )
+
+
+def _replace_external(
+    model: ir.Model, replace: Callable[[ir.ExternalTensor], ir.TensorProtocol]
+) -> None:
+    for value in _all_initializers(model):
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = replace(value.const_value)
+    for node, attribute in _tensor_attributes(model):
+        if isinstance(attribute.value, ir.ExternalTensor):
+            node.attributes.add(ir.AttrTensor(attribute.name, replace(attribute.value)))
 
 
 def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -192,11 +217,19 @@ def _load_attributes(model: ir.Model) -> None:
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for value in initializers(model):
+    for value in _all_initializers(model):
         if value.const_value is not None:
             yield value.const_value
     for _, attribute in _tensor_attributes(model):
         yield attribute.value  # `as_tensor` would fail on a header that is not yet checked.
+
+
+def _all_initializers(model: ir.Model) -> Iterator[ir.Value]:
+    """Also those of the subgraphs inside functions."""
+    yield from initializers(model)
+    for function in model.functions.values():
+        for graph in function.subgraphs():
+            yield from graph.initializers.values()
 
 
 def initializers(model: ir.Model) -> list[ir.Value]:

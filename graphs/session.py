@@ -8,13 +8,14 @@ import onnxruntime
 from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.fallbacks import CpuFallback, cpu_fallbacks
 from ortgrad.graphs.files import ModelSource
+from ortgrad.graphs.fixed_options import FixedOptions
 from ortgrad.graphs.mapping.apply import LeftToOrt
 from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.kernels.devices import registered_gpu
 
 
-class InferenceSession:
+class InferenceSession(FixedOptions):
     """Converts a model and runs it in stock ONNX Runtime, on ortgrad's kernels.
 
     `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if one can be used.
@@ -23,9 +24,6 @@ class InferenceSession:
     `left_to_ort` lists the nodes that could not be mapped, each with a name, op_type and reason.
     On a GPU, `cpu_fallbacks` lists the nodes that run on the CPU, each with a name and op_type.
     """
-
-    left_to_ort: tuple[LeftToOrt, ...]
-    cpu_fallbacks: tuple[CpuFallback, ...]
 
     def __init__(
         self,
@@ -38,10 +36,18 @@ class InferenceSession:
     ) -> None:
         options = session_options(device, threads)
         conversion = convert_model(model, precision=precision, math=math)
-        self.left_to_ort = tuple(conversion.left_to_ort)
+        self._left_to_ort = tuple(conversion.left_to_ort)
         optimized = optimize(conversion.model, gpu=registered_gpu(options) is not None)
         self._runner = Runner(optimized, options)
-        self.cpu_fallbacks = cpu_fallbacks(self._runner.session, optimized)
+        self._cpu_fallbacks = cpu_fallbacks(self._runner.session, optimized)
+
+    @property
+    def left_to_ort(self) -> tuple[LeftToOrt, ...]:
+        return self._left_to_ort
+
+    @property
+    def cpu_fallbacks(self) -> tuple[CpuFallback, ...]:
+        return self._cpu_fallbacks
 
     def run(
         self,

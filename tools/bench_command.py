@@ -17,7 +17,7 @@ from ortgrad.tools import flags
 from ortgrad.tools.bench import standard, table
 from ortgrad.tools.bench.results import JSON_VERSION, Result
 from ortgrad.tools.bench.settings import PEERS, PYTORCH, Settings
-from ortgrad.tools.words import printable
+from ortgrad.tools.console import say, tell
 
 if TYPE_CHECKING:
     from ortgrad.tools.bench.models import Workload
@@ -60,10 +60,11 @@ def bench(targets: tuple[str, ...], list_only: bool, report: Path | None, **give
     """
     if list_only:
         for name, text in standard.standard_problems(given["precision"] or "fp32").items():
-            click.echo(f"{name:<24} {text}")
+            say(f"{name:<24} {text}")
         return
 
-    from ortgrad.graphs.files import staged
+    from ortgrad.graphs.files import model_files
+    from ortgrad.graphs.writing import check_outputs, staged
     from ortgrad.tools.bench.machine import describe_machine
     from ortgrad.tools.bench.models import Workload
 
@@ -78,14 +79,14 @@ def bench(targets: tuple[str, ...], list_only: bool, report: Path | None, **give
         settings = dataclasses.replace(settings, seconds=4)
     model_tasks = [_model_task(target, workload, settings) for target in models]
     if report is not None:
-        flags.check_distinct([("--json", report)], [("MODEL", Path(model)) for model in models])
-        flags.check_writable(report)
+        read = (each for name in models if name != RESNET for each in model_files("MODEL", name))
+        check_outputs([("--json", report)], read)
 
     machine = describe_machine(settings)
-    click.echo(", ".join(f"{key}: {value}" for key, value in machine.items()) + "\n")
+    say(", ".join(f"{key}: {value}" for key, value in machine.items()), "")
     results = _run_problems(problem_tasks)
     for task in model_tasks:
-        results += _shown(task(), lambda result: "\n".join(table.model_lines(result)) + "\n")
+        results += _shown(task(), lambda result: [*table.model_lines(result), ""])
     ok = all(result.ok for result in results)
     if report is not None:
         fields = {"version": JSON_VERSION, "ok": ok, "machine": machine}
@@ -141,15 +142,19 @@ def _model_task(target: str, workload: "Workload", settings: Settings) -> _Task:
 def _run_problems(tasks: Sequence[_Task]) -> list[Result]:
     if not tasks:
         return []
-    click.echo(table.problem_heading())
-    results = [result for task in tasks for result in _shown(task(), table.problem_row)]
-    click.echo("\n".join(["", *table.mean_rows(results)]))
+    say(table.problem_heading())
+    results = [
+        result
+        for task in tasks
+        for result in _shown(task(), lambda each: [table.problem_row(each)])
+    ]
+    say("", *table.mean_rows(results))
     return results
 
 
-def _shown(results: Sequence[Result], text: Callable[[Result], str]) -> Sequence[Result]:
+def _shown(results: Sequence[Result], lines: Callable[[Result], list[str]]) -> Sequence[Result]:
     for result in results:
-        click.echo(text(result))
+        say(*lines(result))
     for note in dict.fromkeys(note for result in results for note in result.notes):
-        click.echo(printable(f"Note: {note}"), err=True)
+        tell(f"Note: {note}")
     return results

@@ -5,14 +5,15 @@ import dataclasses
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.arrays import native_array
-from ortgrad.graphs.files import INLINE_LIMIT, read_model, staged
+from ortgrad.graphs.files import INLINE_LIMIT, model_files, read_model
+from ortgrad.graphs.writing import Role, check_distinct, real_path, staged, writing
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.array_files import read_named
@@ -24,6 +25,7 @@ VERSION_KEY = "ortgrad.case_version"
 MODEL_FILE = "model.onnx"
 
 _FIRST_DATA_SET = "test_data_set_0"
+_TENSOR_FILE = r"(?:input|output)_([0-9]+)\.pb"
 _UNFINISHED = "unfinished"
 
 
@@ -52,36 +54,40 @@ def write_case(
     }
     files[Path(MODEL_FILE)] = _stamped(model, str(CASE_VERSION))
     check_replaceable(folder)
-    with _writing(folder):
-        exists = folder.exists()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        beside = folder if exists else folder.parent
-        with tempfile.TemporaryDirectory(dir=beside, prefix=".ortgrad-") as scratch:
+    with writing(folder):
+        if folder.exists():
+            _replace(folder, files)
+            return
+        target = real_path(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".ortgrad-") as scratch:
             draft = Path(scratch, "case")
             (draft / _FIRST_DATA_SET).mkdir(parents=True)
             for path, data in files.items():
-                with (draft / path).open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-            if exists:
-                _replace(folder, draft, list(files))
-            else:
-                draft.rename(folder)
+                _write_through(draft / path, data)
+            draft.rename(target)
 
 
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{folder}: cannot write it: {error.strerror or error}") from error
+def case_files(role: str, folder: Path, others: Iterable[Path] = ()) -> list[Role]:
+    """What writing a case replaces or removes. `others` are files that may yet appear in it."""
+    data_set = folder / _FIRST_DATA_SET
+    names = (real_path(path).name for path in others)
+    coming = (data_set / name for name in names if re.fullmatch(_TENSOR_FILE, name))
+    with writing(folder):
+        tensors = {*_tensor_files(data_set), *coming}
+    return [(role, path) for path in (folder, folder / MODEL_FILE, data_set, *sorted(tensors))]
+
+
+def case_inputs(role: str, folder: Path) -> list[Role]:
+    """What checking a case reads."""
+    tensors = ((role, path) for path in folder.glob("test_data_set_*/*.pb"))
+    return [(role, folder), *model_files(role, folder / MODEL_FILE), *tensors]
 
 
 def check_replaceable(folder: Path) -> None:
     """A model or tensors that ortgrad did not write are never overwritten."""
     model_path, version = folder / MODEL_FILE, None
-    with _writing(folder):
+    with writing(folder):
         require(folder.is_dir() or not folder.exists(), f"{folder}: cannot write it: not a folder")
         has_model, tensors = model_path.is_file(), _tensor_files(folder / _FIRST_DATA_SET)
     if has_model:
@@ -96,20 +102,31 @@ def check_replaceable(folder: Path) -> None:
             _check_version(version)
 
 
-def _replace(folder: Path, draft: Path, paths: Sequence[Path]) -> None:
+def _replace(folder: Path, files: Mapping[Path, bytes]) -> None:
     """A stub stands in for the model until the last step, so no reader accepts a mixed case."""
     (folder / _FIRST_DATA_SET).mkdir(exist_ok=True)
-    with staged(folder / MODEL_FILE) as stub:
-        empty = onnx.helper.make_model(onnx.helper.make_graph([], _UNFINISHED, [], []))
-        stub.write_bytes(_stamped(empty, _UNFINISHED))
-    for stale in _tensor_files(folder / _FIRST_DATA_SET):
-        stale.unlink()
-    for path in paths:
-        (draft / path).replace(folder / path)
+    check_distinct([(str(path), folder / path) for path in files], [])
+    with contextlib.ExitStack() as drafts:  # They are published last to first, so the model last.
+        for path, data in reversed(list(files.items())):
+            _write_through(drafts.enter_context(staged(folder / path)), data)
+        with staged(folder / MODEL_FILE) as stub:
+            empty = onnx.helper.make_model(onnx.helper.make_graph([], _UNFINISHED, [], []))
+            stub.write_bytes(_stamped(empty, _UNFINISHED))
+        for stale in _tensor_files(folder / _FIRST_DATA_SET):
+            if stale.relative_to(folder) not in files:
+                stale.unlink()
+
+
+def _write_through(path: Path, data: bytes) -> None:
+    """A full disk shows here, before anything is replaced."""
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _tensor_files(data_set: Path) -> list[Path]:
-    return _numbered(data_set, r"(?:input|output)_([0-9]+)\.pb")
+    return _numbered(data_set, _TENSOR_FILE)
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:

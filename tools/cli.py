@@ -1,37 +1,31 @@
 """The `ortgrad` command. Each command imports what it needs, so that `--help` stays quick."""
 
-import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ortgrad.opset.errors import OrtGradError
 from ortgrad.tools import flags
 from ortgrad.tools.bench_command import bench
+from ortgrad.tools.console import messages_as_text, say, tell
 from ortgrad.tools.export_command import export
 from ortgrad.tools.train_command import train
 from ortgrad.tools.validate_command import validate
-from ortgrad.tools.words import printable
 
-EXIT_BAD_INPUT = 2
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class _Commands(click.Group):
-    """Turns our errors into one line on standard error."""
+    """Turns errors and warnings into one line each on standard error."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with messages_as_text():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with messages_as_text():
             return super().invoke(ctx)
-        except OrtGradError as error:
-            _tell(f"Error: {error}")
-        except MemoryError:
-            _tell("Error: out of memory")
-        sys.exit(EXIT_BAD_INPUT)
-
-
-def _tell(message: str) -> None:
-    click.echo(printable(message), err=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -54,7 +48,7 @@ def info() -> None:
         "library": library.get_library_path(),
     }
     for name, value in facts.items():
-        click.echo(f"{name:<17}{value}")
+        say(f"{name:<17}{value}")
 
 
 @main.command()
@@ -68,12 +62,12 @@ def convert(model: Path, output: Path, precision: str | None, math: str | None) 
     from ortgrad.graphs.files import write_model
     from ortgrad.opset.table import operator_of
 
-    conversion = convert_model(model, precision=precision, math=math)
+    conversion = convert_model(_read_for(output, model), precision=precision, math=math)
     for node in conversion.left_to_ort:
-        _tell(f"Warning: {node}")
+        tell(f"Warning: {node}")
     write_model(conversion.model, output)
     ours = sum(operator_of(node) is not None for node in conversion.model.graph.all_nodes())
-    click.echo(f"Wrote {click.format_filename(output)}: {ours} node(s) run on ortgrad's kernels.")
+    say(f"Wrote {output}: {ours} node(s) run on ortgrad's kernels.")
 
 
 @main.command()
@@ -85,8 +79,18 @@ def lower(model: Path, output: Path) -> None:
     from ortgrad.graphs.loading import load_model
     from ortgrad.graphs.lower import lower_model
 
-    write_model(lower_model(load_model(model)), output)
-    click.echo(f"Wrote {click.format_filename(output)}.")
+    write_model(lower_model(load_model(_read_for(output, model))), output)
+    say(f"Wrote {output}.")
+
+
+def _read_for(output: Path, path: Path) -> "ir.Model":
+    """Read the model, and refuse an output that would replace any of its files."""
+    from ortgrad.graphs.files import model_files, read_model
+    from ortgrad.graphs.writing import check_outputs
+
+    model = read_model(path)
+    check_outputs([("--output", output)], model_files("MODEL", path, model))
+    return model
 
 
 main.add_command(validate)

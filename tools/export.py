@@ -12,12 +12,13 @@ from ortgrad.graphs.evaluate import evaluate
 from ortgrad.graphs.files import INLINE_LIMIT, to_proto
 from ortgrad.graphs.lower import lower
 from ortgrad.graphs.single_node import by_port, single_node_model
+from ortgrad.graphs.writing import check_distinct
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.problem import Problem, sizes_of
 from ortgrad.opset.shapes import show
-from ortgrad.tools.case_files import check_replaceable, write_case
+from ortgrad.tools.case_files import case_files, check_replaceable, write_case
 from ortgrad.tools.catalogue import Case
 from ortgrad.tools.feeds import complete_feeds
 
@@ -26,6 +27,9 @@ def export_cases(
     folder: Path, cases: Mapping[str, Case], *, standard: bool = False, seed: int = 0
 ) -> Iterator[Path]:
     """Write each case, and yield its folder. What can be foreseen fails before the first."""
+    check_distinct(
+        (each for name in cases for each in case_files(f"case {name!r}", folder / name)), []
+    )
     for name, case in cases.items():
         check_replaceable(folder / name)
         if isinstance(case.source, Problem):

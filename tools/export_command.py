@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from ortgrad.tools.console import say
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path), required=False)
@@ -24,9 +26,9 @@ def export(
 
     if list_only:
         for name, case in select_cases(names).items():
-            click.echo(name if name == case.summary else f"{name:<36} {case.summary}")
+            say(name if name == case.summary else f"{name:<36} {case.summary}")
         return
     if folder is None:
         raise click.UsageError("Missing argument 'DIR'.")
     for path in export_cases(folder, select_cases(names), standard=standard, seed=seed):
-        click.echo(f"Wrote {click.format_filename(path)}")
+        say(f"Wrote {path}")

@@ -1,14 +1,10 @@
 """The flags that several commands share."""
 
-import os
 import re
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import click
-
-from ortgrad.opset.errors import InputError, require
 
 EXIT_CHECK_FAILED = 1
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -28,25 +24,6 @@ def _parse_shapes(
         if shapes.setdefault(match[1], sizes) != sizes:
             raise click.BadParameter(f"{match[1]!r} is given two shapes")
     return shapes
-
-
-def check_distinct(
-    written: Iterable[tuple[str, Path | None]], read: Iterable[tuple[str, Path | None]]
-) -> None:
-    """No output may destroy an input or another output. Each path comes with its flag."""
-    taken = {os.path.realpath(path): flag for flag, path in read if path}
-    for flag, path in written:
-        if path and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
-            raise click.UsageError(f"{flag} would overwrite {other}")
-
-
-def check_writable(path: Path) -> None:
-    """Find out now what would otherwise fail after a long run."""
-    try:
-        require(path.is_file() or not path.exists(), f"{path}: cannot write it: not a regular file")
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"{path}: cannot write it: {error.strerror}") from error
 
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]

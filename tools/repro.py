@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ortgrad.graphs.files import staged
+from ortgrad.graphs.writing import staged
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.case_files import MODEL_FILE, check_replaceable, write_case

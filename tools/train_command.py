@@ -1,14 +1,17 @@
 """`ortgrad train`. It imports its work only when it runs, so that `--help` stays quick."""
 
 import math
+import os
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from ortgrad.opset.errors import require
 from ortgrad.tools import flags
 
 _IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
@@ -93,7 +96,11 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides all that is random.")
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @click.option("--threads", type=_POSITIVE, help="By default, one for each usable core.")
-@click.option("--checkpoint", type=flags.PATH, help="By default, OUTPUT with the suffix .ckpt.")
+@click.option(
+    "--checkpoint",
+    type=flags.PATH,
+    help="By default NAME.ckpt for NAME.onnx, or else OUTPUT.run.ckpt.",
+)
 @click.option(
     "--checkpoint-every",
     metavar="STEPS",
@@ -119,6 +126,8 @@ def train(
     The data is an .npz file with arrays x and y, or a folder with a subfolder of pictures for
     each class. Ctrl-C saves a checkpoint, and the same command with --resume continues from it.
     """
+    from ortgrad.graphs.writing import locked
+    from ortgrad.tools.train.checkpoints import checkpoint_to_resume, default_checkpoint
     from ortgrad.tools.train.display import Display
     from ortgrad.tools.train.recipe import Recipe
     from ortgrad.tools.train.start import Request, set_up
@@ -129,18 +138,32 @@ def train(
         raise click.UsageError("Give --epochs or --steps, not both.")
     if val is not None and "val_split" in given:
         raise click.UsageError("Give --val or --val-split, not both.")
-    flags.check_writable(output)
-    checkpoint = checkpoint or output.with_suffix(".ckpt")
-    flags.check_writable(checkpoint)
-    flags.check_distinct(
-        written=[("--output", output), ("--checkpoint", checkpoint)],
-        read=[("MODEL", model), ("--data", data), ("--val", val)],
-    )
 
-    display, request = Display(), Request(model, data, val, checkpoint, resume, device, threads)
-    with display.showing_warnings():
-        stopped_by = set_up(request, Recipe(**choices), given, display).finish(
-            output, checkpoint_every
-        )
+    own = checkpoint or default_checkpoint(output)
+    _check_outputs(model, {"--data": data, "--val": val}, output, own)
+    display = Display()
+    with locked(own), display.showing_warnings():
+        resume_from = (checkpoint or checkpoint_to_resume(output)) if resume else None
+        request = Request(model, data, val, output, own, resume_from, device, threads)
+        with locked(resume_from) if resume_from and resume_from != own else nullcontext():
+            run = set_up(request, Recipe(**choices), given, display)
+        stopped_by = run.finish(checkpoint_every)
     if stopped_by is not None:
         sys.exit(_SIGNAL_STATUS + stopped_by)
+
+
+def _check_outputs(
+    model: Path, data: dict[str, Path | None], output: Path, checkpoint: Path
+) -> None:
+    from ortgrad.graphs.files import model_files
+    from ortgrad.graphs.training.checkpoint import is_checkpoint
+    from ortgrad.graphs.writing import check_outputs
+    from ortgrad.tools.train.folders import pictures_at_risk
+
+    written = [("--output", output), ("--checkpoint", checkpoint)]
+    check_outputs(written, [*model_files("MODEL", model), *data.items()])
+    for flag, path in data.items():
+        if path is not None and os.path.isdir(path):  # noqa: PTH112 (never raises)
+            pictures = pictures_at_risk(path, [output, checkpoint])
+            check_outputs(written, [(f"a picture of {flag}", each) for each in pictures])
+    require(not is_checkpoint(output), f"{output}: --output would overwrite a checkpoint")

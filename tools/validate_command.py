@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import ortgrad
-from ortgrad.opset.errors import InputError
 from ortgrad.tools import flags
 from ortgrad.tools.words import shell_line
 
@@ -149,23 +148,26 @@ def _check_outputs(
     request: _Request, json: Path | None, html: Path | None, repro: Path | None
 ) -> None:
     """Find out now what would otherwise fail after a long run, or destroy an input."""
-    from ortgrad.tools.case_files import MODEL_FILE
+    from ortgrad.graphs.files import model_files
+    from ortgrad.graphs.writing import check_distinct, check_outputs, real_path, writing
+    from ortgrad.tools.case_files import case_files, case_inputs
     from ortgrad.tools.repro import TRACE_FILE, check_repro
 
-    read = [("MODEL", request.model), ("--inputs", request.inputs), ("--trace", request.trace)]
-    read += [("MODEL", request.model / MODEL_FILE)] if request.model else []
-    written = [("--json", json), ("--html", html)]
-    written += [("--repro", repro / name) for name in ("", MODEL_FILE, TRACE_FILE) if repro]
-    flags.check_distinct(written, read)
-    for path in filter(None, (json, html)):
-        flags.check_writable(path)
-    if repro:
-        try:
+    if not (json or html or repro):
+        return
+    read = [("--inputs", request.inputs), ("--trace", request.trace)]
+    if request.model is not None:
+        read += (case_inputs if request.is_case else model_files)("MODEL", request.model)
+    reports = [("--json", json), ("--html", html)]
+    if repro is not None:
+        case = case_files("--repro", repro, filter(None, (json, html)))
+        check_distinct([*reports, *case, ("--repro", repro / TRACE_FILE)], read)
+        with writing(repro):
             check_repro(repro)
-            home = next(each for each in (repro, *repro.absolute().parents) if each.exists())
+            target = real_path(repro)
+            home = next(each for each in (target, *target.parents) if each.exists())
             tempfile.TemporaryFile(dir=home).close()
-        except OSError as error:
-            raise InputError(f"{repro}: cannot write it: {error.strerror}") from error
+    check_outputs(reports, read)
 
 
 def _judge(model: Path, request: _Request, progress: Callable[[int, int], None]) -> "Report":
@@ -196,7 +198,7 @@ def _repro_request(folder: Path, report: "Report", request: _Request) -> _Reques
 
 
 def _write(path: Path, text: str) -> None:
-    from ortgrad.graphs.files import staged
+    from ortgrad.graphs.writing import staged
 
     with staged(path) as draft:
         draft.write_text(text, encoding="utf-8")

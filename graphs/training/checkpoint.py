@@ -24,8 +24,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ortgrad.graphs.files import staged
 from ortgrad.graphs.training.buffers import Buffers
+from ortgrad.graphs.writing import staged
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
 
@@ -98,6 +98,13 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
             raise InputError(f"cannot read it: {error.strerror or error}") from error
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"the checkpoint is malformed: {error!r}") from error
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether the file starts as one does."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
 def _verify(file: BinaryIO) -> int:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ortgrad.graphs.files import ModelSource, read_model, tensor_array, to_proto
+from ortgrad.graphs.files import ModelSource, model_files, read_model, tensor_array, to_proto
 from ortgrad.graphs.loading import load_model
 from ortgrad.graphs.training.blueprint import Blueprint
 from ortgrad.graphs.training.folding import ADVICE, has_folded_batch_norm
 from ortgrad.graphs.training.head import replace_head
 from ortgrad.graphs.training.losses import LOSSES
+from ortgrad.graphs.writing import Role
 from ortgrad.opset.errors import InputError, TrainingWarning, blame, require
 from ortgrad.opset.numerics import DATA_TYPES, Array
 from ortgrad.opset.table import describe
@@ -27,26 +28,31 @@ class Intake:
     tensors: Mapping[str, ir.TensorProtocol]
     output: str
     new_head: list[str]
+    files: list[Role]
 
     def weight(self, name: str) -> Array:
         return tensor_array(self.tensors[name])
 
 
-def read_loss(loss: ModelSource) -> str | bytes:
-    """A built-in's name, or a model that holds all its data."""
+def read_loss(loss: ModelSource) -> tuple[str | bytes, list[Role]]:
+    """A built-in's name, or a model that holds all its data, and the files that were read."""
     if isinstance(loss, str) and loss in LOSSES:
-        return loss
+        return loss, []
     is_word = isinstance(loss, str) and not Path(loss).suffix and not Path(loss).is_file()
     if is_word or callable(loss) or loss is None:
         raise InputError(f"loss must be one of {list(LOSSES)} or an ONNX model, not {loss!r}")
     with blame("the loss"):
-        return to_proto(read_model(loss)).SerializeToString()
+        model = read_model(loss)
+        files = model_files("the loss", loss, model)
+        return to_proto(model).SerializeToString(), files
 
 
 def take_in(
     source: ModelSource, output: str | None, classes: int | None, seed: int, *, quiet_outputs: bool
 ) -> Intake:
-    model = load_model(source)
+    model = read_model(source)
+    files = model_files("the model", source, model)
+    model = load_model(model)
     floats = {v.name or "": v for v in model.graph.outputs if v.dtype in (None, *DATA_TYPES)}
     require(bool(floats), "the model has no float32, bf16 or fp16 output")
     chosen = next(iter(floats)) if output is None else output
@@ -62,4 +68,4 @@ def take_in(
         message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     new_head = [] if classes is None else replace_head(model, floats[chosen], classes, seed)
-    return Intake(*Blueprint.of(model), chosen, new_head)
+    return Intake(*Blueprint.of(model), chosen, new_head, files)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ortgrad.graphs.fallbacks import CpuFallback
 from ortgrad.graphs.files import ModelSource, write_model
+from ortgrad.graphs.fixed_options import FixedOptions
 from ortgrad.graphs.training.blueprint import Blueprint
 from ortgrad.graphs.training.bound import Placement
 from ortgrad.graphs.training.checkpoint import open_checkpoint, write_checkpoint
@@ -32,6 +33,7 @@ from ortgrad.graphs.training.settings import (
 )
 from ortgrad.graphs.training.step import step_graph
 from ortgrad.graphs.training.targets import TensorInfo
+from ortgrad.graphs.writing import Role, check_outputs, real_path
 from ortgrad.opset.errors import InputError, TrainingWarning, require
 from ortgrad.opset.numerics import Array
 
@@ -40,7 +42,7 @@ FilePath = str | os.PathLike[str]
 _EXACT_IN_FLOAT32 = 2**24  # Labels are compared as floats.
 
 
-class Trainer:
+class Trainer(FixedOptions):
     """Fine-tunes a model. Each step is one run of ONNX Runtime, on buffers that stay on `device`.
 
     `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", or an ONNX model. It receives
@@ -52,9 +54,15 @@ class Trainer:
     the last layer by a new one of that width. `clip_norm` limits the whole gradient's L2 norm.
 
     `metadata` is the caller's own: any JSON value put there is saved and loaded with a checkpoint.
+    Only it and `lr` can be assigned to. No method overwrites a file that the trainer was made
+    from, except that `save` may replace the checkpoint that `load` read.
     """
 
+    _ASSIGNABLE = ("metadata",)
+
     metadata: Any
+    _model_files: list[Role]
+    _loaded_from: Path | None
     _engine: Engine
     _lock: contextlib.AbstractContextManager[bool]
 
@@ -80,7 +88,7 @@ class Trainer:
         seed, ignored = checked_seed(seed), checked_ignore_index(ignore_index)
         if classes is not None:
             classes = checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32)
-        loss = read_loss(loss)
+        loss, loss_files = read_loss(loss)
         taken = take_in(model, output, classes, seed, quiet_outputs=isinstance(loss, bytes))
         matched = matching(freeze, taken.blueprint.weight_names)
         frozen = [name for name in matched if name not in taken.new_head]
@@ -97,6 +105,7 @@ class Trainer:
             math,
         )
         self._adopt(Engine(taken.blueprint, settings, taken.weight, placement), optimizer.lr, {})
+        self._model_files, self._loaded_from = [*taken.files, *loss_files], None
 
     @classmethod
     def load(cls, path: FilePath, *, device: str = "auto", threads: int | None = None) -> "Trainer":
@@ -110,6 +119,7 @@ class Trainer:
             engine = Engine(blueprint, settings, file.array, placement, progress)
             trainer = cls.__new__(cls)
             trainer._adopt(engine, fields["lr"], fields["metadata"])
+        trainer._model_files, trainer._loaded_from = [], real_path(Path(path))
         return trainer
 
     def step(self, feeds: Any, target: Any = None) -> float:
@@ -150,24 +160,25 @@ class Trainer:
 
         With `float32`, every bf16 and fp16 type becomes float32, and the weights are not rounded.
         """
-        engine = self._engine
+        engine, path = self._engine, self._output("the export", path, self._loaded_from)
         with self._lock:
             model = engine.blueprint.model(engine.read)
             switch_to_inference(model)
             if float32:
                 widen(model, engine.blueprint.weight_names, engine.read)
-            write_model(standard_model(model), _path(path))
+            write_model(standard_model(model), path)
 
     def export_training_graph(self, path: FilePath) -> None:
         """Write one step as a model for stock ORT with the library loaded, with today's state."""
-        engine = self._engine
+        engine, path = self._engine, self._output("the training graph", path, self._loaded_from)
         with self._lock:
             step, signature = step_graph(engine.blueprint, engine.read, engine.settings)
             model = portable_step(step, engine.buffers, signature.state, engine.read)
-            write_model(model, _path(path))
+            write_model(model, path)
 
     def save(self, path: FilePath) -> None:
         """Write a checkpoint. An older file is replaced only by a complete one."""
+        path = self._output("the checkpoint", path, None)
         try:
             json.dumps(self.metadata)
         except (TypeError, ValueError) as error:
@@ -185,7 +196,7 @@ class Trainer:
                 "lr": self.lr,
                 "metadata": self.metadata,
             }
-            write_checkpoint(_path(path), fields, graphs, self._engine.buffers)
+            write_checkpoint(path, fields, graphs, self._engine.buffers)
 
     def weights(self) -> dict[str, Array]:
         """Float32 copies of all parameters and running statistics."""
@@ -249,6 +260,12 @@ class Trainer:
         self._engine, self._lock = engine, threading.RLock()
         self.lr, self.metadata = lr, metadata
 
+    def _output(self, role: str, path: FilePath, checkpoint: Path | None) -> Path:
+        inputs = [*self._model_files, ("the checkpoint that was loaded", checkpoint)]
+        present = [each for each in inputs if each[1] and os.path.exists(each[1])]  # noqa: PTH110
+        check_outputs([(role, _path(path))], present)
+        return Path(path)
+
     def _why_skipped(self, loss: float, targets: Mapping[str, Array]) -> str:
         if self._engine.signature.contract.ignores_all(targets):
             return "all its labels are ignored"
@@ -260,4 +277,5 @@ class Trainer:
 
 def _path(path: FilePath) -> Path:
     require(isinstance(path, str | os.PathLike), f"a path is needed, not {type(path).__name__}")
+    require("\0" not in str(path), f"{path!r} is no file name")
     return Path(path)

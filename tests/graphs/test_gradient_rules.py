@@ -1,6 +1,5 @@
 """Every gradient rule, against finite differences, with static and with dynamic sizes."""
 
-
 import numpy as np
 import onnx
 import pytest

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ortgrad.tools.bench.results import Result, Side, geometric_mean
 from ortgrad.tools.bench.settings import LAYOUTS, PYTORCH, STOCK
-from ortgrad.tools.words import clip, printable
+from ortgrad.tools.words import clip
 
 _NAME_WIDTH = 31
 _TITLES = ("ms", "of ceiling", "MiB", "PyTorch ms", "ratio", "same layout", "ORT ms", "ratio")
@@ -33,7 +33,7 @@ def _mebibytes(side: Side) -> str:
 
 def _failure(result: Result) -> str:
     error = f"its relative error is {result.error:.1e}, over the {result.tolerance:.1e} allowed"
-    return f"FAILED {printable(result.name)} ({printable(result.work)}): {error}"
+    return f"FAILED {result.name} ({result.work}): {error}"
 
 
 def problem_heading() -> str:
@@ -70,7 +70,7 @@ def model_lines(result: Result) -> Iterator[str]:
     if result.ours is None:
         yield _failure(result)
         return
-    yield f"{printable(result.name)}: {printable(result.work)}"
+    yield f"{result.name}: {result.work}"
     yield f"{'':16}{'ms':>9}{'ratio':>8}{'peak MiB':>10}"
     for name, side in {"ortgrad": result.ours, **result.peers}.items():
         ratio = _number(result.ratio(name))
@@ -85,6 +85,6 @@ def model_lines(result: Result) -> Iterator[str]:
         "Slowest nodes": [(f"{node.op_type} {node.name}", node.seconds) for node in result.nodes],
     }
     for title, rows in sections.items():
-        yield f"\n{title}"
+        yield from ("", title)
         for label, seconds in sorted(rows, key=lambda row: -row[1])[:_NODES_SHOWN]:
             yield f"{seconds * 1e3:9.2f} ms {seconds / total:4.0%}  {clip(label, 76)}"

@@ -5,11 +5,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 
-import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ortgrad.tools.words import printable
+from ortgrad.tools.console import say, tell
 
 LOG_INTERVAL = 10.0  # Seconds between lines of progress, where a bar cannot be drawn.
 
@@ -74,6 +73,6 @@ class Display:
             self._bars.stop()
         # Ctrl-C also ends a `tee` behind us, and the run must live on to save.
         with contextlib.suppress(BrokenPipeError):
-            click.echo(printable(line), err=err)
+            (tell if err else say)(line)
         if drawn:
             self._bars.start()

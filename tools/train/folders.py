@@ -49,6 +49,11 @@ def typical_size(folder: Path) -> Size:
     return int(height), int(width)
 
 
+def pictures_at_risk(folder: Path, outputs: Iterable[Path]) -> list[Path]:
+    """The folder's files, if any output is now a picture. Other files there are not data."""
+    return list(_list_files(folder)[0]) if any(_sizes(outputs)) else []
+
+
 def read_folder(
     folder: Path, input_name: str, form: PictureFormat, threads: int | None, display: Display
 ) -> Source:

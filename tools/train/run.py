@@ -6,35 +6,21 @@ import math
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ortgrad.graphs.training.trainer import Trainer
+from ortgrad.graphs.writing import keep_copy
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
+from ortgrad.tools.train.checkpoints import METADATA_KEY, Ledger
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.examples import Examples
 from ortgrad.tools.train.model import built_in_batch
 from ortgrad.tools.train.recipe import Recipe, Timetable
 from ortgrad.tools.words import count
 
-METADATA_KEY = "ortgrad train"
 MOST_SKIPS = 50  # In a row. fp16's loss scale needs at most 40 to find its level.
-
-
-@dataclasses.dataclass
-class Ledger:
-    """What a checkpoint holds beside the trainer. `step` counts skipped steps too."""
-
-    recipe: dict[str, Any]
-    model_checksum: int
-    data_checksum: int
-    length: int
-    step: int = 0
-    epoch_loss: float = 0.0  # The sum over this epoch's good steps.
-    epoch_steps: int = 0
-    skips: int = 0
 
 
 @dataclasses.dataclass
@@ -44,11 +30,13 @@ class Run:
     validation: Examples
     timetable: Timetable
     ledger: Ledger
+    output: Path
     checkpoint: Path
+    replaces_a_run: bool  # Whether the checkpoint still holds another run, which has finished.
     display: Display
     _signals: list[int] = dataclasses.field(default_factory=list)
 
-    def finish(self, output: Path, checkpoint_every: int) -> int | None:
+    def finish(self, checkpoint_every: int) -> int | None:
         """Train to the end and write the model, or return the signal that stopped the run."""
         ledger = self.ledger
         with self._catching_signals():
@@ -67,9 +55,9 @@ class Run:
                 self.display.note(f"{saved}. Add --resume to continue.")
                 return self._signals[0]
             require(self.trainer.steps > 0, "every step was skipped, so nothing was learnt")
-            self.trainer.export(output)
+            self.trainer.export(self.output)
             self._report()
-            self.display.result(f"Wrote {output}.")
+            self.display.result(f"Wrote {self.output}.")
         return None
 
     def _step(self) -> str:
@@ -88,6 +76,9 @@ class Run:
         return f"epoch {timetable.epoch(ledger.step - 1) + 1}, loss {loss:.4g}"
 
     def _save(self) -> None:
+        if self.replaces_a_run:
+            kept, self.replaces_a_run = keep_copy(self.checkpoint, avoid=[self.output]), False
+            self.display.note(f"{self.checkpoint} held a finished run. It is kept as {kept}.")
         self.trainer.metadata = {METADATA_KEY: dataclasses.asdict(self.ledger)}
         self.trainer.save(self.checkpoint)
 

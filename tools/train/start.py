@@ -4,7 +4,6 @@ import dataclasses
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,20 +11,20 @@ import onnx_ir as ir
 from ortgrad.graphs.files import read_bytes, to_proto
 from ortgrad.graphs.loading import load_model
 from ortgrad.graphs.training.bound import Placement
-from ortgrad.graphs.training.checkpoint import open_checkpoint
 from ortgrad.graphs.training.custom_loss import describe_tensor
 from ortgrad.graphs.training.feeds import checked_feeds
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import is_float
 from ortgrad.opset.shapes import shape_of
+from ortgrad.tools.train.checkpoints import Ledger, read_ledger
 from ortgrad.tools.train.data import Reader
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.examples import Examples, class_names, numbered_targets
 from ortgrad.tools.train.model import built_in_batch, record, set_picture_size
 from ortgrad.tools.train.pictures import PictureFormat
 from ortgrad.tools.train.recipe import Recipe, Timetable
-from ortgrad.tools.train.run import METADATA_KEY, Ledger, Run
+from ortgrad.tools.train.run import Run
 from ortgrad.tools.train.sources import Source
 from ortgrad.tools.words import count
 
@@ -39,8 +38,9 @@ class Request:
     model: Path
     data: Path
     val: Path | None
+    output: Path
     checkpoint: Path
-    resume: bool
+    resume_from: Path | None
     device: str
     threads: int | None
 
@@ -50,9 +50,12 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
     Placement.choose(request.device, request.threads)  # Reading the data may take minutes.
     with blame(str(request.model)):
         model_checksum = zlib.crc32(read_bytes(request.model))
-    earlier = _earlier_run(request)
+    source = request.resume_from
+    require(source is None or source.exists(), f"{source}: there is no checkpoint to resume from")
+    earlier = None if source is None else read_ledger(source)
+    replaces = source is None and _holds_finished_run(request.checkpoint)
     if earlier is not None:
-        with blame(str(request.checkpoint)):
+        with blame(str(source)):
             same = earlier.model_checksum == model_checksum
             require(same, f"this run began with another model than {request.model}")
             recipe = recipe.continuing(earlier.recipe, given)
@@ -64,10 +67,10 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
     reader = Reader(inputs, recipe, request.threads, display)
     main, held_out = reader.read(request.data, request.val)
     names = class_names(main)
-    if earlier is None:
+    if source is None:
         trainer = _new_trainer(model, request, recipe, names, reader.form, display)
     else:
-        trainer = Trainer.load(request.checkpoint, device=request.device, threads=request.threads)
+        trainer = Trainer.load(source, device=request.device, threads=request.threads)
 
     training = _examples(main, names, reader.form, trainer, recipe)
     if held_out is None:
@@ -80,27 +83,31 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
     fields = dataclasses.asdict(recipe)
     ledger = Ledger(fields, model_checksum, training.checksum(), timetable.length)
     if earlier is not None:
-        with blame(str(request.checkpoint)):
+        with blame(str(source)):
             ledger = _continued(earlier, ledger, display)
+    ledger.output_suffix = request.output.suffix
     display.note(_summary(training, validation, timetable))
-    return Run(trainer, training, validation, timetable, ledger, request.checkpoint, display)
+    return Run(
+        trainer,
+        training,
+        validation,
+        timetable,
+        ledger,
+        request.output,
+        request.checkpoint,
+        replaces,
+        display,
+    )
 
 
-def _earlier_run(request: Request) -> Ledger | None:
-    """Without --resume, only the checkpoint of a finished run may be replaced."""
-    path = request.checkpoint
+def _holds_finished_run(path: Path) -> bool:
+    """A new run may take the place of a finished one, and of nothing else."""
     if not path.exists():
-        require(not request.resume, f"{path}: there is no checkpoint to resume from")
-        return None
-    with open_checkpoint(path) as file:
-        metadata: Any = file.fields["metadata"]
-        ours = isinstance(metadata, dict) and METADATA_KEY in metadata
-        require(ours, "this checkpoint is not from `ortgrad train`; choose another --checkpoint")
-        ledger = Ledger(**metadata[METADATA_KEY])
-        stopped = f"it holds a run that stopped after step {ledger.step} of {ledger.length}"
-        finished = ledger.step == ledger.length
-        require(request.resume or finished, f"{stopped}; add --resume, or delete it to start anew")
-    return ledger if request.resume else None
+        return False
+    ledger = read_ledger(path)
+    stopped = f"{path}: it holds a run that stopped after step {ledger.step} of {ledger.length}"
+    require(ledger.step == ledger.length, f"{stopped}; add --resume, or delete it to start anew")
+    return True
 
 
 def _continued(earlier: Ledger, fresh: Ledger, display: Display) -> Ledger:

@@ -1,0 +1,42 @@
+"""What the commands print. Each line is escaped here, so a name cannot act on the terminal."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+
+import click
+
+from ortgrad.opset.errors import OrtGradError
+from ortgrad.tools.words import printable
+
+EXIT_BAD_INPUT = 2
+
+
+def say(*lines: str) -> None:
+    """Print results, on standard output."""
+    click.echo("\n".join(map(printable, lines)))
+
+
+def tell(line: str) -> None:
+    """Print a note, a warning or an error, on standard error."""
+    click.echo(printable(line), err=True)
+
+
+@contextlib.contextmanager
+def messages_as_text() -> Iterator[None]:
+    """Show our errors, click's errors and Python's warnings as one escaped line each."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
+            yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise  # Its message is the page of help.
+    except click.UsageError as error:
+        raise click.UsageError(printable(error.format_message()), error.ctx) from error
+    except (OrtGradError, MemoryError) as error:
+        tell(f"Error: {'out of memory' if isinstance(error, MemoryError) else error}")
+        sys.exit(EXIT_BAD_INPUT)
