@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
-from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, sum_roundoff, widen
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.operator import Operands
+from ortgrad.opset.sums import roundoff_along
 
 # Roundings in one normalised value: add epsilon, root, divide, scale, subtract, multiply, add.
 _STEPS = 7 * UNIT_ROUNDOFF
@@ -40,9 +41,10 @@ def forward_error(node: Operands[Array]) -> list[Array]:
     mean, variance = _statistics(node, x)
     mean_error = variance_error = np.zeros_like(mean)
     if _learns(node):
-        mean_error = sum_roundoff(len(x) + 1) * np.abs(x).mean(0)
+        mean_error = roundoff_along(x, 0, extra=1) * np.abs(x).mean(0)
         # Deviations from a mean that is off by d have a mean square of variance + d².
-        variance_error = sum_roundoff(len(x) + 4) * (variance + mean_error**2) + mean_error**2
+        relative = roundoff_along(np.square(x - mean), 0, extra=4)
+        variance_error = relative * (variance + mean_error**2) + mean_error**2
 
     floor = variance + node.attributes["epsilon"]
     inv_std = 1 / np.sqrt(floor)
@@ -69,7 +71,7 @@ def gradient_error(node: Operands[Array]) -> list[Array]:
     dy, inv_std = np.abs(_columns(node, "dY")), np.abs(widen(node["saved_inv_std"]))
     normal = np.abs(_columns(node, "X") - widen(node["saved_mean"])) * inv_std
     dscale, dbias = (dy * normal).sum(0), dy.sum(0)
-    relative = sum_roundoff(len(dy)) + _STEPS
+    relative = np.maximum(roundoff_along(dy, 0), roundoff_along(dy * normal, 0)) + _STEPS
     dx_error = _STEPS * dy
     if node.attributes["training_mode"]:
         dx_error = dx_error + (relative + _STEPS) * (dbias + normal * dscale) / len(dy)

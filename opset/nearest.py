@@ -13,9 +13,10 @@ from ortgrad.opset.nearest_index import (
     scaled_size,
     source_indices,
 )
-from ortgrad.opset.numerics import Array, sum_roundoff, widen
+from ortgrad.opset.numerics import Array, widen
 from ortgrad.opset.operator import Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Dim, Known, Shape, expect_shape, shape_of, show
+from ortgrad.opset.sums import roundoff_of_sums
 
 _ATTRIBUTES = (
     Attribute.choice("coordinate_transformation_mode", *COORDINATE_MODES),
@@ -105,7 +106,7 @@ def _gradient_error(node: Operands[Array]) -> list[Array]:
         return _gradient(Operands(node.attributes, {**node.inputs, "dY": dy}))[0]
 
     terms = int(gradient_of(np.ones(node["dY"].shape)).max(initial=0))
-    return [sum_roundoff(terms) * gradient_of(np.abs(node["dY"]))]
+    return [roundoff_of_sums(node["dY"], terms, gradient_of) * gradient_of(np.abs(node["dY"]))]
 
 
 def unless_empty(value: ir.Value | None) -> ir.Value | None:

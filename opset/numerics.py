@@ -27,7 +27,10 @@ DEVIATIONS = 8
 
 
 def sum_roundoff(terms: int) -> float:
-    """The error of a float32 sum of products in any order, relative to the sum of their sizes."""
+    """The error of a float32 sum of products in any order, relative to the sum of their sizes.
+
+    It takes the roundings to be independent. `opset.sums` also allows for terms that repeat.
+    """
     return min(terms, DEVIATIONS * math.sqrt(terms)) * UNIT_ROUNDOFF
 
 

@@ -12,7 +12,7 @@ from ortgrad.opset.errors import require
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, PROGRAM_ATTRIBUTES, Program
 from ortgrad.opset.internal.program_lowering import lower_program
 from ortgrad.opset.internal.program_reference import Bounded, as_type, run, run_bounded
-from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, sum_roundoff
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array
 from ortgrad.opset.operator import (
     INTERNAL_DOMAIN,
     Attribute,
@@ -24,6 +24,7 @@ from ortgrad.opset.operator import (
     Role,
 )
 from ortgrad.opset.shapes import Dim, Known, Shape, agree, expect_shape, show
+from ortgrad.opset.sums import roundoff_of_sums
 
 _INPUTS = (
     *(Port(f"X{index}", Role.ANY, optional=index > 0) for index in range(MOST_INPUTS)),
@@ -150,8 +151,10 @@ def _reduce_errors(node: Operands[Array]) -> list[Array]:
     (terms,) = run_bounded(*_unpack(node))
     kind, errors = node.attributes["kind"], terms.error
     if kind != "max":
+        axes, count = _reduced_axes(node, terms.value.ndim), _term_count(node, terms.value)
+        roundoff = roundoff_of_sums(terms.value, count, lambda each: each.sum(axes, keepdims=True))
         # A mean also rounds its count and its sum.
-        roundoff = sum_roundoff(_term_count(node, errors)) + 2 * UNIT_ROUNDOFF * (kind == "mean")
+        roundoff = roundoff + 2 * UNIT_ROUNDOFF * (kind == "mean")
         errors = errors + roundoff * (np.abs(terms.value) + errors)
     result = Bounded(_reduced(node, terms.value), np.asarray(np.fmax(_reduced(node, errors), 0)))
     return [result.as_type(*node.attributes["types"]).error]

@@ -9,8 +9,9 @@ import numpy as np
 
 from ortgrad.opset.internal import taps
 from ortgrad.opset.internal.pool_problem import pool_axes
-from ortgrad.opset.numerics import Array, sum_roundoff, widen
+from ortgrad.opset.numerics import Array, widen
 from ortgrad.opset.operator import Operands
+from ortgrad.opset.sums import roundoff_of_sums
 
 
 def forward(node: Operands[Array]) -> list[Array]:
@@ -33,7 +34,8 @@ def gradient_error(node: Operands[Array]) -> list[Array]:
     if node.attributes["kind"] == "average":
         return [taps.transposed_sums_error(_windows(node), node["dY"])]
     terms = int(_gradient_of(node, np.ones(node["dY"].shape)).max(initial=0))
-    return [sum_roundoff(terms) * _gradient_of(node, np.abs(widen(node["dY"])))]
+    relative = roundoff_of_sums(node["dY"], terms, lambda dy: _gradient_of(node, widen(dy)))
+    return [relative * _gradient_of(node, np.abs(widen(node["dY"])))]
 
 
 def _windows(node: Operands[Array]) -> list[taps.Taps]:

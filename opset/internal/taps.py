@@ -5,14 +5,16 @@ float64, and `LoweredTaps` emits it as standard operators.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.builder import Builder
-from ortgrad.opset.numerics import Array, sum_roundoff, widen
+from ortgrad.opset.numerics import Array, widen
+from ortgrad.opset.sums import roundoff_of_sums
 
 # On each axis a weight is rounded, and so is its product.
 _ROUNDINGS = 2
@@ -57,12 +59,21 @@ def transposed_sums(axes: Sequence[Taps], dy: Array) -> Array:
 
 def weighted_sums_error(axes: Sequence[Taps], x: Array) -> Array:
     terms = math.prod(taps.indices.shape[1] for taps in axes)
-    return sum_roundoff(terms + _ROUNDINGS * len(axes)) * weighted_sums(axes, np.abs(x))
+    return _sums_error(weighted_sums, axes, x, terms)
 
 
 def transposed_sums_error(axes: Sequence[Taps], dy: Array) -> Array:
     terms = math.prod(int(np.bincount(taps.indices.ravel()).max(initial=0)) for taps in axes)
-    return sum_roundoff(terms + _ROUNDINGS * len(axes)) * transposed_sums(axes, np.abs(dy))
+    return _sums_error(transposed_sums, axes, dy, terms)
+
+
+def _sums_error(
+    sums: Callable[[Sequence[Taps], Array], Array], axes: Sequence[Taps], x: Array, terms: int
+) -> Array:
+    unweighted = [dataclasses.replace(taps, weights=np.sign(taps.weights)) for taps in axes]
+    roundings = terms + _ROUNDINGS * len(axes)
+    relative = roundoff_of_sums(x, roundings, functools.partial(sums, unweighted))
+    return np.asarray(relative * sums(axes, np.abs(x)))
 
 
 @dataclasses.dataclass(frozen=True)

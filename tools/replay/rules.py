@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float, sum_roundoff
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float, sum_roundoff, widen
 from ortgrad.opset.operator import Operator
+from ortgrad.opset.sums import roundoff_along, roundoff_of_products, roundoff_of_sums
 from ortgrad.opset.table import attributes_of, operator_of
 from ortgrad.tools.replay.decisions import where_spread
 from ortgrad.tools.replay.normalization import GroupedNorm, batch_norm_spread
@@ -55,13 +56,55 @@ def _sizes(step: Step) -> Array:
     return np.abs(step.run_with(floats)[0])
 
 
-def _sums(terms: Callable[[Step], int]) -> Arithmetic:
+def _sums(terms: Callable[[Step], int], *, mean: bool = False) -> Arithmetic:
     """Two more roundings allow for a division, or for a product with a reciprocal."""
-    return lambda step: [sum_roundoff(terms(step) + 2) * _sizes(step)]
+
+    def error(step: Step) -> list[Array]:
+        count = terms(step)
+
+        def total(values: Array) -> Array:
+            return step.run_with({0: widen(values)})[0] * (count if mean else 1)
+
+        return [roundoff_of_sums(step.input(0), count + 2, total) * _sizes(step)]
+
+    return error
+
+
+def _sum_of_inputs(step: Step) -> list[Array]:
+    terms = np.stack(np.broadcast_arrays(*map(step.input, range(len(step.inputs)))))
+    return [roundoff_along(terms, 0, extra=2) * _sizes(step)]
+
+
+def _norm(power: int, root: int = 1) -> Arithmetic:
+    """For the `root` of a sum of sizes, each raised to `power`."""
+
+    def error(step: Step) -> list[Array]:
+        def sum_of(sizes: Array) -> Array:
+            return step.run_with({0: widen(sizes) ** (1 / power)})[0] ** root
+
+        def total(values: Array) -> Array:
+            return np.asarray(sum_of(np.maximum(values, 0)) - sum_of(np.maximum(-values, 0)))
+
+        return [roundoff_of_sums(step.input(0) ** power, _reduced(step) + 2, total) * _sizes(step)]
+
+    return error
+
+
+def _window(step: Step) -> int:
+    return math.prod(step.attributes["kernel_shape"])
 
 
 def _reduced(step: Step) -> int:
     return step.input(0).size // max(step.outputs[0].size, 1)
+
+
+def product_roundoff(step: Step) -> Array:
+    """For Gemm and MatMul, relative to the sizes of the terms. Alpha and beta round too."""
+    a, b = step.input(0), step.input(1)
+    a = a.T if step.attributes.get("transA") else np.atleast_2d(a)
+    b = b.T if step.attributes.get("transB") else b[:, None] if b.ndim == 1 else b
+    relative = roundoff_of_products(a, b, extra=3)
+    return relative.reshape(step.outputs[0].shape) if relative.ndim else relative
 
 
 def _gemm(step: Step) -> list[Array]:
@@ -70,13 +113,17 @@ def _gemm(step: Step) -> list[Array]:
     sizes = np.abs(step.run([a, b])[0])
     if step.has(2):
         sizes = sizes + np.abs(step.attributes.get("beta", 1) * step.input(2))
-    return [sum_roundoff(a.shape[0 if step.attributes.get("transA") else -1] + 3) * sizes]
+    return [product_roundoff(step) * sizes]
 
 
 def _scatter(step: Step) -> list[Array]:
     """Scattering ones counts the terms of each element."""
-    counts = step.run_with({0: np.ones(step.input(0).shape), 2: np.ones(step.input(2).shape)})[0]
-    return [sum_roundoff(int(counts.max(initial=0))) * _sizes(step)]
+
+    def total(updates: Array) -> Array:
+        return step.run_with({0: np.zeros(step.input(0).shape), 2: widen(updates)})[0]
+
+    terms = int(total(np.ones(step.input(2).shape)).max(initial=0)) + 1
+    return [roundoff_of_sums(step.input(2), terms, total) * _sizes(step)]
 
 
 def _interpolation(step: Step) -> list[Array]:
@@ -94,19 +141,23 @@ def _of_data(step: Step, errors: Errors) -> list[Array]:
     return by_corners(step, {0: errors[0]} if 0 in errors else {})
 
 
-def _row_length(probabilities: Array) -> int:
-    return round(probabilities.size / max(float(np.nansum(probabilities)), 1))
+def _row_roundoff(step: Step, probabilities: Array) -> Array:
+    """Before opset 13 the default axis is another, but then only the last axis has a bound."""
+    axis = step.attributes.get("axis", -1)
+    return roundoff_of_sums(
+        probabilities, probabilities.shape[axis], lambda each: each.sum(axis, keepdims=True)
+    )
 
 
 def _softmax(step: Step) -> list[Array]:
     y = step.outputs[0]
     exponent = np.abs(np.log(np.where(y > 0, y, 1)))
-    return [y * (2 * _LIBRARY_ERROR + 2 * UNIT_ROUNDOFF * exponent + sum_roundoff(_row_length(y)))]
+    return [y * (2 * _LIBRARY_ERROR + 2 * UNIT_ROUNDOFF * exponent + _row_roundoff(step, y))]
 
 
 def _log_softmax(step: Step) -> list[Array]:
     y = step.outputs[0]
-    return [2 * _LIBRARY_ERROR * (1 + np.abs(y)) + sum_roundoff(_row_length(np.exp(y)))]
+    return [2 * _LIBRARY_ERROR * (1 + np.abs(y)) + _row_roundoff(step, np.exp(y))]
 
 
 def _rows(rule: Rule, *op_types: str) -> dict[str, Rule]:
@@ -135,12 +186,15 @@ _STANDARD: dict[str, Rule] = {
     **_rows(Rule(_library(lambda x, y: 1)), "Sigmoid", "Sin", "Softplus", "Tanh"),
     **_rows(Rule(_library(lambda x, y: np.abs(x))), "Gelu", "HardSwish", "Mish", "Swish"),
     "Pow": Rule(_library(lambda x, y: np.abs(y * np.log(np.where(y == 0, 1, np.abs(y)))))),
-    **_rows(Rule(_sums(_reduced)), "GlobalAveragePool", "ReduceMean", "ReduceSum"),
-    **_rows(Rule(_sums(_reduced), None), "ReduceL1", "ReduceL2", "ReduceSumSquare"),
-    **_rows(Rule(_sums(lambda step: len(step.inputs))), "Mean", "Sum"),
-    "AveragePool": Rule(_sums(lambda step: math.prod(step.attributes["kernel_shape"]))),
+    **_rows(Rule(_sums(_reduced, mean=True)), "GlobalAveragePool", "ReduceMean"),
+    "ReduceSum": Rule(_sums(_reduced)),
+    "ReduceL1": Rule(_norm(1), None),
+    "ReduceL2": Rule(_norm(2, root=2), None),
+    "ReduceSumSquare": Rule(_norm(2), None),
+    **_rows(Rule(_sum_of_inputs), "Mean", "Sum"),
+    "AveragePool": Rule(_sums(_window, mean=True)),
     "CumSum": Rule(_sums(lambda step: max(step.input(0).shape))),
-    "MatMul": Rule(_sums(lambda step: step.input(0).shape[-1]), by_products),
+    "MatMul": Rule(_gemm, by_products),
     "ScatterElements": Rule(_scatter),
     "Gemm": Rule(_gemm, by_products),
     "Resize": Rule(_interpolation, _of_data),
