@@ -19,6 +19,7 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 # Protobuf ends at 2 GiB. The rest is left for the graph.
 INLINE_LIMIT = 2**31 - 2**27
 _SMALLEST_EXTERNAL = 1024
+_HUB_REPOSITORIES = ("models--", "datasets--", "spaces--")
 
 
 def read_model(source: ModelSource) -> ir.Model:
@@ -148,19 +149,15 @@ def _check_header(tensor: ir.TensorProtocol) -> None:
 
 
 def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalTensor:
-    """The same tensor, pointing at the file behind any links.
-
-    As in ORT, that file must lie in the folder of the model's path, or in that of the file which
-    the path links to. In a Hugging Face cache, both the model and its data link into one folder.
-    """
+    """The same tensor, pointing at the file behind any links."""
     with blame(f"tensor {tensor.name!r}"):
         where = f"its data is in {os.fspath(tensor.location)!r}"
         if model_path is None:
             raise InputError(f"{where}; pass the model's path, or load its external data first")
         require("\0" not in os.fspath(tensor.location), f"{where}, which is no file name")
         path = real_path(model_path.parent / tensor.location)
-        folders = real_path(model_path.parent), real_path(model_path).parent
-        require(any(map(path.is_relative_to, folders)), f"{where}, outside the model's folder")
+        inside = any(map(path.is_relative_to, _data_folders(model_path)))
+        require(inside, f"{where}, outside the model's folder")
         require(os.path.isfile(path), f"{where}, which is missing")  # noqa: PTH113 (never raises)
         complete = path.stat().st_size >= (tensor.offset or 0) + tensor.nbytes
         require(complete, f"{where}, which is truncated")
@@ -175,6 +172,23 @@ def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalT
         metadata_props=tensor.metadata_props,
         base_dir=path.parent,
     )
+
+
+def _data_folders(model_path: Path) -> list[Path]:
+    """Where a model's external data may lie once links are followed, by ORT's rule.
+
+    That is the folder of the model's path, and that of the file which the path links to. A snapshot
+    in a Hugging Face cache links to the blobs of its repository, which may link on to blobs that
+    the whole cache shares, so there it is both of those.
+    """
+    folder, model = real_path(model_path.parent), real_path(model_path)
+    folders = [folder, model.parent]
+    for snapshots in folder.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and repository.name.startswith(_HUB_REPOSITORIES):
+            blobs = [repository / "blobs", repository.parent / "blobs"]
+            folders += blobs if any(map(model.is_relative_to, blobs)) else []
+    return folders
 
 
 def _replace_external(

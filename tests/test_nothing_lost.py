@@ -235,6 +235,35 @@ def test_data_that_links_out_of_the_cache_is_refused():
         ortgrad.convert(in_a_cache("sub/2"))
 
 
+@pytest.mark.parametrize(
+    ("repository", "model_goes_to", "data_goes_to", "opens"),
+    [
+        ("models--a--b", None, "blobs/22/2", True),
+        ("models--a--b", "blobs/11/1", None, True),
+        ("models--a--b", "blobs/11/1", "blobs/22/2", True),
+        ("models--a--b", "blobs/11/1", "elsewhere/2", False),
+        ("models--a--b", None, "models--a--c/blobs/2", False),
+        ("models--a--b", "elsewhere/1", "blobs/22/2", False),
+        ("other", "blobs/11/1", "blobs/22/2", False),
+    ],
+)
+def test_blobs_that_a_whole_cache_shares(repository, model_goes_to, data_goes_to, opens):
+    expected, snapshot = ortgrad.convert("model.onnx"), Path(repository, "snapshots/main/onnx")
+    snapshot.mkdir(parents=True)
+    for name, shared in (("model.onnx", model_goes_to), ("weights.bin", data_goes_to)):
+        link = Path(name).rename(snapshot / name)
+        for target in map(Path, filter(None, (f"{repository}/blobs/{name}", shared))):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            link.rename(target)
+            link.symlink_to(target.absolute())
+            link = target
+    if opens:
+        assert ortgrad.convert(snapshot / "model.onnx") == expected
+    else:
+        with pytest.raises(ortgrad.InputError, match="outside the model's folder"):
+            ortgrad.convert(snapshot / "model.onnx")
+
+
 def test_external_data_inside_a_function_is_checked_too():
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21, "f": 1]>
         main (bool on) => (float[1] y) { y = f.Pick(on) }
