@@ -33,7 +33,10 @@ def to_feed(value: Any, *, as_ort_value: bool) -> Any:
     return OrtValue.ortvalue_from_numpy(array) if as_ort_value else array
 
 
-def from_ort_value(value: OrtValue) -> Array:
+def from_ort_value(value: OrtValue, *, borrowed: bool = False) -> Array:
+    """An output that is also an input is `borrowed`: ORT hands back the input's own memory."""
+    if borrowed:
+        return from_ort_value(value).copy()
     if value.element_type() != onnx.TensorProto.BFLOAT16:
         return np.asarray(value.numpy())
     if 0 in value.shape():

@@ -110,10 +110,14 @@ class Runner:
             if not gives_bf16:
                 return list(self.session.run(names, prepared, run_options))
             values = self.session.run_with_ort_values(names, prepared, run_options)
-            return [from_ort_value(value) for value in values]
+            return self._arrays(names, values)
 
     def run_all(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self._output_names, self.run(None, feeds), strict=True))
+
+    def _arrays(self, names: Sequence[str], values: Sequence[onnxruntime.OrtValue]) -> list[Any]:
+        outputs = zip(names, values, strict=True)
+        return [from_ort_value(each, borrowed=name in self._input_types) for name, each in outputs]
 
     @contextlib.contextmanager
     def _calling_ort(self) -> Iterator[None]:

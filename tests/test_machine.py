@@ -20,6 +20,7 @@ from ortgrad.graphs import arrays
 from ortgrad.graphs.runner import session_options
 from ortgrad.kernels import library
 from ortgrad.opset import machine, memory
+from support.models import parse
 from support.training import linear, normal
 
 MIB = 2**20
@@ -239,3 +240,16 @@ def test_a_copied_feed_outlives_the_run_even_if_ort_does_not_hold_it(monkeypatch
     monkeypatch.setattr(onnxruntime.IOBinding, "bind_ortvalue_input", bind_without_holding)
     monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", checked_run)
     assert trainer.step(x, labels) == expected and copies and alive == [True]
+
+
+@pytest.mark.parametrize("kind", ["float", "bfloat16"])
+def test_an_output_that_is_an_input_has_memory_of_its_own(kind):
+    text = f"""({kind}[N, 5] x) => (float[N, 3] y, {kind}[N, 5] x) {{
+        c = Cast<to = 1>(x) y = Gemm(c, w) }}"""
+    model = parse(text, w=normal(5, 3))
+    session, trainer = ortgrad.InferenceSession(model), ortgrad.Trainer(model, output="y")
+    for run in (lambda x: session.run(None, {"x": x}), trainer.evaluate):
+        x = np.ones((4, 5), trainer.inputs[0].dtype)
+        _, same = run(x)
+        x[:] = 2
+        assert (same == 1).all()

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from ortgrad.graphs.arrays import from_ort_value, to_feed
+from ortgrad.graphs.arrays import to_feed
 from ortgrad.graphs.fallbacks import cpu_fallbacks
 from ortgrad.graphs.optimize import optimize
 from ortgrad.graphs.runner import Runner, checked_threads, session_options
@@ -72,7 +72,7 @@ class BoundRunner(Runner):
                 for name in self._returned:
                     binding.bind_output(name)
                 self.session.run_with_iobinding(binding)
-                return list(map(from_ort_value, binding.get_outputs())) if self._returned else []
+                return self._arrays(self._returned, binding.get_outputs()) if self._returned else []
             finally:
                 if self._returned:
                     binding.clear_binding_outputs()
