@@ -318,7 +318,10 @@ def test_names_inside_a_model_and_in_an_ascii_terminal():
 @pytest.mark.parametrize(
     ("make", "names"),
     [
-        (lambda: ortgrad.Trainer(linear()), "freeze optimizer math loss seed steps learning_rate"),
+        (
+            lambda: ortgrad.Trainer(linear()),
+            "freeze optimizer math loss steps momentum learning_rate",
+        ),
         (lambda: ortgrad.InferenceSession(linear()), "precision threads device math left_to_ort"),
         (ortgrad.SGD, "lr momentum dampening"),
         (ortgrad.AdamW, "lr betas amsgrad"),
@@ -331,13 +334,13 @@ def test_assigning_what_cannot_change_raises(make, names):
             setattr(held, name, 1)
 
 
-def test_what_can_change_is_assignable_also_in_a_subclass():
+def test_what_can_change_is_assignable_and_a_subclass_keeps_the_rule():
     class Counting(ortgrad.Trainer):
         pass
 
     trainer = Counting(linear())
     trainer.lr, trainer.metadata, trainer.epoch = 0.5, {"a": 1}, 3
-    with pytest.raises(AttributeError, match="pass freeze= to a new Trainer"):
+    with pytest.raises(AttributeError, match="the option 'freeze' cannot be set"):
         trainer.freeze = "w"
     trainer.save("run.ckpt")
     loaded = ortgrad.Trainer.load("run.ckpt")

@@ -21,7 +21,7 @@ from ortgrad.graphs.training.engine import Engine
 from ortgrad.graphs.training.export import standard_model, switch_to_inference, widen
 from ortgrad.graphs.training.feeds import checked_feeds
 from ortgrad.graphs.training.intake import read_loss, take_in
-from ortgrad.graphs.training.optimizers import AdamW, Optimizer, checked_number
+from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
 from ortgrad.graphs.training.portable import portable_step
 from ortgrad.graphs.training.progress import Progress
 from ortgrad.graphs.training.settings import (
@@ -54,11 +54,14 @@ class Trainer(FixedOptions):
     the last layer by a new one of that width. `clip_norm` limits the whole gradient's L2 norm.
 
     `metadata` is the caller's own: any JSON value put there is saved and loaded with a checkpoint.
-    Only it and `lr` can be assigned to. No method overwrites a file that the trainer was made
+    Of the options, only `lr` can change. No method overwrites a file that the trainer was made
     from, except that `save` may replace the checkpoint that `load` read.
     """
 
-    _ASSIGNABLE = ("metadata",)
+    # A mistaken name for `lr` would be ignored just as silently.
+    _OTHER_OPTIONS = frozenset(
+        field.name for kind in OPTIMIZERS.values() for field in dataclasses.fields(kind)
+    ) | {"learning_rate"}
 
     metadata: Any
     _model_files: list[Role]
