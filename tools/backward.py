@@ -1,45 +1,146 @@
-"""The model and the inputs that `validate` judges with `backward`."""
+"""`validate` with `backward`: judges a run of the gradient graph, and then its mathematics."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.gradient.api import gradient_model, gradient_name, is_float_tensor
+from ortgrad.graphs.evaluate import NoReference
+from ortgrad.graphs.files import copy_model
+from ortgrad.graphs.gradient.api import (
+    applied_rules,
+    gradient_model,
+    gradient_name,
+    is_float_tensor,
+)
+from ortgrad.graphs.gradient.backward import AppliedRule
+from ortgrad.graphs.gradient.rules.table import has_users_rule
 from ortgrad.graphs.parameters import trainable
 from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.array_files import UNNAMED, only_input
 from ortgrad.tools.feeds import complete_feeds, required_inputs
+from ortgrad.tools.gradient_check.node_rules import Fault, Unchecked, check_rules
+from ortgrad.tools.gradient_check.verdicts import RuleVerdicts
+from ortgrad.tools.gradient_check.whole_model import check_whole
+from ortgrad.tools.replay.verdicts import Progress
+from ortgrad.tools.report import NodeResult, Report
 from ortgrad.tools.static_checks import check_standard_nodes
+from ortgrad.tools.subjects import foreign
+from ortgrad.tools.subjects.recording import computed_values, record
 
+Feeds = Mapping[str, Array]
 Shapes = Mapping[str, Sequence[int]]
+# Judges a run of a model, which it uses up.
+Judge = Callable[[ir.Model, Feeds, Shapes, Progress | None], Report]
 
 
-def backward_model(model: ir.Model) -> ir.Model:
-    """With the gradients of the parameters or, if there are none, of the inputs. Uses it up."""
+def validate_backward(
+    model: ir.Model,
+    feeds: Feeds,
+    shapes: Shapes,
+    judge: Judge,
+    *,
+    seed: int,
+    trace: Feeds | None,
+    progress: Progress | None,
+) -> Report:
+    """Differentiates by the parameters or, if there are none, by the inputs."""
+    forward = _Forward(model, feeds, shapes, seed, trace)
     inputs = [value.name or "" for value in model.graph.inputs if is_float_tensor(value)]
-    return gradient_model(model, None if trainable(model) or not inputs else inputs, "file")
+    wrt = None if trainable(model) or not inputs else inputs
+    prepared, rules = applied_rules(copy_model(model), wrt)
+    steps = _Steps(progress, len(rules) + 1)
+    verdicts = RuleVerdicts({node.name: node.op_type for node in model.graph})
+
+    def check(chosen: Sequence[AppliedRule]) -> Iterator[Fault | Unchecked | None]:
+        for result in check_rules(prepared, chosen, forward.feeds, lambda: forward.tensors, seed):
+            yield result
+            steps.advance()
+
+    try:
+        backward = gradient_model(copy_model(model), wrt, "file")
+        report = judge(copy_model(backward), forward.given, forward.shapes, steps.judged)
+    except InputError as error:
+        # A gradient of the wrong shape makes a graph that fails later, at an innocent node.
+        verdicts.add_rules(prepared, check([rule for rule in rules if has_users_rule(rule.node)]))
+        if verdicts.first is None:
+            raise
+        return verdicts.merged_into(_not_run(model, error))
+
+    verdicts.add_rules(prepared, check(rules))
+    if verdicts.first is None:
+        try:
+            if (fault := check_whole(model, backward, forward.feeds, seed)) is not None:
+                verdicts.add_whole(fault)
+        except NoReference as reason:
+            note = f"the assembled gradient was not checked against the whole model: {reason}"
+            report = dataclasses.replace(report, notes=(*report.notes, note))
+    steps.advance()
+    return verdicts.merged_into(report)
 
 
-def with_seed_shapes(
-    model: ir.Model, feeds: Mapping[str, Array], shapes: Shapes, seed: int
-) -> tuple[Mapping[str, Array], Shapes]:
-    """An output's gradient must have the output's shape, which only a run can tell for certain.
+class _Forward:
+    """The model's own part of a run.
 
-    Uses up the model.
+    `feeds` has all its inputs. `given` and `shapes` are what the gradient graph is judged with.
     """
-    model = convert_model(model).model
-    check_standard_nodes(model)
-    if list(feeds) == [UNNAMED]:
-        feeds = {only_input(required_inputs(model.graph)): feeds[UNNAMED]}
-    seeds = {gradient_name(v.name): v.name or "" for v in model.graph.outputs if is_float_tensor(v)}
-    forward_feeds, _ = complete_feeds(
-        model.graph,
-        {name: array for name, array in feeds.items() if name not in seeds},
-        {name: shape for name, shape in shapes.items() if name not in seeds},
-        seed,
-    )
-    outputs = Runner(model, session_options("cpu")).run(list(seeds.values()), forward_feeds)
-    return feeds, {**dict(zip(seeds, map(np.shape, outputs), strict=False)), **shapes}
+
+    def __init__(
+        self, model: ir.Model, feeds: Feeds, shapes: Shapes, seed: int, trace: Feeds | None
+    ) -> None:
+        self._model = convert_model(copy_model(model)).model
+        check_standard_nodes(self._model)
+        graph = self._model.graph
+        if list(feeds) == [UNNAMED]:
+            feeds = {only_input(required_inputs(graph)): feeds[UNNAMED]}
+        self.given, self.shapes = feeds, shapes
+        self._trace = None if trace is None else foreign.checked_trace(trace)
+        if self._trace is not None:
+            feeds = foreign.with_traced_inputs(graph, self._trace, feeds)
+        seeds = {gradient_name(v.name): v.name or "" for v in graph.outputs if is_float_tensor(v)}
+        self.feeds, _ = complete_feeds(
+            graph,
+            {name: array for name, array in feeds.items() if name not in seeds},
+            {name: shape for name, shape in shapes.items() if name not in seeds},
+            seed,
+        )
+        if trace is None:
+            # An output's gradient must have the output's shape, which only a run can tell.
+            runner = Runner(self._model, session_options("cpu"))
+            outputs = runner.run(list(seeds.values()), self.feeds)
+            self.shapes = {**dict(zip(seeds, map(np.shape, outputs), strict=False)), **shapes}
+
+    @functools.cached_property
+    def tensors(self) -> Feeds:
+        """Those of the trace, or else of a run."""
+        if self._trace is not None:
+            return self._trace
+        watched = computed_values(self._model)
+        return record(self._model, session_options("cpu"), self.feeds, watched)
+
+
+class _Steps:
+    """Reports the judge's steps and then `own` more as one count."""
+
+    def __init__(self, progress: Progress | None, own: int) -> None:
+        self._progress, self._own = progress, own
+        self._done = self._judged = 0
+
+    def judged(self, done: int, total: int) -> None:
+        self._done, self._judged = done, total
+        if self._progress is not None:
+            self._progress(done, total + self._own)
+
+    def advance(self) -> None:
+        self.judged(self._done + 1, self._judged)
+
+
+def _not_run(model: ir.Model, error: InputError) -> Report:
+    reason = "the gradient graph does not run"
+    nodes = (NodeResult(n.name or "", n.op_type, "unchecked", detail=reason) for n in model.graph)
+    return Report(tuple(nodes), notes=(f"{reason}: {error}",), subject="the gradient rules")

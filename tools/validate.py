@@ -1,14 +1,17 @@
 """`ortgrad.validate`: prepares a model and its inputs, and hands them to the right judge."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
 
 from ortgrad.graphs.convert import finish_conversion, map_model
 from ortgrad.graphs.files import ModelSource, copy_model
 from ortgrad.graphs.loading import load_model
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.backward import backward_model, with_seed_shapes
+from ortgrad.tools.backward import Feeds, Shapes, validate_backward
 from ortgrad.tools.feeds import complete_feeds
 from ortgrad.tools.replay.verdicts import Progress
 from ortgrad.tools.report import Report
@@ -36,7 +39,8 @@ def validate(
     What is judged is a run on `device`, or on another ORT `provider`, or a `trace` of tensors from
     any runtime, keyed by the model's value names. Inputs that `feeds` lacks are drawn from `seed`,
     in the sizes that `shapes` gives them. `progress(done, total)` is called as nodes are judged.
-    With `backward`, the model is replaced by `ortgrad.gradient` of it.
+    With `backward`, the model is replaced by `ortgrad.gradient` of it, and each node's gradient
+    rule is also held against a finite difference.
     """
     require(isinstance(seed, int) and seed >= 0, f"seed must be a whole number, not {seed!r}")
     for name, given in (("feeds", feeds), ("shapes", shapes), ("trace", trace)):
@@ -46,11 +50,36 @@ def validate(
 
     loaded = load_model(model)
     feeds, shapes = feeds or {}, shapes or {}
-    if backward:
-        if trace is None:
-            feeds, shapes = with_seed_shapes(copy_model(loaded), feeds, shapes, seed)
-        loaded = backward_model(loaded)
+    judge = functools.partial(
+        _judge,
+        device=device,
+        trace=trace,
+        provider=provider,
+        precision=precision,
+        math=math,
+        seed=seed,
+    )
+    if not backward:
+        return judge(loaded, feeds, shapes, progress)
+    return validate_backward(
+        loaded, feeds, shapes, judge, seed=seed, trace=trace, progress=progress
+    )
 
+
+def _judge(
+    loaded: ir.Model,
+    feeds: Feeds,
+    shapes: Shapes,
+    progress: Progress | None,
+    *,
+    device: str,
+    trace: Feeds | None,
+    provider: str | None,
+    precision: str | None,
+    math: str | None,
+    seed: int,
+) -> Report:
+    """Uses up the model."""
     # A provider gets the user's own nodes, unless another precision has to be built in.
     untouched = copy_model(loaded) if provider is not None and precision is None else None
     mapped = map_model(loaded, precision=precision, math=math)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert import map_model
 from ortgrad.graphs.files import ModelSource, to_proto
-from ortgrad.graphs.gradient.backward import add_backward
+from ortgrad.graphs.gradient.backward import AppliedRule, add_backward, apply_rules
 from ortgrad.graphs.gradient.prepare import prepare
 from ortgrad.graphs.gradient.rule import Rule
 from ortgrad.graphs.gradient.rules.table import RULES
@@ -60,6 +60,30 @@ def gradient_model(
     source: ModelSource | ir.Model, wrt: Iterable[str] | None, batch_norm: str
 ) -> ir.Model:
     """An `ir.Model` is used up."""
+    model, seeds, variables = _seeded(source, wrt, batch_norm)
+    for value, result in add_backward(model, seeds, variables).items():
+        result.name = gradient_name(value.name)
+        model.graph.outputs.append(result)
+    model = lower_model(model, [INTERNAL_DOMAIN])
+    infer_shapes(model)
+    return model
+
+
+def applied_rules(
+    source: ir.Model, wrt: Iterable[str] | None
+) -> tuple[ir.Model, list[AppliedRule]]:
+    """Returns the rules of `gradient_model` one by one, and the model that holds their nodes.
+
+    That model cannot be run. The argument is used up.
+    """
+    model, seeds, variables = _seeded(source, wrt, "file")
+    return model, apply_rules(model, seeds, variables)
+
+
+def _seeded(
+    source: ModelSource | ir.Model, wrt: Iterable[str] | None, batch_norm: str
+) -> tuple[ir.Model, dict[ir.Value, ir.Value], list[ir.Value]]:
+    """Returns the prepared model, its new input for each output, and the values of `wrt`."""
     model = prepare(map_model(source, precision=None, math=None, raise_old=True).model, batch_norm)
     graph = model.graph
     variables = _variables(model, wrt)
@@ -74,12 +98,7 @@ def gradient_model(
         for value, name in zip(outputs, names, strict=True)
     }
     graph.inputs.extend(seeds.values())
-    for value, result in add_backward(model, seeds, variables).items():
-        result.name = gradient_name(value.name)
-        graph.outputs.append(result)
-    model = lower_model(model, [INTERNAL_DOMAIN])
-    infer_shapes(model)
-    return model
+    return model, seeds, variables
 
 
 def is_float_tensor(value: ir.Value) -> bool:

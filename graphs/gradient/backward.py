@@ -1,5 +1,6 @@
 """The reverse walk, which visits only the nodes between `wrt` and the seeds."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
@@ -20,6 +21,16 @@ from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_
 _INPUTS_READ = {"CastLike": 1, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class AppliedRule:
+    """What a rule made of one node."""
+
+    node: ir.Node
+    arriving: Mapping[ir.Value, ir.Value]  # The gradient of each output that has one.
+    # For each input whose gradient is wanted, its terms: one for each port that it feeds, or none.
+    parts: Mapping[ir.Value, Sequence[ir.Value]]
+
+
 def add_backward(
     model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
 ) -> dict[ir.Value, ir.Value]:
@@ -29,29 +40,41 @@ def add_backward(
     from, each in the shape of its value. Every result is a new value of its own, in the type and
     shape of the value that it belongs to. It is zero if no seed depends on that value.
     """
-    infer_shapes(model)
-    forward = list(model.graph)
-    op = Emitter(model, Names(model), Facts(model, wrt))
-    data = {v for v in model.graph.inputs if not v.is_initializer() and not _is_discrete(v)}
-    walk = _Walk(op, _downstream(forward, wrt), _downstream(forward, data))
-    for value, seed in seeds.items():
-        walk.contribute(value, seed)
-    for node in reversed(forward):
-        walk.visit(node)
-    taken = {value for node in forward for value in node.outputs}
+    taken = {value for node in model.graph for value in node.outputs}
+    walk = _Walk(model, wrt)
+    walk.run(seeds)
     results = {value: walk.result(value, taken) for value in wrt}
-    _prune(model, op.nodes, set(results.values()))
+    _prune(model, walk.emitted, set(results.values()))
     return results
+
+
+def apply_rules(
+    model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
+) -> list[AppliedRule]:
+    """Append the nodes of the rules that `add_backward` applies, but do not connect them.
+
+    Each arriving gradient is a value of its own that no node gives, so a rule can be tried alone.
+    """
+    return _DetachedWalk(model, wrt).run(seeds)
 
 
 class _Walk:
     """`active` values depend on `wrt`, and `activations` on the model's inputs."""
 
-    def __init__(self, op: Emitter, active: set[ir.Value], activations: set[ir.Value]) -> None:
-        self._op = op
-        self._active = active
-        self._activations = activations
+    def __init__(self, model: ir.Model, wrt: Sequence[ir.Value]) -> None:
+        infer_shapes(model)
+        self._forward = list(model.graph)
+        self._op = Emitter(model, Names(model), Facts(model, wrt))
+        data = {v for v in model.graph.inputs if not v.is_initializer() and not _is_discrete(v)}
+        self._active = _downstream(self._forward, wrt)
+        self._activations = _downstream(self._forward, data)
         self._sums: dict[ir.Value, ir.Value] = {}
+        self.emitted = self._op.nodes
+
+    def run(self, seeds: Mapping[ir.Value, ir.Value]) -> list[AppliedRule]:
+        for value, seed in seeds.items():
+            self.contribute(value, seed)
+        return list(filter(None, map(self.visit, reversed(self._forward))))
 
     def contribute(self, value: ir.Value, part: ir.Value) -> None:
         if value in self._active:
@@ -59,11 +82,11 @@ class _Walk:
             earlier = self._sums.get(value)
             self._sums[value] = part if earlier is None else self._op("Add", earlier, part)
 
-    def visit(self, node: ir.Node) -> None:
+    def visit(self, node: ir.Node) -> AppliedRule | None:
         wanted = [value in self._active for value in node.inputs]
-        captures = not self._active.isdisjoint(_captured(node))
+        captures = not self._active.isdisjoint(captured(node))
         if not (any(wanted) or captures) or not any(v in self._sums for v in node.outputs):
-            return
+            return None
         with blame(describe(node)):
             require(not captures, "a gradient must pass through its subgraph, which cannot be done")
             rule = rule_for(node)
@@ -74,9 +97,15 @@ class _Walk:
             made = len(self._op.nodes)
             parts = _checked(rule(self._op, forward, *arriving), node)
         _label_float32_ports(self._op.nodes[made:])
+        terms = {
+            value: list[ir.Value]() for value in node.inputs if value and value in self._active
+        }
         for value, part in zip(node.inputs, parts, strict=False):
-            if value is not None and part is not None:
+            if value is not None and value in terms and part is not None:
                 self.contribute(value, part)
+                terms[value].append(part)
+        reached = {y: dy for y, dy in zip(node.outputs, arriving, strict=True) if dy is not None}
+        return AppliedRule(node, reached, terms)
 
     def result(self, value: ir.Value, taken: set[ir.Value]) -> ir.Value:
         """A value that the caller may rename. It is not among `taken`, and joins them."""
@@ -116,6 +145,12 @@ class _Walk:
         return self._op.cast(total, dtype)
 
 
+class _DetachedWalk(_Walk):
+    def _total(self, value: ir.Value) -> ir.Value | None:
+        total = super()._total(value)
+        return total and ir.Value(name=total.name, type=total.type, shape=total.shape)
+
+
 def _checked(parts: object, node: ir.Node) -> Gradients:
     listed = list(parts) if isinstance(parts, list | tuple) else [NotImplemented]
     valid = all(part is None or isinstance(part, ir.Value) for part in listed)
@@ -137,7 +172,8 @@ def _is_discrete(value: ir.Value) -> bool:
     return value.dtype is not None and not value.dtype.is_floating_point()
 
 
-def _captured(node: ir.Node) -> Iterator[ir.Value | None]:
+def captured(node: ir.Node) -> Iterator[ir.Value | None]:
+    """Yields every value that the node's subgraphs read."""
     for graph in subgraphs_of(node):
         yield from graph.outputs
         for inner in graph.all_nodes():
@@ -149,7 +185,7 @@ def _downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir
     found = set(sources)
     for node in nodes:
         inputs = node.inputs[: _INPUTS_READ.get(node.op_type)]
-        if not (found.isdisjoint(inputs) and found.isdisjoint(_captured(node))):
+        if not (found.isdisjoint(inputs) and found.isdisjoint(captured(node))):
             found.update(value for value in node.outputs if not _is_discrete(value))
     return found
 

@@ -28,7 +28,7 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
     """
     known = isinstance(batch_norm, str) and batch_norm in BATCH_NORM_MODES
     require(known, f"batch_norm must be one of {list(BATCH_NORM_MODES)}, not {batch_norm!r}")
-    model = raise_opset(model, LOWERED_OPSET)
+    model = _raised(model)
     names = Names(model)
     for node in model.graph.all_nodes():
         node.name = node.name or names.fresh(node.op_type)
@@ -40,6 +40,16 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
         elif _is_dropout(node) and node.inputs[2:] and node.inputs[2] is not None:
             _output(node, 1, "mask", ir.DataType.BOOL, names)
     infer_shapes(model)
+    return model
+
+
+def _raised(model: ir.Model) -> ir.Model:
+    """Raises the opset. ONNX turns each Upsample into a nameless Resize, which gets its name."""
+    upsamples = [node.name for node in model.graph.all_nodes() if node.op_type == "Upsample"]
+    model = raise_opset(model, LOWERED_OPSET)
+    resizes = (n for n in model.graph.all_nodes() if n.op_type == "Resize" and not n.name)
+    for node, name in zip(resizes, upsamples, strict=False):
+        node.name = name
     return model
 
 

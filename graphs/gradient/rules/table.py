@@ -38,6 +38,12 @@ RULES: dict[tuple[str, str], Rule] = {
     for family in _FAMILIES
     for op_type, rule in family.RULES.items()
 }
+_BUILT_IN = dict(RULES)
+
+
+def has_users_rule(node: ir.Node) -> bool:
+    key = node.domain, node.op_type
+    return RULES.get(key) is not _BUILT_IN.get(key)
 
 
 def rule_for(node: ir.Node) -> Rule:

@@ -1,0 +1,50 @@
+"""Cuts the node with a wrong rule out of its model, with the inputs that it really had."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ortgrad.graphs.casts import insert_casts
+from ortgrad.graphs.evaluate import declare
+from ortgrad.graphs.files import to_proto
+from ortgrad.opset.numerics import Array, is_float
+from ortgrad.tools.gradient_check.node_rules import Fault
+from ortgrad.tools.report import Evidence
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RuleEvidence(Evidence):
+    """Its inputs fail again with `backward`, wherever the same rule is registered."""
+
+
+def rule_evidence(model: ir.Model, fault: Fault) -> RuleEvidence:
+    """The case has no initializer, so that `backward` differentiates it by its inputs."""
+    node, rule = fault.rule.node, fault.rule
+    arrays = {value: _typed(value, array) for value, array in fault.tensors.items()}
+    inputs = {value.name or "": arrays[value] for value in rule.parts}
+    expected = {value.name or "": arrays[value] for value in rule.arriving}
+    constants = [
+        onnx.helper.make_node("Constant", [], [v.name or ""], value=onnx.numpy_helper.from_array(a))
+        for v, a in arrays.items()
+        if v in node.inputs and v not in rule.parts
+    ]
+    graph = onnx.helper.make_graph(
+        [*constants, ir.serde.serialize_node(node)],
+        "repro",
+        [declare(name, array) for name, array in inputs.items()],
+        [declare(name, array) for name, array in expected.items()],
+    )
+    opsets = [onnx.helper.make_opsetid(*opset) for opset in model.opset_imports.items()]
+    proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version)
+    piece = ir.from_proto(proto)
+    insert_casts(piece)
+    return RuleEvidence(to_proto(piece), inputs, expected, {}, None)
+
+
+def _typed(value: ir.Value, array: Array) -> Array:
+    if not is_float(array.dtype):
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32 if value.dtype is None else value.dtype.numpy())

@@ -1,0 +1,215 @@
+"""Checks the rule of each node by itself, on the inputs that the node really has.
+
+The gradients that arrive at a node are replaced by random ones. So a wrong rule shows at its own
+node and no other, and also where the true gradient happens to be zero.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.evaluate import NoReference
+from ortgrad.graphs.gradient.backward import AppliedRule
+from ortgrad.opset.memory import require_memory
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float
+from ortgrad.opset.table import describe
+from ortgrad.tools.gradient_check.differences import EPSILON, Probe, Pullback, beside, probe
+from ortgrad.tools.gradient_check.unrounded import (
+    Tensors,
+    Unrounded,
+    ancestors,
+    by_value,
+    flat,
+    settings,
+    sweep,
+    unflat,
+    widened,
+)
+
+# For each element of a node's tensors: a probe holds up to about a dozen float64 arrays.
+_PROBE_BYTES = 96
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fault:
+    """A gradient of `value` that is wrong in `probe`, or else has the wrong `shape`."""
+
+    rule: AppliedRule
+    tensors: Tensors  # The node's inputs and outputs.
+    value: ir.Value
+    probe: Probe | None = None
+    shape: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Unchecked:
+    rule: AppliedRule
+    reason: str
+
+
+def check_rules(
+    model: ir.Model,
+    rules: Sequence[AppliedRule],
+    feeds: Mapping[str, Array],
+    observed: Callable[[], Mapping[str, Array]],
+    seed: int,
+) -> Iterator[Fault | Unchecked | None]:
+    """Yields a result for each rule, in the order of the graph. It is None for one that is right.
+
+    `observed` gives the tensors of a real run by name. They stand in for the outputs of a node that
+    has no reference, so that the nodes after it are still checked.
+    """
+    evaluator, by_node = Unrounded(model, seed), {rule.node: rule for rule in rules}
+    order = {node: index for index, node in enumerate(model.graph)}
+    needed = ancestors(value for node in by_node for value in node.outputs)
+    scope, random = by_value(model.graph.inputs, feeds), np.random.default_rng(seed)
+    for node in sweep([n for n in model.graph if not needed.isdisjoint(n.outputs)], scope):
+        with np.errstate(all="ignore"):
+            try:
+                evaluator.run_into(node, scope)
+            except NoReference:
+                scope.update(by_value(node.outputs, observed()))
+            if (rule := by_node.get(node)) is None:
+                continue
+            try:
+                result = _check_rule(evaluator, rule, scope, order, random)
+            except NoReference as reason:
+                result = Unchecked(rule, str(reason))
+        yield result
+
+
+def _check_rule(
+    evaluator: Unrounded,
+    rule: AppliedRule,
+    scope: Tensors,
+    order: Mapping[ir.Node, int],
+    random: np.random.Generator,
+) -> Fault | Unchecked | None:
+    node, tensors = rule.node, {}
+    for value in (*filter(None, node.inputs), *(each for each in node.outputs if each.name)):
+        if not isinstance(array := scope.get(value), np.ndarray):
+            raise NoReference(f"{value.name!r} has no reference and was not recorded")
+        tensors[value] = widened(array)
+    size = sum(array.size for array in tensors.values())
+    require_memory(f"the gradient check of {describe(node)}", size * _PROBE_BYTES)
+
+    unchecked = None
+    for value in (value for value in rule.parts if value not in settings(node)):
+        function = _NodeFunction(evaluator, rule, value, tensors, order)
+        try:
+            if (fault := _check_input(function, random)) is not None:
+                return fault
+        except NoReference as reason:
+            unchecked = Unchecked(rule, str(reason))
+    return unchecked
+
+
+def _check_input(function: "_NodeFunction", random: np.random.Generator) -> Fault | None:
+    x = function.tensors[function.variable]
+    for shape in function.part_shapes():
+        if shape != x.shape:
+            return Fault(function.rule, function.tensors, function.variable, shape=shape)
+    if not x.size or not any(function.tensors[y].size for y in function.rule.arriving):
+        return None
+    conclusive = False
+    for point, steps in _points(x.ravel(), random):
+        result = probe(function, point, steps, random)
+        if not math.isfinite(result.claimed) and not function.is_finite():
+            continue  # A formula may turn an infinite operand into NaN where the limit is finite.
+        if result.ratio > 1:
+            return Fault(function.rule, function.tensors, function.variable, result)
+        conclusive |= result.conclusive
+    if not conclusive:
+        raise NoReference("no output is finite and smooth enough for a finite difference")
+    return None
+
+
+def _points(x: Array, random: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+    """Yields the real input and a point beside it, each with the steps of its elements.
+
+    Truncation and rounding balance where the step's cube is ε times the rounded number. At the
+    real input a small element sets its own scale, as Log and Div need. Beside it the scale is at
+    least one, as Exp and Sigmoid need, and what lay on a kink no longer does.
+    """
+    sizes = np.where(np.isfinite(x) & (x != 0), np.abs(x), 1)
+    steps = np.cbrt(EPSILON * np.maximum(sizes, 1))
+    yield x, steps * np.minimum(sizes, 1)
+    yield beside(x, steps, 1, random), steps
+
+
+class _NodeFunction:
+    """A node as a function of one of its inputs, with the gradient that its rule claims."""
+
+    def __init__(
+        self,
+        evaluator: Unrounded,
+        rule: AppliedRule,
+        variable: ir.Value,
+        tensors: Tensors,
+        order: Mapping[ir.Node, int],
+    ) -> None:
+        self.rule, self.variable, self.tensors = rule, variable, tensors
+        self._evaluator, self._parts = evaluator, rule.parts[variable]
+        values = ancestors(self._parts, lambda value: value not in tensors) - tensors.keys()
+        nodes = sorted(filter(None, {value.producer() for value in values}), key=order.__getitem__)
+        self._nodes = [node for node in nodes if node.op_type != "Constant"]
+        self._constant_nodes = [node for node in nodes if node.op_type == "Constant"]
+        self.operations = len(nodes)
+        # A slope is often proportional to another input, and so is the rounding.
+        others = (tensors[value] for value in rule.node.inputs if value and value is not variable)
+        peaks = (np.abs(each).max(initial=0) for each in others if is_float(each.dtype))
+        self.unit = min([1.0, *(float(peak) for peak in peaks if peak > 0)])
+
+    def is_finite(self) -> bool:
+        floats = (array for array in self.tensors.values() if is_float(array.dtype))
+        return all(np.isfinite(array).all() for array in floats)
+
+    def part_shapes(self) -> list[tuple[int, ...]]:
+        dy = np.ones(sum(self.tensors[y].size for y in self.rule.arriving))
+        return [np.shape(part) for part in self._run_rule(self.tensors | self._constants(), dy)]
+
+    def value(self, x: Array) -> Array:
+        return self.linearize(x)[0]
+
+    def linearize(self, x: Array) -> tuple[Array, Pullback]:
+        known = self._forward(x)
+        y = flat(known[value] for value in self.rule.arriving)
+        return y, lambda dy: self._gradient(known | self._constants(), dy)
+
+    def constant_error(self, x: Array, dy: Array, direction: Array) -> float:
+        constants = self._constants()
+        known = self._forward(x) | constants
+        gradient, total = self._gradient(known, dy), 0.0
+        for value, array in constants.items():
+            if is_float(array.dtype):
+                nudged = self._gradient(known | {value: array * (1 + UNIT_ROUNDOFF)}, dy)
+                shift = float(np.nansum((nudged - gradient) * direction))
+                total += abs(shift) if math.isfinite(shift) else 0
+        return total
+
+    def _constants(self) -> Tensors:
+        outputs = [node.outputs[0] for node in self._constant_nodes]
+        found = self._evaluator.run(self._constant_nodes, {}, outputs)
+        return {value: widened(array) for value, array in found.items()}
+
+    def _forward(self, x: Array) -> Tensors:
+        known = self.tensors | {self.variable: x.reshape(self.tensors[self.variable].shape)}
+        self._evaluator.run_into(self.rule.node, known)
+        for y in self.rule.arriving:
+            if known[y].shape != self.tensors[y].shape:
+                raise NoReference(f"the shape of its output depends on {self.variable.name!r}")
+            if known[y].dtype != np.float64:
+                raise NoReference("its reference does not compute in float64")
+        return known
+
+    def _run_rule(self, known: Tensors, dy: Array) -> list[Array]:
+        arriving = unflat(dy, {grad: known[y] for y, grad in self.rule.arriving.items()})
+        results = self._evaluator.run(self._nodes, known | arriving, self._parts)
+        return [results[part] for part in self._parts]
+
+    def _gradient(self, known: Tensors, dy: Array) -> Array:
+        parts = self._run_rule(known, dy)
+        return sum((flat([part]) for part in parts), np.zeros(known[self.variable].size))

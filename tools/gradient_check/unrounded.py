@@ -1,0 +1,140 @@
+"""Evaluates nodes as the function that a gradient is taken of: no rounding, and fixed masks."""
+
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.evaluate import Evaluator, NoReference
+from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.gradient.backward import captured
+from ortgrad.opset.errors import InputError
+from ortgrad.opset.numerics import Array, is_float, widen
+from ortgrad.opset.table import attributes_of, describe
+
+Tensors = dict[ir.Value, Array]
+
+# Only the first input of these is data. The others are settings, whose gradient is defined as zero.
+_TAKE_SETTINGS = ("Dropout", "NearestInterp", "Resize", "Upsample")
+
+
+class Unrounded(Evaluator):
+    """A Cast to any float type changes nothing, and a Dropout draws the same mask in every run."""
+
+    def __init__(self, model: ir.Model, seed: int) -> None:
+        super().__init__(model.opset_imports, {})
+        self._seed = seed
+
+    def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
+        first = inputs[0] if inputs else None
+        if first is not None and _casts_between_floats(node, inputs):
+            return [first]
+        try:
+            results = super().run_node(node, inputs)
+        except InputError as error:
+            raise NoReference(str(error)) from error
+        return [widen(each) if _is_narrow(each) else each for each in results]
+
+    def run(
+        self, nodes: Sequence[ir.Node], known: Tensors, wanted: Collection[ir.Value]
+    ) -> Tensors:
+        """Returns `wanted`. The nodes must be in order, and read nothing that is not `known`."""
+        scope = dict(known)
+        for node in sweep(nodes, scope, wanted):
+            self.run_into(node, scope)
+        return {value: scope[value] for value in wanted}
+
+    def run_into(self, node: ir.Node, scope: Tensors) -> None:
+        if missing := [value for value in reads(node) if value not in scope]:
+            raise NoReference(f"{describe(node)} reads {missing[0].name!r}, which is not known")
+        inputs = [None if value is None else scope[value] for value in node.inputs]
+        scope.update(zip(node.outputs, self._run_in_scope(node, inputs, scope), strict=False))
+
+    def _drop(self, node: ir.Node, data: Array, ratio: Array | None) -> list[Array]:
+        name = zlib.crc32((node.outputs[0].name or "").encode())
+        share = 0.5 if ratio is None else float(ratio.item())
+        mask = np.asarray(np.random.default_rng([self._seed, name]).random(data.shape) >= share)
+        return [np.where(mask, data / (1 - share), 0), mask]
+
+
+def sweep(
+    nodes: Sequence[ir.Node], scope: Tensors, kept: Collection[ir.Value] = ()
+) -> Iterator[ir.Node]:
+    """Yields each node, and afterwards drops from `scope` what no later node reads.
+
+    A node's initializers are put into `scope` just before it, so that few are held in float64.
+    """
+    last = {value: node for node in nodes for value in (*node.outputs, *reads(node))}
+    for value in kept:
+        last.pop(value, None)
+        _load(value, scope)
+    for node in nodes:
+        for value in reads(node):
+            _load(value, scope)
+        yield node
+        for value in (*node.outputs, *reads(node)):
+            if last.get(value) is node:
+                scope.pop(value, None)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Returns the values of the node's own graph that it or its subgraphs use."""
+    outer = (value for value in captured(node) if value is not None and value.graph is node.graph)
+    return [*filter(None, node.inputs), *outer]
+
+
+def ancestors(
+    values: Iterable[ir.Value], passes: Callable[[ir.Value], bool] = lambda value: True
+) -> set[ir.Value]:
+    """Returns the values and all that they are computed from, going only through what `passes`."""
+    found = set(pending := list(values))
+    while pending:
+        if passes(value := pending.pop()) and (node := value.producer()) is not None:
+            pending += (fresh := set(reads(node)) - found)
+            found |= fresh
+    return found
+
+
+def settings(node: ir.Node) -> list[ir.Value]:
+    return list(filter(None, node.inputs[1:])) if node.op_type in _TAKE_SETTINGS else []
+
+
+def by_value(values: Iterable[ir.Value], feeds: Mapping[str, Array]) -> Tensors:
+    """Returns the arrays that `feeds` has for these values, with floats in float64."""
+    return {value: widened(feeds[value.name or ""]) for value in values if value.name in feeds}
+
+
+def widened(array: Array) -> Array:
+    return widen(array) if isinstance(array, np.ndarray) and is_float(array.dtype) else array
+
+
+def flat(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([np.ravel(array) for array in arrays], dtype=np.float64)
+
+
+def unflat(vector: Array, like: Mapping[ir.Value, Array]) -> Tensors:
+    pieces = np.split(vector, np.cumsum([array.size for array in like.values()])[:-1])
+    return {
+        value: piece.reshape(array.shape)
+        for (value, array), piece in zip(like.items(), pieces, strict=True)
+    }
+
+
+def _load(value: ir.Value, scope: Tensors) -> None:
+    if value not in scope and value.const_value is not None and value.producer() is None:
+        array = tensor_array(value.const_value)
+        scope[value] = widen(array) if _is_narrow(array) else array
+
+
+def _is_narrow(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and is_float(array.dtype) and array.itemsize < 4
+
+
+def _casts_between_floats(node: ir.Node, inputs: list[Array | None]) -> bool:
+    first, last = inputs[0], inputs[-1]
+    if node.domain != "" or node.op_type not in ("Cast", "CastLike"):
+        return False
+    assert first is not None and last is not None
+    target = attributes_of(node).get("to") or ir.DataType.from_numpy(last.dtype)
+    return first.dtype == np.float64 and ir.DataType(target).is_floating_point()
