@@ -46,20 +46,10 @@ def _mistakes(node: ir.Node, perms: frozenset[tuple[int, ...]]) -> Iterator[str]
             yield from _false_normalization(node)
         case "Clip" if _made_by(node.inputs[0], "Relu") and not _has_fusable_type(node):
             yield "FuseReluClip"  # It throws, and the session does not load.
-        case "Dropout" if is_active_dropout(node):
-            yield "EliminateDropout"  # It removes any Dropout whose mask is unused.
         case "MatMul" if any(map(_moves_last_axis, perms)) and _may_be_vector(_input(node, 1)):
             yield "MatmulTransposeFusion"  # The fused product with a vector ignores the Transpose.
         case "Resize" if any(_cannot_resize_before(node, perm) for perm in perms):
             yield "TransposeOptimizer_CPUExecutionProvider"
-
-
-def is_active_dropout(node: ir.Node) -> bool:
-    """Whether the node is a Dropout that is, or can be set, in training mode."""
-    if (node.domain, node.op_type) != ("", "Dropout") or _input(node, 2) is None:
-        return False
-    mode = _constant(node.inputs[2])
-    return mode is None or bool(mode.any())
 
 
 def _false_normalization(div: ir.Node) -> Iterator[str]:

@@ -154,11 +154,6 @@ def dropout(training):
     return parse(text, ratio=np.array(0.5, np.float32), on=np.array(training))
 
 
-def test_a_dropout_in_training_mode_drops():
-    (y,) = ortgrad.InferenceSession(dropout(True)).run(None, {"x": np.ones(4096, np.float32)})
-    assert np.unique(y).tolist() == [-2, 0]
-
-
 @pytest.mark.parametrize(
     ("model", "gone"),
     [

@@ -41,9 +41,6 @@ def tolerance(converted):
 
 
 def check_against_stock_ort(model, precision):
-    for node in model.graph.node:
-        if node.op_type == "Dropout":  # In training mode, each session would draw its own mask.
-            del node.input[1:]
     feeds = feeds_for(model)
     (expected,) = bare_session(in_float32(model)).run(None, {"x": feeds["x"].astype(F32)})
     converted = ortgrad.convert(model, precision=precision)

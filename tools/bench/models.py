@@ -15,10 +15,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.files import ModelSource, write_model
 from ortgrad.graphs.loading import load_model
 from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.miscompiles import is_active_dropout
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.graphs.session import InferenceSession
 from ortgrad.opset.errors import OrtGradError, require
@@ -42,16 +42,15 @@ class Workload:
 
 
 def bench_model(name: str, source: ModelSource, workload: Workload, settings: Settings) -> Result:
-    model = load_model(source) if workload.train else _without_dropout(source)
+    model = load_model(source)
     feeds, _ = complete_feeds(model.graph, {}, _shapes(model.graph, workload), seed=0)
     work = "training step" if workload.train else "inference"
     work += "".join(f", {key} {show(array.shape)}" for key, array in feeds.items())
 
-    standard = lower_model(_without_dropout(source))
+    standard = lower_model(load_model(source))
     expected = Runner(standard, session_options(None, settings.threads)).run(None, feeds)[0]
     options = {key: getattr(settings, key) for key in ("device", "threads", "precision", "math")}
-    checked: Any = _without_dropout(source)  # A session also takes a loaded model, and uses it up.
-    got = InferenceSession(checked, **options).run(None, feeds)[0]
+    got = InferenceSession(source, **options).run(None, feeds)[0]
     result = Result(name, work, None, relative_error(got, expected), _tolerance(model, settings))
     if not result.ok:
         return result
@@ -59,21 +58,14 @@ def bench_model(name: str, source: ModelSource, workload: Workload, settings: Se
     with tempfile.TemporaryDirectory(prefix="ortgrad-") as folder:
         job = Job(Path(folder))
         job.save(settings, feeds, _labels(expected) if workload.train else None)
-        write_model(model, job.model)
+        ours = convert_model(source, math=settings.math).model if settings.math else model
+        write_model(ours, job.model)
         write_model(standard, job.standard)
         if PYTORCH in settings.peers:
             job.save_plain_graph(*plain_graph(model))
         draws = workload.train and any(node.op_type == "Dropout" for node in model.graph)
-        del model, checked, standard
+        del model, ours, standard
         return _timed(result, job, comparable=not draws)
-
-
-def _without_dropout(source: ModelSource) -> ir.Model:
-    """Results can be compared only if no side draws masks."""
-    model = load_model(source)
-    for node in filter(is_active_dropout, model.graph.all_nodes()):
-        node.resize_inputs(1)
-    return model
 
 
 def _shapes(graph: ir.Graph, workload: Workload) -> dict[str, Sequence[int]]:
