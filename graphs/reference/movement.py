@@ -1,7 +1,10 @@
-"""Slice, Squeeze and Unsqueeze.
+"""Flatten, Slice, Squeeze and Unsqueeze.
 
-onnx.reference clamps a backward slice as NumPy does, and in old opsets takes axes one at a time.
+onnx.reference clamps a backward slice as NumPy does, in old opsets takes axes one at a time, and
+cannot flatten an empty tensor.
 """
+
+import math
 
 import numpy as np
 
@@ -14,6 +17,11 @@ def _integers(call: Call, name: str, index: int) -> list[int] | None:
     """Returns a list that old opsets hold in an attribute, and later ones in an input."""
     given = call.attributes.get(name, call.optional(index))
     return None if given is None else [int(item) for item in np.ravel(given)]
+
+
+def _flatten(call: Call) -> list[Array]:
+    shape, axis = call.x.shape, call.attributes["axis"]
+    return [call.x.reshape(math.prod(shape[:axis]), math.prod(shape[axis:]))]
 
 
 def _slice(call: Call) -> list[Array]:
@@ -38,4 +46,9 @@ def _unsqueeze(call: Call) -> list[Array]:
     return [np.expand_dims(call.x, _integers(call, "axes", 1) or ())]
 
 
-REFERENCES: dict[str, Reference] = {"Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _unsqueeze}
+REFERENCES: dict[str, Reference] = {
+    "Flatten": _flatten,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+}

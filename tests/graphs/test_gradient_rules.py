@@ -5,7 +5,10 @@ import onnx
 import pytest
 
 from ortgrad.graphs.convert import map_model
+from ortgrad.graphs.gradient.api import applied_rules
 from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.loading import load_model
+from ortgrad.tools.gradient_check.node_rules import check_rules
 from support.gradients import check_gradient
 from support.models import declare, parse
 
@@ -218,6 +221,17 @@ def check_case(body, opset, outputs, fixed, inputs, *, dynamic):
     for name in (f"{name}_grad" for name in feeds):
         # This catches a node that ORT reads otherwise. `validate` judges rounding.
         assert np.abs(got[name] - exact[name]).max() <= 1e-4 * max(np.abs(exact[name]).max(), 1)
+
+
+@pytest.mark.parametrize(("body", "opset", "outputs", "fixed", "inputs"), CASES)
+def test_validate_finds_the_rule_right_at_kinks_and_ties(body, opset, outputs, fixed, inputs):
+    model, feeds = build(body, opset, outputs, fixed, inputs)
+    halves = {name: np.asarray(np.round(array * 2) / 2) for name, array in feeds.items()}
+    if "Div" in body:
+        halves["b"] += 0.25  # A zero divisor leaves no derivative to check.
+    prepared, rules = applied_rules(load_model(model), list(feeds))
+    results = list(check_rules(prepared, rules, halves, dict, 0))
+    assert results == [None] * len(rules) != []
 
 
 def test_every_rule_has_a_case():

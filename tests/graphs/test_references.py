@@ -160,6 +160,7 @@ def others():
     for start, end, step in ((-99, -99, -1), (99, 0, -2), (1, 2**63 - 1, 2), (-99, -1, -1)):
         yield call("Slice", x, [start], [end], [-1], [step])
     yield call("Slice", x, starts=[1], ends=[-1], axes=[1], opset=9)
+    yield from (call("Flatten", y, axis=axis) for y in (x, x[:0]) for axis in (0, -1, 4))
     yield call("Unsqueeze", x, axes=[3, 0], opset=9)
     yield call("Squeeze", noise(1, 2, 1, 1), axes=[3, 0], opset=9)
 

@@ -13,6 +13,7 @@ from ortgrad.graphs.gradient import api, backward
 from ortgrad.graphs.gradient.rules.table import RULES
 from ortgrad.graphs.runner import session_options
 from ortgrad.tools.cli import main
+from ortgrad.tools.gradient_check import differences
 from ortgrad.tools.subjects.recording import computed_values, record
 from support.data import normal
 from support.models import parse
@@ -103,6 +104,16 @@ def test_one_wrong_element_among_many_is_found():
     assert worst.got / worst.expected == pytest.approx(1.01, rel=1e-6)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e-9, 1e6, 1e30])
+def test_inputs_of_any_size(size):
+    model, feeds = parse("(float[50] x) => (y) {[middle] y = Sin(x)}"), {"x": normal((50,)) * size}
+    options = {"trace": feeds | {"y_grad": feeds["x"]}}
+    report = ortgrad.validate(model, backward=True, **options)
+    assert not any("gradient rule" in node.detail for node in report.nodes)
+    ortgrad.register_gradient("Sin", lambda op, node, dy: [op("Mul", dy, node.outputs[0])])
+    only_failure(model, **options)
+
+
 def test_large_slopes_do_not_hide_small_ones():
     def rule(op, node, dy):
         dx = op("Mul", dy, node.outputs[0])
@@ -128,6 +139,29 @@ def test_a_rule_that_forgets_to_undo_broadcasting():
     ortgrad.register_gradient("Sum", lambda op, node, dy: [dy, dy])
     model = parse("(float[2, 3] x, float[3] b) => (y) {[middle] s = Sum(x, b) y = Tanh(s)}")
     assert "the shape [2, 3], not [3], for input 1, 'b'" in only_failure(model).detail
+
+
+def test_one_wrong_input_of_a_long_concat():
+    names = ", ".join(f"x{index}" for index in range(20))
+    inputs = names.replace("x", "float[3] x")
+    model, right = (
+        parse(f"({inputs}) => (y) {{[middle] y = Concat<axis=0>({names})}}"),
+        RULES["", "Concat"],
+    )
+    all_pass(model)
+
+    def rule(op, node, dy):
+        return [None if index == 13 else dx for index, dx in enumerate(right(op, node, dy))]
+
+    ortgrad.register_gradient("Concat", rule)
+    assert "no gradient for input 13, 'x13'" in only_failure(model).detail
+
+
+def test_what_does_not_fit_in_memory_is_unchecked(monkeypatch):
+    monkeypatch.setattr(differences, "_PROBE_BYTES", 2**50)
+    report = ortgrad.validate(network("h = Tanh(c)"), backward=True)
+    assert report.nodes[0].verdict == "unchecked" and "GiB of memory" in report.nodes[0].detail
+    assert "GiB of memory" in report.notes[-1]
 
 
 def test_two_wrong_rules_are_both_named():

@@ -12,6 +12,9 @@ from typing import Protocol
 
 import numpy as np
 
+from ortgrad.graphs.evaluate import NoReference
+from ortgrad.opset.errors import InputError
+from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import DEVIATIONS, FLUSHED, UNIT_ROUNDOFF, Array
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -23,6 +26,8 @@ _NOISE = 4 * EPSILON
 _RESOLVED = 1e-3
 # The direction and dy are drawn again this often if parts of the gradient are NaN or infinite.
 _ATTEMPTS = 3
+# For each element of x and of the outputs, a probe holds up to about a dozen float64 numbers.
+_PROBE_BYTES = 96
 
 Pullback = Callable[[Array], Array]
 
@@ -121,6 +126,14 @@ class _Stencil:
 
     def error(self, function: Differentiable) -> Array:
         return np.asarray(self.roughness + self.noise + _slack(function) * np.abs(self.change))
+
+
+def require_room(elements: int) -> None:
+    """A probe that would not fit in memory is left out, so that the other verdicts are not lost."""
+    try:
+        require_memory("a finite difference", elements * _PROBE_BYTES)
+    except InputError as error:
+        raise NoReference(str(error)) from error
 
 
 def probe(function: Differentiable, x: Array, steps: Array, random: np.random.Generator) -> Probe:

@@ -13,10 +13,15 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import NoReference
 from ortgrad.graphs.gradient.backward import AppliedRule
-from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float
-from ortgrad.opset.table import describe
-from ortgrad.tools.gradient_check.differences import EPSILON, Probe, Pullback, beside, probe
+from ortgrad.tools.gradient_check.differences import (
+    EPSILON,
+    Probe,
+    Pullback,
+    beside,
+    probe,
+    require_room,
+)
 from ortgrad.tools.gradient_check.unrounded import (
     Tensors,
     Unrounded,
@@ -29,8 +34,9 @@ from ortgrad.tools.gradient_check.unrounded import (
     widened,
 )
 
-# For each element of a node's tensors: a probe holds up to about a dozen float64 arrays.
-_PROBE_BYTES = 96
+# Batch norm has this many. A Concat or Sum of more is probed in all of them at once, or the time
+# would grow with the square of their number.
+_MOST_SEPARATE_INPUTS = 5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,72 +100,86 @@ def _check_rule(
             raise NoReference(f"{value.name!r} has no reference and was not recorded")
         tensors[value] = widened(array)
     size = sum(array.size for array in tensors.values())
-    require_memory(f"the gradient check of {describe(node)}", size * _PROBE_BYTES)
+    require_room(size)
 
+    def function_of(*variables: ir.Value) -> _NodeFunction:
+        return _NodeFunction(evaluator, rule, variables, tensors, order)
+
+    data = [value for value in rule.parts if value not in settings(node)]
+    if len(data) > _MOST_SEPARATE_INPUTS and _check_inputs(function_of(*data), random) is None:
+        return None
     unchecked = None
-    for value in (value for value in rule.parts if value not in settings(node)):
-        function = _NodeFunction(evaluator, rule, value, tensors, order)
+    for value in data:
         try:
-            if (fault := _check_input(function, random)) is not None:
+            if (fault := _check_inputs(function_of(value), random)) is not None:
                 return fault
         except NoReference as reason:
             unchecked = Unchecked(rule, str(reason))
     return unchecked
 
 
-def _check_input(function: "_NodeFunction", random: np.random.Generator) -> Fault | None:
-    x = function.tensors[function.variable]
-    for shape in function.part_shapes():
-        if shape != x.shape:
-            return Fault(function.rule, function.tensors, function.variable, shape=shape)
-    if not x.size or not any(function.tensors[y].size for y in function.rule.arriving):
+def _check_inputs(function: "_NodeFunction", random: np.random.Generator) -> Fault | None:
+    """A wrong slope is put down to the first variable, so it takes one variable to place it."""
+    rule, tensors = function.rule, function.tensors
+    for value, shape in function.part_shapes():
+        if shape != tensors[value].shape:
+            return Fault(rule, tensors, value, shape=shape)
+    x = flat(function.variables.values())
+    if not x.size or not any(tensors[y].size for y in rule.arriving):
         return None
     conclusive = False
-    for point, steps in _points(x.ravel(), random):
+    for number, (point, steps) in enumerate(_points(x, random)):
         result = probe(function, point, steps, random)
         if not math.isfinite(result.claimed) and not function.is_finite():
             continue  # A formula may turn an infinite operand into NaN where the limit is finite.
         if result.ratio > 1:
-            return Fault(function.rule, function.tensors, function.variable, result)
+            return Fault(rule, tensors, next(iter(function.variables)), result)
         conclusive |= result.conclusive
+        if conclusive and number:
+            return None
     if not conclusive:
         raise NoReference("no output is finite and smooth enough for a finite difference")
     return None
 
 
 def _points(x: Array, random: np.random.Generator) -> Iterator[tuple[Array, Array]]:
-    """Yields the real input and a point beside it, each with the steps of its elements.
+    """Yields the real input, a point beside it and a last resort, each with its elements' steps.
 
     Truncation and rounding balance where the step's cube is ε times the rounded number. At the
     real input a small element sets its own scale, as Log and Div need. Beside it the scale is at
-    least one, as Exp and Sigmoid need, and what lay on a kink no longer does.
+    least one, as Exp and Sigmoid need, and what lay on a kink no longer does. The last point
+    keeps only the signs, for an input that is too large or not finite.
     """
     sizes = np.where(np.isfinite(x) & (x != 0), np.abs(x), 1)
     steps = np.cbrt(EPSILON * np.maximum(sizes, 1))
     yield x, steps * np.minimum(sizes, 1)
     yield beside(x, steps, 1, random), steps
+    yield np.copysign(random.exponential(size=x.size), x), np.full(x.size, np.cbrt(EPSILON))
 
 
 class _NodeFunction:
-    """A node as a function of one of its inputs, with the gradient that its rule claims."""
+    """A node as a function of some of its inputs, with the gradient that its rule claims."""
 
     def __init__(
         self,
         evaluator: Unrounded,
         rule: AppliedRule,
-        variable: ir.Value,
+        variables: Sequence[ir.Value],
         tensors: Tensors,
         order: Mapping[ir.Node, int],
     ) -> None:
-        self.rule, self.variable, self.tensors = rule, variable, tensors
-        self._evaluator, self._parts = evaluator, rule.parts[variable]
+        self.rule, self.tensors, self._evaluator = rule, tensors, evaluator
+        self.variables = {value: tensors[value] for value in variables}
+        self._parts = [part for value in variables for part in rule.parts[value]]
         values = ancestors(self._parts, lambda value: value not in tensors) - tensors.keys()
         nodes = sorted(filter(None, {value.producer() for value in values}), key=order.__getitem__)
         self._nodes = [node for node in nodes if node.op_type != "Constant"]
         self._constant_nodes = [node for node in nodes if node.op_type == "Constant"]
         self.operations = len(nodes)
         # A slope is often proportional to another input, and so is the rounding.
-        others = (tensors[value] for value in rule.node.inputs if value and value is not variable)
+        others = (
+            tensors[value] for value in rule.node.inputs if value and value not in self.variables
+        )
         peaks = (np.abs(each).max(initial=0) for each in others if is_float(each.dtype))
         self.unit = min([1.0, *(float(peak) for peak in peaks if peak > 0)])
 
@@ -167,9 +187,10 @@ class _NodeFunction:
         floats = (array for array in self.tensors.values() if is_float(array.dtype))
         return all(np.isfinite(array).all() for array in floats)
 
-    def part_shapes(self) -> list[tuple[int, ...]]:
+    def part_shapes(self) -> list[tuple[ir.Value, tuple[int, ...]]]:
         dy = np.ones(sum(self.tensors[y].size for y in self.rule.arriving))
-        return [np.shape(part) for part in self._run_rule(self.tensors | self._constants(), dy)]
+        results = self._run_rule(self.tensors | self._constants(), dy)
+        return [(v, np.shape(results[part])) for v in self.variables for part in self.rule.parts[v]]
 
     def value(self, x: Array) -> Array:
         return self.linearize(x)[0]
@@ -196,20 +217,22 @@ class _NodeFunction:
         return {value: widened(array) for value, array in found.items()}
 
     def _forward(self, x: Array) -> Tensors:
-        known = self.tensors | {self.variable: x.reshape(self.tensors[self.variable].shape)}
+        known = self.tensors | unflat(x, self.variables)
         self._evaluator.run_into(self.rule.node, known)
         for y in self.rule.arriving:
             if known[y].shape != self.tensors[y].shape:
-                raise NoReference(f"the shape of its output depends on {self.variable.name!r}")
+                raise NoReference("the shape of its output depends on the values of an input")
             if known[y].dtype != np.float64:
                 raise NoReference("its reference does not compute in float64")
         return known
 
-    def _run_rule(self, known: Tensors, dy: Array) -> list[Array]:
+    def _run_rule(self, known: Tensors, dy: Array) -> Tensors:
         arriving = unflat(dy, {grad: known[y] for y, grad in self.rule.arriving.items()})
-        results = self._evaluator.run(self._nodes, known | arriving, self._parts)
-        return [results[part] for part in self._parts]
+        return self._evaluator.run(self._nodes, known | arriving, self._parts)
 
     def _gradient(self, known: Tensors, dy: Array) -> Array:
-        parts = self._run_rule(known, dy)
-        return sum((flat([part]) for part in parts), np.zeros(known[self.variable].size))
+        results = self._run_rule(known, dy)
+        return flat(
+            sum((results[part] for part in self.rule.parts[value]), np.zeros(array.shape))
+            for value, array in self.variables.items()
+        )

@@ -21,6 +21,7 @@ from ortgrad.tools.gradient_check.differences import (
     WrongElement,
     beside,
     probe,
+    require_room,
 )
 from ortgrad.tools.gradient_check.unrounded import (
     Tensors,
@@ -54,8 +55,9 @@ def check_whole(
     piecewise smooth, so that hardly any unit crosses its kink.
     """
     function, random = _ModelFunction(forward, backward, feeds, seed), np.random.default_rng(seed)
-    if not any(array.size for array in function.variables.values()):
+    if not (count := sum(array.size for array in function.variables.values())):
         return None
+    require_room(count)
     x = flat(function.variables.values())
     sizes = np.where(np.isfinite(x) & (x != 0), np.abs(x), 1)
     with np.errstate(all="ignore"):
@@ -64,7 +66,7 @@ def check_whole(
             steps = np.sqrt(EPSILON * scales * np.minimum(scales, 1))
             for _ in range(_PROBES):
                 result = probe(function, beside(x, steps, scales, random), steps, random)
-                if result.ratio <= 1 and result.conclusive:
+                if result.ratio <= 1 and (result.conclusive or not result.dy.size):
                     return None
                 # Right rules can give NaN together, as a root of summed squares does over zeros.
                 if not 1 < result.ratio < math.inf:
