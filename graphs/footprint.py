@@ -1,13 +1,13 @@
 """The least memory that a graph needs, as far as its shapes are known before it runs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.shapes import shape_of
-from ortgrad.opset.table import describe
+from ortgrad.opset.table import describe, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -22,6 +22,23 @@ def check_fits(graph: ir.Graph, element_bytes: int | None = None) -> None:
         require_memory(f"{describe(node)}: it", _bytes(values, element_bytes))
     edges = [*graph.inputs, *graph.outputs]
     require_memory("holding all inputs and outputs", _bytes(edges, None))
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """The node's inputs, and whatever its subgraphs use."""
+    yield from filter(None, node.inputs)
+    for graph in subgraphs_of(node):
+        for inner in graph.all_nodes():
+            yield from filter(None, inner.inputs)
+
+
+def last_uses(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
+    """For each node, the values that it reads or writes, and that no later node reads."""
+    last = {value: node for node in graph for value in (*reads(node), *node.outputs)}
+    dying: dict[ir.Node, list[ir.Value]] = {node: [] for node in graph}
+    for value, node in last.items():
+        dying[node].append(value)
+    return dying
 
 
 def _bytes(values: Iterable[ir.Value | None], element_bytes: int | None) -> int:

@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterable
 
-from ortgrad.tools.report import NodeResult, Report
+from ortgrad.tools.report import Element, NodeResult, OutputResult, Report
 from ortgrad.tools.words import clip, count, some
 
 _ODD_ONE_OUT = {
@@ -19,17 +19,22 @@ def failed_node(report: Report) -> NodeResult | None:
     return next((node for node in report.nodes if node.verdict == "fail"), None)
 
 
+def failed_outputs(report: Report) -> list[OutputResult]:
+    return [output for output in report.outputs if not output.ok]
+
+
 def headline(report: Report, name_width: int) -> str:
     """The sentence that follows PASS or FAIL."""
     if node := failed_node(report):
         return f"{clip(node.op_type, name_width)} node '{clip(node.name, name_width)}'"
-    for output in report.outputs:
-        if not output.ok:
-            name = clip(output.name, name_width)
-            return f"output '{name}' differs from float64 in shape, NaN or Inf"
+    if failed := failed_outputs(report):
+        name = clip(failed[0].name, name_width)
+        how = "by more than rounding" if math.isfinite(failed[0].error) else "in shape, NaN or Inf"
+        return f"output '{name}' differs from float64 {how}"
     if not report.checked:
         return "no node could be checked"
-    return f"{count(len(report.checked), 'node')} within bounds"
+    passed, unchecked = len(report.checked), len(report.nodes) - len(report.checked)
+    return f"{count(passed, 'node')} within bounds, {unchecked:,} unchecked"
 
 
 def tally(report: Report) -> str:
@@ -39,20 +44,17 @@ def tally(report: Report) -> str:
 
 
 def failure_facts(report: Report, name_width: int) -> dict[str, str]:
-    """Labelled lines on the first faulty node. Empty if there is none."""
+    """Labelled lines on the first faulty node, or else output. Empty if there is neither."""
     node = failed_node(report)
     if node is None:
-        return {}
-
-    def names(listed: Iterable[str]) -> str:
-        return some([f"'{clip(name, name_width)}'" for name in listed], _MOST_NAMES)
+        return _output_facts(report, name_width)
 
     facts = {"problem": node.problem or ""}
     # Most details only put the worst element into words.
     if not (node.worst and node.detail.startswith(f"{node.worst.tensor!r} is ")):
         facts["cause"] = node.detail
     if len(node.span) > 1:
-        facts["span"] = f"{len(node.span)} nodes judged as one: {names(node.span)}"
+        facts["span"] = f"{len(node.span)} nodes judged as one: {_names(node.span, name_width)}"
     if node.runs_as and node.span:
         facts["runs as"] = ", ".join(node.runs_as)
     if node.odd_one_out:
@@ -62,12 +64,49 @@ def failure_facts(report: Report, name_width: int) -> dict[str, str]:
     if node.ratio is not None:
         second = "" if node.ort_ratio is None else f" (ORT's kernel: {ratio_text(node.ort_ratio)})"
         facts["error/bound"] = ratio_text(node.ratio) + second
-    if worst := node.worst:
-        place = f"'{clip(worst.tensor, name_width)}' at {list(worst.index)}"
-        facts["worst"] = f"{place} is {worst.got:.9g}, not {worst.expected:.9g} ± {worst.bound:.2g}"
+    facts["worst"] = _element_text(node.worst, name_width)
     failed = [other.name for other in report.nodes if other.verdict == "fail"]
-    facts["also failed"] = names(name for name in failed[1:] if name not in node.span)
+    facts["also failed"] = _names((n for n in failed[1:] if n not in node.span), name_width)
     return {label: text for label, text in facts.items() if text}
+
+
+def _output_facts(report: Report, name_width: int) -> dict[str, str]:
+    if not (failed := failed_outputs(report)):
+        return {}
+    output = failed[0]
+    facts = {"cause": f"it {output.detail}" if output.detail else ""}
+    if math.isfinite(output.error):
+        facts["error"] = f"{error_text(output.error)}, relative to a run in float64"
+        if output.allowance is not None:
+            facts["error"] += f"; rounding explains {error_text(output.allowance)}"
+        if output.ort_error is not None:
+            facts["error"] += f"; ORT's kernels: {error_text(output.ort_error)}"
+        facts["error/bound"] = ratio_text(output.ratio)
+    facts["worst"] = _element_text(output.worst, name_width)
+    facts["also failed"] = _names((other.name for other in failed[1:]), name_width)
+    return {label: text for label, text in facts.items() if text}
+
+
+def _names(listed: Iterable[str], name_width: int) -> str:
+    return some([f"'{clip(name, name_width)}'" for name in listed], _MOST_NAMES)
+
+
+def _element_text(worst: Element | None, name_width: int) -> str:
+    if worst is None:
+        return ""
+    place = f"'{clip(worst.tensor, name_width)}' at {list(worst.index)}"
+    return f"{place} is {worst.got:.9g}, not {worst.expected:.9g} ± {worst.bound:.2g}"
+
+
+def whole_run(report: Report) -> str:
+    """Sums up the outputs. One that would pass as zeros has proved nothing."""
+    error = error_text(largest(output.error for output in report.outputs))
+    text = f"relative error up to {error} in {count(len(report.outputs), 'output')}"
+    if failed := failed_outputs(report):
+        return f"{text}; {len(failed):,} failed"
+    if vague := [o for o in report.outputs if o.ratio is None or (o.allowance or 0) >= 1]:
+        return f"{text}; {len(vague):,} too sensitive to judge"
+    return f"{text}, as rounding explains"
 
 
 def unchecked_reasons(report: Report) -> list[str]:

@@ -48,18 +48,24 @@ class NodeResult:
 
 @dataclasses.dataclass(frozen=True)
 class OutputResult:
-    """Relative L2 errors of a whole run against float64, for the subject and for ORT.
+    """One output of the whole run, held to a run in float64.
 
-    Rounding alone can make them large, so only a wrong shape, NaN or Inf is a failure.
+    `error` and `ort_error` are relative L2 errors, of the subject and of ORT's standard kernels.
+    `ratio` is the error over what rounding can do to this output, so up to one passes. It is None
+    if nothing could be told. Both it and `error` are infinite for a wrong shape, NaN or Inf.
     """
 
     name: str
     error: float
     ort_error: float | None = None
+    ratio: float | None = None
+    allowance: float | None = None  # The relative L2 error that rounding was found to explain.
+    detail: str = ""  # Why it failed, or why it has no ratio.
+    worst: Element | None = None  # If it fails by its values.
 
     @property
     def ok(self) -> bool:
-        return math.isfinite(self.error)
+        return math.isfinite(self.error) and (self.ratio is None or self.ratio <= 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -73,14 +73,20 @@ def _outputs(report: Report) -> str:
         return ""
     rows = [
         _row(
-            not output.ok, output.name, *map(findings.error_text, (output.error, output.ort_error))
+            not output.ok,
+            output.name,
+            *map(findings.error_text, (output.error, output.allowance, output.ort_error)),
+            findings.ratio_text(output.ratio),
+            output.detail,
         )
         for output in sorted(report.outputs, key=lambda output: output.ok)[:_MOST_ROWS]
     ]
-    summary = f"{count(len(rows), 'output')}: relative error against float64"
-    table = _table("outputs", ("output", "error", "ORT's kernels"), rows)
-    caveat = "Rounding compounds through a network, so only a wrong shape, NaN or Inf fails here."
-    return f'<details><summary>{summary}</summary><p class="quiet">{caveat}</p>{table}</details>'
+    heading = ("output", "error", "rounding explains", "ORT's kernels", "error/bound", "detail")
+    opened = " open" if findings.failed_outputs(report) else ""
+    summary = findings.whole_run(report).capitalize()
+    method = "Errors are relative to a run in float64. Runs that round at random give the bound."
+    body = f'<p class="quiet">{method}</p>{_table("outputs", heading, rows)}'
+    return f"<details{opened}><summary>{summary}</summary>{body}</details>"
 
 
 def _nodes(report: Report) -> str:

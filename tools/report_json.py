@@ -4,7 +4,7 @@ import json
 import math
 
 import ortgrad
-from ortgrad.tools.report import Element, NodeResult, Report
+from ortgrad.tools.report import Element, NodeResult, OutputResult, Report
 
 VERSION = 1
 
@@ -19,15 +19,7 @@ def to_json(report: Report, command: str) -> str:
         "ok": report.ok,
         "first_failure": report.first_failure,
         "nodes": [_node(node) for node in report.nodes],
-        "outputs": [
-            {
-                "name": output.name,
-                "ok": output.ok,
-                "error": _number(output.error),
-                "ort_error": _number(output.ort_error),
-            }
-            for output in report.outputs
-        ],
+        "outputs": [_output(output) for output in report.outputs],
         "notes": report.notes,
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
@@ -46,6 +38,19 @@ def _node(node: NodeResult) -> dict[str, object]:
         "runs_as": node.runs_as,
         "odd_one_out": node.odd_one_out,
         "worst": node.worst and _element(node.worst),
+    }
+
+
+def _output(output: OutputResult) -> dict[str, object]:
+    return {
+        "name": output.name,
+        "ok": output.ok,
+        "error": _number(output.error),
+        "ort_error": _number(output.ort_error),
+        "ratio": _number(output.ratio),
+        "allowance": _number(output.allowance),
+        "detail": output.detail,
+        "worst": output.worst and _element(output.worst),
     }
 
 

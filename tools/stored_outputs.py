@@ -5,23 +5,22 @@ import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.evaluate import NoReference, evaluate
 from ortgrad.graphs.loading import load_model
 from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import NARROW_TYPES, Array, is_float, widen
+from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.shapes import agree, shape_of, show
 from ortgrad.tools.case_files import MODEL_FILE, VERSION_KEY, DataSet
 from ortgrad.tools.compare import compare
+from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report, Verdict
+from ortgrad.tools.subjects.foreign import foreign_rounding
 from ortgrad.tools.validate import validate
+from ortgrad.tools.whole_run.judge import WholeRun
 
-# A network's end-to-end error has no derived bound. This is a share of |expected| + RMS.
-NETWORK_TOLERANCE = 1e-4
 # What ONNX's own runner allows. Some of its expected outputs are typed in, to four decimals.
 ONNX_RTOL, ONNX_ATOL = 1e-3, 1e-7
 
@@ -58,21 +57,22 @@ def judge_stored(run: Report, folder: Path, data: DataSet, results: Results | No
         if name not in data.outputs:
             faults[name] = _Fault("was not compared: it is not a tensor", None)
     if not faults and results and [node.verdict for node in run.nodes] == ["unchecked"]:
-        run = _held_to_stored(run, results(), data, _network_tolerance(model))
+        run = _held_to_stored(run, results(), data, path)
     return _with_faults(run, values, faults, data.name, notes)
 
 
-def _held_to_stored(
-    run: Report, results: Mapping[str, Array], data: DataSet, tolerance: float
-) -> Report:
+def _held_to_stored(run: Report, results: Mapping[str, Array], data: DataSet, path: Path) -> Report:
     """A lone node without a derived bound is held to outputs that the reference has confirmed."""
     if any(np.asarray(results[name]).dtype != array.dtype for name, array in data.outputs.items()):
         return run  # ORT returns float8 as raw bytes, and strings in a type of its own.
     (node,) = run.nodes
-    note = f"{node.op_type} has no derived bound, so it was held to ONNX's tolerance"
+    note = f"{node.op_type} has no derived bound, so it was held to the stored outputs"
     node = dataclasses.replace(node, verdict="pass", detail="")
+    judged = _whole_run(path, data, is_foreign=True).judge(results)
     for name, stored in data.outputs.items():
-        if fault := _against(name, np.asarray(results[name]), stored, tolerance, is_foreign=True):
+        if name in judged and judged[name].ok and judged[name].ratio is not None:
+            continue
+        if fault := _beyond_onnxs_tolerance(name, np.asarray(results[name]), stored):
             node = _blamed(node, fault, f"{name!r} {fault.detail}")
     return dataclasses.replace(run, nodes=(node,), notes=(*run.notes, note))
 
@@ -94,16 +94,18 @@ def _wrong_values(
     if derived is not None and not (derived and is_foreign):
         return derived
     try:
-        expected = evaluate(convert_model(path).model, data.inputs)
-    except (InputError, NoReference) as reason:
+        run = _whole_run(path, data, is_foreign)
+    except InputError as reason:
         return derived or dict.fromkeys(data.outputs, _Fault(f"was not compared: {reason}", None))
+    if derived and run.missing:
+        return derived
 
     # A single node that misses its derived bound has only ONNX's tolerance to fall back on.
-    tolerance = 0 if derived else _network_tolerance(model)
+    judged = {} if derived else run.judge(data.outputs)
     faults = {
         name: fault
         for name, stored in data.outputs.items()
-        if (fault := _against(name, stored, np.asarray(expected[name]), tolerance, is_foreign))
+        if (fault := _fault_of(name, stored, run, judged.get(name), is_foreign))
     }
     if derived and not faults:
         notes.append("the stored outputs miss the derived bound, but meet ONNX's tolerance of 1e-3")
@@ -134,19 +136,31 @@ def _describe(worst: Element) -> str:
     return f"is {worst.got:.9g} at {place}, not {worst.expected:.9g} ± {worst.bound:.2g}"
 
 
-def _network_tolerance(model: ir.Model) -> float:
-    """`evaluate` never rounds, so each tensor of a narrow type adds an independent error."""
-    types = [value.dtype for value in model.graph.outputs]
-    for node in model.graph.all_nodes():
-        cast_to = node.attributes.get_int("to") if node.op_type == "Cast" else None
-        types.append(ir.DataType(cast_to) if cast_to else node.outputs[0].dtype)
-    steps = [float(ml_dtypes.finfo(each.numpy()).eps) for each in types if each in NARROW_TYPES]
-    return max(NETWORK_TOLERANCE, 2 * math.hypot(*steps))
+def _whole_run(path: Path, data: DataSet, is_foreign: bool) -> WholeRun:
+    model = convert_model(path).model
+    rounding = foreign_rounding(model, None) if is_foreign else Rounding()
+    return WholeRun(model, data.inputs, rounding, notes=[])
 
 
-def _against(
-    name: str, stored: Array, expected: Array, tolerance: float, is_foreign: bool
+def _fault_of(
+    name: str, stored: Array, run: WholeRun, result: OutputResult | None, is_foreign: bool
 ) -> _Fault | None:
+    """`result` is None if the whole run did not judge this output."""
+    if name in run.missing:
+        return _Fault(f"was not compared: {run.missing[name]}", None)
+    if result is not None and result.ok and result.ratio is not None:
+        return None
+    if result is None or result.ok or is_foreign:
+        fault = _beyond_onnxs_tolerance(name, stored, np.asarray(run.expected[name]))
+        if fault is None or result is None:
+            return fault
+    if result.ok:
+        return _Fault(f"was not compared: {result.detail}", None)
+    detail = f"{result.detail}: it {_describe(result.worst)}" if result.worst else result.detail
+    return _Fault(detail, result.ratio, result.worst)
+
+
+def _beyond_onnxs_tolerance(name: str, stored: Array, expected: Array) -> _Fault | None:
     if stored.shape != expected.shape:
         return _Fault(f"has shape {show(stored.shape)}, not {show(expected.shape)}")
     if not is_float(stored.dtype):
@@ -158,11 +172,7 @@ def _against(
 
     expected = widen(expected)
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
-    rms = float(np.linalg.norm(sizes)) / math.sqrt(max(sizes.size, 1))
-    bound = tolerance * (sizes + rms) + float(ml_dtypes.finfo(stored.dtype).tiny)
-    if is_foreign:
-        bound = np.maximum(bound, ONNX_RTOL * sizes + ONNX_ATOL)
-    result = compare(stored, expected, bound)
+    result = compare(stored, expected, ONNX_RTOL * sizes + ONNX_ATOL)
     if result.ok or result.worst is None:
         return None
     return _Fault(result.detail, result.ratio, Element(name, *result.worst))
@@ -186,7 +196,7 @@ def _with_faults(
             nodes[node.name] = _blamed(node, fault, detail)
             evidence.setdefault(node.name, fault.evidence)
         elif fault.ratio is not None:  # The output is an input or a constant.
-            outputs[name] = OutputResult(name, math.inf)
+            outputs[name] = OutputResult(name, math.inf, ratio=fault.ratio, detail=fault.detail)
         if node is None or fault.ratio is None:
             notes.append(detail)
     judged = Report(

@@ -74,5 +74,6 @@ def join(runs: Runs) -> Report:
 
 
 def first_failed(runs: Runs) -> tuple[str, str] | None:
-    """The first run that has a faulty node."""
-    return next((key for key, run in runs.items() if run.first_failure is not None), None)
+    """The first run that has a faulty node, or else the first that fails at all."""
+    with_a_node = (key for key, run in runs.items() if run.first_failure is not None)
+    return next(with_a_node, None) or next((key for key, run in runs.items() if not run.ok), None)

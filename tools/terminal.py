@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ortgrad.tools import findings
 from ortgrad.tools.report import NodeResult, Report
-from ortgrad.tools.words import clip, count, printable
+from ortgrad.tools.words import clip, printable
 
 SCREEN_ROWS = 23  # The shell's prompt takes the 24th.
 PROGRESS_DELAY = 2.0  # Seconds.
@@ -62,9 +62,12 @@ def suite_table(reports: Mapping[tuple[str, str], Report]) -> Table:
     """A row for each model and a column for each precision."""
     rows: dict[str, list[Text]] = {}
     for (name, _), report in sorted(reports.items(), key=lambda item: item[1].ok):
-        rows.setdefault(name, [Text(name), Text(str(len(report.nodes)))])
+        rows.setdefault(name, [Text(printable(name)), Text(str(len(report.nodes)))])
     for (name, _), report in reports.items():
-        rows[name].append(_worst(report.checked))
+        only_an_output = report.first_failure is None and findings.failed_outputs(report)
+        rows[name].append(
+            Text("FAIL output", _FAILED) if only_an_output else _worst(report.checked)
+        )
     first, *others = dict.fromkeys(precision for _, precision in reports)
     return [_heading("model", "nodes", f"error/bound: {first}", *others), *rows.values()]
 
@@ -106,9 +109,7 @@ def _verdict(report: Report, commands: Mapping[str, str], width: int) -> list[Te
         limit = room if crowded and len(reasons) > 1 else room + width
         lines.append(_fact("unchecked", text if len(text) <= limit else f"{text[: limit - 3]}..."))
     if report.outputs and not crowded:
-        error = findings.error_text(findings.largest(output.error for output in report.outputs))
-        outputs = count(len(report.outputs), "output")
-        lines.append(_fact("whole run", f"relative error up to {error} in {outputs}"))
+        lines.append(_fact("whole run", findings.whole_run(report)))
     if not crowded:
         shown = (label for label in ("gpu", "tensor cores") if label in report.environment)
         lines += (_fact(label, clip(report.environment[label], room)) for label in shown)

@@ -18,6 +18,7 @@ from ortgrad.tools.cases import validate_case
 from ortgrad.tools.compare import compare
 from ortgrad.tools.report import NodeResult, Report
 from ortgrad.tools.validate import validate
+from ortgrad.tools.words import printable
 
 _MOST_SHOWN = 5
 
@@ -99,14 +100,18 @@ def _passed(report: Report) -> Report:
     if failed:
         title = f"{len(failed)} of {len(report.nodes)} node(s) failed"
     else:
-        title = "an output is wrong" if report.checked else "no node could be checked"
+        sound = all(output.ok for output in report.outputs)
+        title = "no node could be checked" if sound else "an output is wrong"
     shown = failed or ([] if report.checked else list(report.nodes))
     lines = [f"{title} ({report.subject})", *map(_describe, shown[:_MOST_SHOWN])]
     if len(shown) > _MOST_SHOWN:
         lines.append(f"and {len(shown) - _MOST_SHOWN} more")
-    wrong = (output.name for output in report.outputs if not output.ok)
-    lines += [f"output {name!r} differs from the reference" for name in wrong]
-    raise AssertionError("\n  ".join([*lines, *(f"note: {note}" for note in report.notes)]))
+    wrong = [output for output in report.outputs if not output.ok]
+    lines += (
+        f"output {each.name!r} {each.detail}{_times(each.ratio)}" for each in wrong[:_MOST_SHOWN]
+    )
+    lines += (f"note: {note}" for note in report.notes)
+    raise AssertionError("\n  ".join(map(printable, lines)))
 
 
 def _describe(node: NodeResult) -> str:

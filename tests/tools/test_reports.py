@@ -185,7 +185,18 @@ def test_version_1_of_the_json_report():
                 },
             }
         ],
-        "outputs": [{"name": "y", "ok": True, "error": 0.5, "ort_error": None}],
+        "outputs": [
+            {
+                "name": "y",
+                "ok": True,
+                "error": 0.5,
+                "ort_error": None,
+                "ratio": None,
+                "allowance": None,
+                "detail": "",
+                "worst": None,
+            }
+        ],
         "notes": ["a note"],
     }
 

@@ -229,7 +229,7 @@ def test_a_model_with_an_optional_is_checked_node_by_node():
     }"""
     report = ortgrad.validate(parse(text, w=normal((1, 1, 1))))
     assert report.ok and len(report.checked) == 1
-    assert "Optional node 'Optional' has no reference" in report.notes[-1]
+    assert "Optional node 'Optional' has no reference" in report.nodes[1].detail
 
 
 @pytest.mark.parametrize(

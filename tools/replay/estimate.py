@@ -15,6 +15,7 @@ from ortgrad.tools.replay.rules import Rule, rule_for
 from ortgrad.tools.replay.step import Step
 
 READS_ONLY_THE_SHAPE = ("Shape", "Size")
+_SIZED_BY_VALUES = ("Range", "Unique")
 _DECIDES_EXACTLY = (*COMPARES, "ArgMax", "ArgMin", "Cast", "CastLike", "IsInf", "IsNaN", "NonZero")
 
 
@@ -23,6 +24,7 @@ class Estimate:
     value: Array
     error: Array | None = None  # None if the value is exact.
     activation: bool = False  # Whether its values depend on the model's float inputs.
+    unbounded: str | None = None  # Why nothing is known of its error, if that is so.
 
     @property
     def is_float(self) -> bool:
@@ -45,7 +47,10 @@ def estimate_node(
 
     try:
         step = Step(attributes_of(node), values, run(values), run)
-        errors = _errors(node, step, inputs, activation, rule_for(node, evaluator.opset))
+        rule = rule_for(node, evaluator.opset)
+        if reason := _why_unbounded(node, step, inputs, rule):
+            return [Estimate(value, None, activation, reason) for value in step.outputs]
+        errors = _errors(node, step, inputs, activation, rule)
         if rewrites is not None and (more := rewrites.error(node, step)) is not None:
             errors[0] = more if errors[0] is None else errors[0] + more
     except (IndexError, ValueError) as error:  # A faulty node upstream may have given any shape.
@@ -60,6 +65,25 @@ def _working_value(node: ir.Node, item: Estimate) -> Array:
     """Our references widen by themselves, and read T from the data's type."""
     keep = operator_of(node) is not None or not (item.is_float and item.activation)
     return item.value if keep else widen(item.value)
+
+
+def _why_unbounded(
+    node: ir.Node, step: Step, inputs: Sequence[Estimate | None], rule: Rule | None
+) -> str | None:
+    """Such outputs can still be held to their shape and to being finite. Raises NoReference."""
+    if node.op_type in READS_ONLY_THE_SHAPE:
+        return None
+    given = [item for item in inputs if item is not None]
+    reason = next((item.unbounded for item in given if item.unbounded), None)
+    uncertain = reason is not None or any(item.error is not None for item in given)
+    floats = any(isinstance(each, np.ndarray) and is_float(each.dtype) for each in step.outputs)
+    if floats and rule is None:
+        reason = reason or f"{describe(node)} has no error bound"
+    elif floats and rule is not None and rule.spread is None and uncertain:
+        reason = reason or f"{describe(node)} needs its inputs to be recorded"
+    if reason and uncertain and (node.op_type in _SIZED_BY_VALUES or not floats):
+        raise NoReference(reason)
+    return reason
 
 
 def _errors(
@@ -87,13 +111,10 @@ def _errors(
         ):
             raise NoReference(f"{describe(node)} decides by float arithmetic that has no bound")
         return [None] * len(floats)
-    if rule is None:
-        raise NoReference(f"{describe(node)} has no error bound")
 
+    assert rule is not None
     parts = [] if rule.arithmetic is None else [rule.arithmetic(step)]
-    if uncertain:
-        if rule.spread is None:
-            raise NoReference(f"{describe(node)} needs its inputs to be recorded")
+    if uncertain and rule.spread is not None:
         parts.append(rule.spread(step, uncertain))
     return [
         sum((part[index] for part in parts), np.zeros(())) if parts and is_real else None

@@ -20,32 +20,35 @@ from ortgrad.tools.replay.estimate import Estimate
 
 @dataclasses.dataclass(frozen=True)
 class Expectation:
-    """For one output: the reference, its bound, and whether NaN had already reached the node."""
+    """For one output: the reference, its bound, and which elements cannot be held to them."""
 
     value: Array
     bound: Array
-    tainted: bool
+    reached: Array | None = None  # Marks what depends on a NaN or Inf in the node's inputs.
+    unbounded: str | None = None  # Why the bound means nothing, if that is so.
 
     def judged(self, got: Array) -> Array | None:
-        """Runtimes differ on what a NaN input does, and the node that made it takes the blame."""
-        if not self.tainted or got.shape != self.value.shape:
+        """Marks the elements that count. None stands for all of them."""
+        if got.shape != self.value.shape or (self.reached is None and not self.unbounded):
             return None
-        return np.isfinite(self.value) & np.isfinite(widen(got)) & ~np.isnan(self.bound)
+        wanted, finite = np.isfinite(widen(self.value)), np.isfinite(widen(got))
+        # Runtimes differ on what a NaN input does, and the node that made it takes the blame.
+        counts = np.True_ if self.reached is None else (wanted & finite) | ~self.reached
+        return np.asarray(counts & wanted & ~finite if self.unbounded else counts)
 
     def compare(self, got: Array) -> Comparison:
-        return compare(got, self.value, self.bound, self.judged(got))
+        # A NaN elsewhere in the inputs may have spoiled the bound, and still excuses no NaN here.
+        bound = (
+            self.bound
+            if self.reached is None
+            else np.nan_to_num(self.bound, nan=np.inf, posinf=np.inf)
+        )
+        return compare(got, self.value, bound, self.judged(got))
 
     def proves_nothing(self) -> bool:
         """Whether a tensor of zeros would mostly pass too."""
         sizes, bounds = np.broadcast_arrays(np.abs(self.value), self.bound)
         return bool(sizes.any()) and (bounds >= sizes)[sizes > 0].mean() > 0.5
-
-
-def is_tainted(node: ir.Node, inputs: Sequence[Estimate | None]) -> bool:
-    """An infinity is an ordinary value, such as a mask, except where products may spread it."""
-    spreads = node.op_type.removeprefix("Fused").startswith(("Conv", "BatchNorm", "Gemm", "MatMul"))
-    values = [item.value for item in inputs if item is not None and item.is_float]
-    return any((~np.isfinite(value) if spreads else np.isnan(value)).any() for value in values)
 
 
 def worst(

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
+import numpy as np
+
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.table import operator_of
 from ortgrad.tools.replay.judge import agrees_with_ort, ask_ort, worst
@@ -35,13 +37,18 @@ def result_of(finding: Finding, *, always_ask_ort: bool) -> NodeResult:
 
 def _with_orts_opinion(finding: Finding, result: NodeResult) -> NodeResult:
     operator = operator_of(finding.node)
-    exact = all(item is None or item.error is None for item in finding.inputs)
+    exact = not any(item and (item.error is not None or item.unbounded) for item in finding.inputs)
     if operator is None or not exact:
         return result
     ort = ask_ort(finding.node, operator, finding.inputs, list(finding.got))
     if ort is None:
         return result
-    comparison = worst(finding.expectations, ort)[1]
+    # ORT's kernels may spread a NaN further than ours promise to, which is no fault of the subject.
+    lenient = {
+        index: each if each.reached is None else dataclasses.replace(each, reached=np.array(True))
+        for index, each in finding.expectations.items()
+    }
+    comparison = worst(lenient, ort)[1]
     odd = _odd_one_out(finding, ort, ort_ok=comparison.ok)
     result = dataclasses.replace(result, ort_ratio=comparison.ratio, odd_one_out=odd)
     if odd == "ort":
@@ -63,6 +70,8 @@ def _odd_one_out(finding: Finding, ort: Mapping[int, Array], *, ort_ok: bool) ->
 
 def _why_nothing_is_proved(finding: Finding) -> str | None:
     expectation = finding.expectations[finding.output]
+    if expectation.unbounded:
+        return expectation.unbounded
     judged = expectation.judged(finding.got[finding.output])
     if judged is not None and judged.size and not judged.any():
         return "NaN or Inf in its inputs reaches all of its output"

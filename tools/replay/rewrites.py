@@ -35,18 +35,24 @@ class Rewrites:
 
     def error(self, node: ir.Node, step: Step) -> Array | None:
         """What the first output may be off by, beyond its arithmetic."""
+        error = self.partial_sum_error(node, step)
+        if not _has_filter(node) or not self.has_new_filter(node):
+            return error
+        # The reference's filter is rounded too, which makes two roundings between them.
+        (more,) = by_products(step, {1: 2 * _rounding(node, step.input(1))})
+        return more if error is None else error + more
+
+    def partial_sum_error(self, node: ir.Node, step: Step) -> Array | None:
+        """The share of `error` that comes from summing over the parts of a Concat."""
         if is_frozen_norm(node):  # Its shift is folded into the first part's sum.
             cuts = sum(len(self._cuts(conv)) for conv in self._before(node))
             return cuts * _rounding(node, step.outputs[0]) if cuts else None
-        if operator_of(node) is not CONV_FPROP and operator_of(node) is not CONV_DGRAD:
+        if not _has_filter(node):
             return None
         errors = [_rounding(node, size) for size in self._partial_sums(node, step)]
-        if self._has_new_filter(node):
-            # The reference's filter is rounded too, which makes two roundings between them.
-            errors += by_products(step, {1: 2 * _rounding(node, step.input(1))})
         return sum(errors, np.zeros(())) if errors else None
 
-    def _has_new_filter(self, conv: ir.Node) -> bool:
+    def has_new_filter(self, conv: ir.Node) -> bool:
         return any(operator_of(node) is NEAREST_INTERP for node in self._before(conv)) or any(
             is_frozen_norm(node) or operator_of(node) is NEAREST_INTERP_GRAD
             for node in self._after(conv)
@@ -93,6 +99,10 @@ class Rewrites:
                     yield node
                     if node.op_type in _PASSES_ON:
                         pending += values_at(node)
+
+
+def _has_filter(node: ir.Node) -> bool:
+    return operator_of(node) is CONV_FPROP or operator_of(node) is CONV_DGRAD
 
 
 def _rounding(node: ir.Node, array: Array) -> Array:

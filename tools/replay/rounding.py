@@ -46,7 +46,7 @@ class Rounding:
         """Inside a span. Parameters may have been folded into each other, and rounded again."""
 
         def loosened(item: Estimate | None) -> Estimate | None:
-            if item is None or not item.is_float or item.error is not None:
+            if item is None or not item.is_float or item.error is not None or item.unbounded:
                 return item
             if item.activation and (self.narrow is None or holds(self.narrow, item.value)):
                 return dataclasses.replace(item, value=widen(item.value))
@@ -62,7 +62,7 @@ class Rounding:
 
     def stored(self, value: ir.Value, estimate: Estimate) -> Estimate:
         """An output that was not recorded, as later nodes find it."""
-        if not estimate.is_float:
+        if not estimate.is_float or estimate.unbounded:
             return estimate
         own = value.dtype.numpy() if self.follows_types and value.dtype in NARROW_TYPES else None
         if estimate.error is None and own is not None:

@@ -20,7 +20,7 @@ from ortgrad.tools.replay.normalization import GroupedNorm, batch_norm_spread
 from ortgrad.tools.replay.step import Errors, Step, by_corners, by_products
 
 # No standard fixes the accuracy of exp, tanh or erf. Vector libraries stay well within 16 ulp.
-_LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
+LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
 _RESIZE_COORDINATE_STEPS = 4
 
 Arithmetic = Callable[[Step], Sequence[Array]]
@@ -42,7 +42,7 @@ def _rounds(times: int) -> Arithmetic:
 def _library(size: Callable[[Array, Array], Array | float]) -> Arithmetic:
     """`size` takes x and y, and gives the largest quantity that the function is computed from."""
     return lambda step: [
-        _LIBRARY_ERROR * (np.abs(step.outputs[0]) + size(step.input(0), step.outputs[0]))
+        LIBRARY_ERROR * (np.abs(step.outputs[0]) + size(step.input(0), step.outputs[0]))
     ]
 
 
@@ -149,15 +149,21 @@ def _row_roundoff(step: Step, probabilities: Array) -> Array:
     )
 
 
+def _in_row(step: Step, errors: Errors) -> Array:
+    """The largest error among the inputs that share an element's sum."""
+    error = np.broadcast_to(errors[0], step.input(0).shape)
+    return np.asarray(error.max(step.attributes.get("axis", -1), keepdims=True, initial=0))
+
+
 def _softmax(step: Step) -> list[Array]:
     y = step.outputs[0]
     exponent = np.abs(np.log(np.where(y > 0, y, 1)))
-    return [y * (2 * _LIBRARY_ERROR + 2 * UNIT_ROUNDOFF * exponent + _row_roundoff(step, y))]
+    return [y * (2 * LIBRARY_ERROR + 2 * UNIT_ROUNDOFF * exponent + _row_roundoff(step, y))]
 
 
 def _log_softmax(step: Step) -> list[Array]:
     y = step.outputs[0]
-    return [2 * _LIBRARY_ERROR * (1 + np.abs(y)) + _row_roundoff(step, np.exp(y))]
+    return [2 * LIBRARY_ERROR * (1 + np.abs(y)) + _row_roundoff(step, np.exp(y))]
 
 
 def _rows(rule: Rule, *op_types: str) -> dict[str, Rule]:
@@ -198,8 +204,8 @@ _STANDARD: dict[str, Rule] = {
     "ScatterElements": Rule(_scatter),
     "Gemm": Rule(_gemm, by_products),
     "Resize": Rule(_interpolation, _of_data),
-    "Softmax": Rule(_softmax, lambda step, e: [step.outputs[0] * np.expm1(2 * np.max(e[0]))]),
-    "LogSoftmax": Rule(_log_softmax, lambda step, e: [e[0] + np.max(e[0])]),
+    "Softmax": Rule(_softmax, lambda step, e: [step.outputs[0] * np.expm1(2 * _in_row(step, e))]),
+    "LogSoftmax": Rule(_log_softmax, lambda step, e: [e[0] + _in_row(step, e)]),
     **{name: Rule(GroupedNorm(name).arithmetic, GroupedNorm(name).spread) for name in _NORMS},
 }
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -18,32 +18,44 @@ from ortgrad.tools.report import Evidence, NodeResult
 Progress = Callable[[int, int], None]
 
 
+def ticker(progress: Progress | None, total: int) -> Callable[[], None]:
+    """Returns a function that reports one more of `total` steps as done."""
+    done = itertools.count(1)
+    return lambda: progress(next(done), total) if progress else None
+
+
 class Verdicts:
-    """Of the nodes that are `wanted` and have an output in `trace`. `judge` fills them in."""
+    """Of the nodes that are `wanted` and have an output in `trace`, which is not kept.
+
+    `tick` is called once for each node of the graph.
+    """
 
     def __init__(
         self,
         conversion: Conversion,
         trace: Mapping[str, Array],
         rounding: Rounding,
+        tick: Callable[[], None],
         wanted: Callable[[ir.Node], bool] = lambda node: True,
     ) -> None:
         self._model, self._op_types = conversion.model, conversion.op_types
-        self._trace, self._own = trace, rounding.own
-        self._walk = Walk(self._model, trace, rounding)
-        self.targets = {n for n in self._model.graph if wanted(n) and self._walk.recorded(n)}
+        self._own = rounding.own
         self._results: dict[ir.Node, NodeResult] = {}
         self._failed_on_own_output: set[ir.Node] = set()
-        self._first_failure: Finding | None = None
+        self._evidence: Evidence | None = None
+        self._evidence_is_about: tuple[str, ...] = ()
 
-    def steps(self) -> Iterator[None]:
-        """Judges one target at each step."""
-        for finding in self._walk.findings(self.targets):
+        walk = Walk(self._model, trace, rounding)
+        targets = {node for node in self._model.graph if wanted(node) and walk.recorded(node)}
+        for finding in walk.findings(targets):
             if isinstance(finding, Skipped):
                 self._results.setdefault(finding.node, unchecked(finding.reason))
-            else:
-                self._enter(finding)
-            yield
+            elif finding is not None:
+                self._enter(finding, walk)
+                if finding.node in self._failed_on_own_output and self._evidence is None:
+                    self._evidence = collect_evidence(self._model, finding, trace)
+                    self._evidence_is_about = self._users_names(finding.carriers)
+            tick()
 
     def by_users_node(self) -> dict[str, NodeResult]:
         """A Cast or other helper from conversion counts as part of the node that it serves."""
@@ -70,10 +82,7 @@ class Verdicts:
 
     def evidence(self, about: str | None = None) -> Evidence | None:
         """Of the first failure, unless that does not concern the user's node `about`."""
-        finding = self._first_failure
-        if finding is None or about not in (None, *self._users_names(finding.carriers)):
-            return None
-        return collect_evidence(self._model, finding, self._trace)
+        return self._evidence if about in (None, *self._evidence_is_about) else None
 
     def _parts(self) -> dict[str, list[ir.Node]]:
         """The nodes that work for each of the user's. One that still has its name is first."""
@@ -98,16 +107,15 @@ class Verdicts:
         where = "later" if node.graph is self._model.graph else "inside its subgraph"
         return self._results.get(node) or unchecked(f"no tensor {where} could be judged")
 
-    def _enter(self, finding: Finding) -> None:
+    def _enter(self, finding: Finding, walk: Walk) -> None:
         result = result_of(finding, always_ask_ort=self._own)
         names = self._users_names(finding.carriers)
         span, failed = names if len(names) > 1 else (), result.verdict == "fail"
         if failed:
-            self._first_failure = self._first_failure or finding
             self._failed_on_own_output.add(finding.node)
         for node in finding.carriers if failed else finding.span:
             if self._replaces(node, result, finding):
-                problem = self._walk.problem(node)
+                problem = walk.problem(node)
                 self._results[node] = dataclasses.replace(result, span=span, problem=problem)
 
     def _replaces(self, node: ir.Node, result: NodeResult, finding: Finding) -> bool:
@@ -118,10 +126,3 @@ class Verdicts:
         if result.verdict == "pass":
             return before.verdict == "fail" and node not in self._failed_on_own_output
         return result.verdict == "fail" and node is finding.node
-
-
-def judge(replays: Sequence[Verdicts], progress: Progress | None) -> None:
-    total = sum(len(each.targets) for each in replays)
-    for done, _ in enumerate(itertools.chain.from_iterable(each.steps() for each in replays), 1):
-        if progress is not None:
-            progress(done, total)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.footprint import last_uses, reads
 from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import DOMAIN
@@ -19,9 +20,10 @@ from ortgrad.opset.problem_string import format_problem
 from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
 from ortgrad.tools.compare import Comparison
 from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE, Estimate, estimate_node
-from ortgrad.tools.replay.judge import Expectation, is_tainted, worst
+from ortgrad.tools.replay.judge import Expectation, worst
 from ortgrad.tools.replay.rewrites import Rewrites
 from ortgrad.tools.replay.rounding import Inputs, Rounding
+from ortgrad.tools.replay.taint import reached_by_nan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +46,6 @@ class Skipped:
     reason: str
 
 
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's inputs, and whatever its subgraphs use."""
-    yield from filter(None, node.inputs)
-    for graph in subgraphs_of(node):
-        for inner in graph.all_nodes():
-            yield from filter(None, inner.inputs)
-
-
 class Walk:
     def __init__(self, model: ir.Model, trace: Mapping[str, Array], rounding: Rounding) -> None:
         for name, array in trace.items():
@@ -65,7 +59,7 @@ class Walk:
         self._estimates: dict[ir.Value, Estimate | NoReference] = {}
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
         self._estimated: set[ir.Node] = set()
-        self._activations = _activations(model.graph)
+        self._activations = activations(model.graph)
         self._rewrites = Rewrites(self._is_hidden, self._shape) if rounding.own else None
 
     def recorded(self, node: ir.Node) -> dict[int, Array]:
@@ -75,24 +69,25 @@ class Walk:
             if isinstance(array := self._recorded_value(value), np.ndarray)
         }
 
-    def findings(self, targets: Set[ir.Node]) -> Iterator[Finding | Skipped]:
-        """One for each of these nodes, which must have a recorded output."""
+    def findings(self, targets: Set[ir.Node]) -> Iterator[Finding | Skipped | None]:
+        """One for each node. It is None but for the targets, which must have a recorded output."""
         needed: set[ir.Value] = set()
         for node in reversed(self._graph):
             if node in targets or not needed.isdisjoint(node.outputs):
                 needed.update(v for v in reads(node) if self._recorded_value(v) is None)
+        dying = last_uses(self._graph)
         for node in self._graph:
+            finding: Finding | Skipped | None
             with np.errstate(all="ignore"):
                 if not needed.isdisjoint(node.outputs):
                     self._estimate(node)
                 try:
                     finding = self._judge(node) if node in targets else None
                 except NoReference as reason:
-                    yield Skipped(node, str(reason))
-                    continue
-            if finding is not None:
-                yield finding
-        self._estimates.clear()
+                    finding = Skipped(node, str(reason))
+            yield finding
+            for value in dying[node]:
+                self._forget(value)
 
     def problem(self, node: ir.Node) -> str | None:
         """The problem string of a public operator's node, as the walk passes it."""
@@ -108,6 +103,13 @@ class Walk:
             for port, value, item in zip(operator.inputs, node.inputs, inputs, strict=False)
         ]
         return format_problem(operator, attributes_of(node), arrays)
+
+    def _forget(self, value: ir.Value) -> None:
+        """Frees an estimate that no later node reads. Problem strings need shapes and lists."""
+        found = self._estimates.get(value)
+        if isinstance(found, Estimate) and np.ndim(found.value) > 1:
+            blank = np.broadcast_to(np.zeros((), found.value.dtype), found.value.shape)
+            self._estimates[value] = Estimate(blank)
 
     def _recorded_value(self, value: ir.Value) -> Array | None:
         """A subgraph may reuse a name of the main graph."""
@@ -156,15 +158,17 @@ class Walk:
 
     def _judge(self, node: ir.Node) -> Finding:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))
-        tainted = is_tainted(node, given)
         best = None
         for inputs in self._readings(node, given, got):
             estimates = self._compute(node, inputs)
+            values = [None if item is None else item.value for item in inputs]
+            reached = reached_by_nan(self._evaluator, node, values)
             expectations = {
                 index: Expectation(
                     np.asarray(estimates[index].value),
                     self._rounding.bound(node, inputs, estimates[index], array),
-                    tainted and estimates[index].is_float,
+                    reached[index] if reached and estimates[index].is_float else None,
+                    estimates[index].unbounded,
                 )
                 for index, array in got.items()
             }
@@ -201,7 +205,7 @@ class Walk:
         return [*sorted(found - {last}, key=self._order.__getitem__), last]
 
 
-def _activations(graph: ir.Graph) -> set[ir.Value]:
+def activations(graph: ir.Graph) -> set[ir.Value]:
     """The values whose contents depend on the model's inputs. Their shapes do not count."""
     found = {
         value

@@ -13,9 +13,11 @@ from ortgrad.graphs.runner import session_options
 from ortgrad.opset.errors import DeviceError, InputError, require
 from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array, is_float
 from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.verdicts import Progress, Verdicts, judge
+from ortgrad.tools.replay.verdicts import Progress, Verdicts, ticker
 from ortgrad.tools.report import Report
+from ortgrad.tools.subjects.memory import check_memory
 from ortgrad.tools.subjects.recording import computed_values, record
+from ortgrad.tools.whole_run.judge import judge_outputs
 
 
 def validate_trace(
@@ -27,10 +29,15 @@ def validate_trace(
     progress: Progress | None,
 ) -> Report:
     """`mapped` is only the first half of a conversion: another runtime has none of our Casts."""
-    verdicts = Verdicts(mapped, trace, _rounding(mapped.model, precision))
-    judge([verdicts], progress)
+    model, rounding = mapped.model, foreign_rounding(mapped.model, precision)
+    check_memory(model, trace, records=False)
+    tick = ticker(progress, len(model.graph) + 1)
+    verdicts = Verdicts(mapped, trace, rounding, tick)
     nodes = tuple(verdicts.by_users_node().values())
-    return Report(nodes, (), tuple(notes), subject, verdicts.evidence())
+    names = {value.name for value in model.graph.outputs}
+    outputs = judge_outputs(model, names, trace, rounding, nodes, notes)
+    tick()
+    return Report(nodes, outputs, tuple(notes), subject, verdicts.evidence())
 
 
 def record_provider(model: ir.Model, provider: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -38,6 +45,7 @@ def record_provider(model: ir.Model, provider: str, feeds: Mapping[str, Array]) 
     installed = onnxruntime.get_available_providers()
     if provider not in installed:
         raise DeviceError(f"provider {provider!r} is not installed; ORT has {', '.join(installed)}")
+    check_memory(model, feeds)
     names = {value.name for value in computed_values(model)}
     model = lower_model(model)
     watched = [value for value in computed_values(model) if value.name in names]
@@ -76,7 +84,7 @@ def unknown_names(model: ir.Model, trace: Mapping[str, Array]) -> list[str]:
     ]
 
 
-def _rounding(model: ir.Model, precision: str | None) -> Rounding:
+def foreign_rounding(model: ir.Model, precision: str | None) -> Rounding:
     declared = (value.dtype for value in computed_values(model))
     types = declared if precision is None else [PRECISIONS[precision]]
     narrow = next((dtype.numpy() for dtype in types if dtype in NARROW_TYPES), None)

@@ -1,6 +1,7 @@
 """Judges our own kernels: on the converted model, and on the graph that a session makes of it."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -16,11 +17,14 @@ from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import INTERNAL_DOMAIN
 from ortgrad.opset.table import operator_of
 from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.verdicts import Progress, Verdicts, judge
+from ortgrad.tools.replay.verdicts import Progress, Verdicts, ticker
 from ortgrad.tools.report import Report
 from ortgrad.tools.subjects.blame import Replays
+from ortgrad.tools.subjects.memory import check_memory
 from ortgrad.tools.subjects.recording import computed_values, pin_dropout, record
-from ortgrad.tools.subjects.whole_run import compare_outputs
+from ortgrad.tools.whole_run.judge import judge_outputs
+
+Digests = Mapping[str, object]
 
 _OWN = Rounding(own=True)
 
@@ -37,38 +41,45 @@ def validate_own(
     notes += map(str, converted.left_to_ort)
     output_names = {value.name for value in model.graph.outputs}
     pin_dropout(model)
-    plain = record(model, options, feeds, computed_values(model))
-
+    check_memory(model, feeds)
     optimized = optimize(copy_model(model), gpu=gpu is not None)
-    inside = record(optimized, options, feeds, computed_values(optimized))
-    rewritten = original_tensors(model, inside)
+    tick = ticker(progress, 3 * len(model.graph) + len(optimized.graph) + 1)
+
+    # Each run's tensors are let go before the next run makes its own.
+    trace = record(model, options, feeds, computed_values(model))
+    plain, judged = Verdicts(converted, trace, _OWN, tick), _digests(trace)
+    del trace
+
+    trace = record(optimized, options, feeds, computed_values(optimized))
+    session = dataclasses.replace(converted, model=optimized)
+    kernels = Verdicts(session, trace, _OWN, tick, lambda node: node.domain == INTERNAL_DOMAIN)
+    trace = original_tensors(model, trace)
+    earlier, judged = judged, _digests(trace)
+    rewrite = Verdicts(converted, trace, _OWN, tick, _changed(judged, earlier))
+    del trace
+
     # Recording everything keeps ORT from fusing standard nodes. It never fuses ours, so recording
     # only their tensors shows the graph that really runs.
     ours = [v for n in optimized.graph if operator_of(n) for v in (*n.inputs, *n.outputs)]
-    real = original_tensors(model, record(optimized, options, feeds, ours))
+    trace = original_tensors(model, record(optimized, options, feeds, ours))
+    fusions = Verdicts(converted, trace, _OWN, tick, _changed(_digests(trace), judged))
 
-    session = dataclasses.replace(converted, model=optimized)
-    replays = Replays(
-        nodes=Verdicts(converted, plain, _OWN),
-        kernels=Verdicts(session, inside, _OWN, lambda node: node.domain == INTERNAL_DOMAIN),
-        rewrite=Verdicts(converted, rewritten, _OWN, _changed(rewritten, plain)),
-        fusions=Verdicts(converted, real, _OWN, _changed(real, rewritten)),
-    )
-    judge(replays, progress)
-    nodes, evidence = replays.blame(notes)
-    outputs = compare_outputs(model, output_names, feeds, real, notes)
+    nodes, evidence = Replays(plain, kernels, rewrite, fusions).blame(notes)
+    outputs = judge_outputs(model, output_names, trace, _OWN, nodes, notes)
+    tick()
     subject = f"ortgrad on cpu ({instruction_set()})" if gpu is None else f"ortgrad on cuda:{gpu}"
     return Report(nodes, outputs, tuple(notes), subject, evidence)
 
 
-def _changed(trace: Mapping[str, Array], judged: Mapping[str, Array]) -> Callable[[ir.Node], bool]:
+def _changed(digests: Digests, judged: Digests) -> Callable[[ir.Node], bool]:
     """Bits that have been judged once need no second look."""
-    names = {name for name, array in trace.items() if not _same(array, judged.get(name))}
+    names = {name for name, digest in digests.items() if digest != judged.get(name)}
     return lambda node: any(value.name in names for value in node.outputs)
 
 
-def _same(array: object, earlier: object) -> bool:
-    if not isinstance(array, np.ndarray) or not isinstance(earlier, np.ndarray):
-        return not isinstance(array, np.ndarray)
-    alike = (array.dtype, array.shape) == (earlier.dtype, earlier.shape)
-    return alike and array.tobytes() == earlier.tobytes()
+def _digests(trace: Mapping[str, Array]) -> Digests:
+    return {
+        name: (array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
+        for name, array in trace.items()
+        if isinstance(array, np.ndarray)
+    }

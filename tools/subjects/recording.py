@@ -21,6 +21,7 @@ def record(
     provider: str | None = None,
 ) -> dict[str, Array]:
     """The feeds, the outputs and the watched tensors of one run."""
+    options.enable_cpu_mem_arena = False  # An arena grows in leaps, and gives nothing back.
     outputs = model.graph.outputs
     declared = len(outputs)
     for value in filter(None, watched):

@@ -1,0 +1,89 @@
+"""Refuses a validation that will not fit in memory, before anything runs."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.files import copy_model
+from ortgrad.graphs.footprint import last_uses, reads
+from ortgrad.graphs.onnx_tools import infer_shapes
+from ortgrad.opset.errors import InputError
+from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
+from ortgrad.opset.numerics import Array
+from ortgrad.opset.shapes import shape_of
+from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE
+from ortgrad.tools.whole_run.dataflow import divisor
+
+# For each element that a later node still reads: its estimate and its error, in float64.
+_LIVE_BYTES = 16
+# For each element of an output: the exact and a rounded result, and its allowance, in float64.
+_OUTPUT_BYTES = 24
+_DIVISOR_BYTES = 4
+# The model's, the optimized model's, the file that ORT is given, and ORT's own.
+_COPIES_OF_WEIGHTS = 4
+
+
+def check_memory(model: ir.Model, given: Mapping[str, Array], *, records: bool = True) -> None:
+    """`given` holds the inputs, or a whole trace. If it `records`, a run adds every tensor."""
+    require_memory("validating the model on these inputs", needed_bytes(model, given, records))
+
+
+def needed_bytes(model: ir.Model, given: Mapping[str, Array], records: bool) -> int:
+    """One run's tensors stay, while the references work on one node at a time."""
+    graph = _with_shapes(model, given).graph
+    sizes = _sizes(graph, given)
+    computed = [value for node in graph for value in node.outputs]
+    held = sum(array.nbytes for array in given.values())
+    held += sum(sizes[value] * _item_bytes(value) for value in computed) if records else 0
+    weights = graph.initializers.values()
+    held += _COPIES_OF_WEIGHTS * sum(sizes[value] * _item_bytes(value) for value in weights)
+    held += _OUTPUT_BYTES * sum(sizes[value] for value in graph.outputs)
+    held += _DIVISOR_BYTES * sum(sizes[value] for value in filter(None, map(divisor, graph)))
+
+    dying, live, most = last_uses(graph), 0, 0
+    for node in graph:
+        touched = sum(sizes.get(value, 0) for value in {*reads(node), *node.outputs})
+        most = max(most, _LIVE_BYTES * live + REFERENCE_BYTES * touched)
+        live += sum(sizes[value] for value in node.outputs)
+        live -= sum(sizes[v] for v in dying[node] if v.producer() and v.graph is graph)
+    return held + most
+
+
+def _with_shapes(model: ir.Model, given: Mapping[str, Array]) -> ir.Model:
+    """A copy whose shapes are those of a run on these inputs, as far as they can be inferred."""
+    model = copy_model(model)
+    for value in model.graph.inputs:
+        if value.name in given:
+            value.shape = ir.Shape(given[value.name or ""].shape)
+    for node in model.graph:
+        for value in node.outputs:
+            value.shape = None
+    with contextlib.suppress(InputError):  # The run will say what does not fit together.
+        infer_shapes(model)
+    return model
+
+
+def _sizes(graph: ir.Graph, given: Mapping[str, Array]) -> dict[ir.Value, int]:
+    """The elements of each value. One of unknown shape counts as its node's largest input."""
+
+    def size(value: ir.Value, otherwise: int) -> int:
+        if value.name in given:
+            return int(np.size(given[value.name or ""]))
+        shape = shape_of(value)
+        known = [each for each in shape or () if isinstance(each, int)]
+        return math.prod(known) if shape is not None and len(known) == len(shape) else otherwise
+
+    sizes = {value: size(value, 0) for value in (*graph.inputs, *graph.initializers.values())}
+    for node in graph:
+        read = () if node.op_type in READS_ONLY_THE_SHAPE else reads(node)
+        largest = max((sizes.get(value, 0) for value in read), default=0)
+        sizes.update({value: size(value, largest) for value in node.outputs})
+    return sizes
+
+
+def _item_bytes(value: ir.Value) -> int:
+    typed = value.dtype is not None and value.dtype != ir.DataType.STRING
+    return math.ceil(value.dtype.itemsize) if value.dtype is not None and typed else 4

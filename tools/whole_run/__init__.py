@@ -1,0 +1,1 @@
+"""Judges the outputs of a whole run against what rounding can do to the model."""

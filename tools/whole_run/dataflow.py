@@ -1,0 +1,62 @@
+"""What the values of a graph lead to, as far as a run with random errors needs to know."""
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from ortgrad.opset.numerics import DATA_TYPES
+from ortgrad.opset.table import subgraphs_of
+from ortgrad.tools.replay.decisions import COMPARES
+from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE
+from ortgrad.tools.replay.walk import activations
+
+_TAKES_SETTINGS = ("Dropout", "NearestInterp", "NearestInterpGrad", "Resize", "Upsample")
+_STEPS = (*COMPARES, "Ceil", "Floor", "Round", "Sign")
+_FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)
+
+
+def settings(graph: ir.Graph) -> set[ir.Value]:
+    """The floats that set a size or a rate. Every runtime computes them in float32, alike."""
+
+    def read_as_settings(node: ir.Node) -> Iterable[ir.Value | None]:
+        if node.op_type in _TAKES_SETTINGS:
+            return node.inputs[1:]
+        return node.inputs if node.op_type == "Range" or _makes_integers(node) else ()
+
+    varying = activations(graph)
+    return _upstream(graph, lambda node: (v for v in read_as_settings(node) if v not in varying))
+
+
+def decisive(graph: ir.Graph) -> set[ir.Value]:
+    """The values that lead to a comparison, or to another step function."""
+    return _upstream(
+        graph, lambda node: node.inputs if node.op_type in _STEPS or _makes_integers(node) else ()
+    )
+
+
+def divisor(node: ir.Node) -> ir.Value | None:
+    """The input that may make the node's result arbitrarily large by coming close to zero."""
+    index = {"Div": 1, "Pow": 0, "Reciprocal": 0}.get(node.op_type)
+    return None if index is None or node.domain else node.inputs[index]
+
+
+def _makes_integers(node: ir.Node) -> bool:
+    return node.op_type in ("Cast", "CastLike") and node.outputs[0].dtype not in _FLOATS
+
+
+def _upstream(
+    graph: ir.Graph, starts: Callable[[ir.Node], Iterable[ir.Value | None]]
+) -> set[ir.Value]:
+    """The values that `starts` gives for any node, and all that their contents depend on."""
+    pending = [value for node in graph.all_nodes() for value in starts(node)]
+    found: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        if value is None or value in found:
+            continue
+        found.add(value)
+        node = value.producer()
+        if node is not None and node.op_type not in READS_ONLY_THE_SHAPE:
+            pending += node.inputs
+            pending += (result for inner in subgraphs_of(node) for result in inner.outputs)
+    return found

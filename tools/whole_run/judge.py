@@ -1,0 +1,140 @@
+"""Holds a run's outputs to a float64 run, within the spread of runs that round at random.
+
+A bound that is carried through a deep network soon exceeds the values. Stochastic arithmetic
+measures what rounding does to this model on these inputs instead. docs/numerics.md has the method.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from ortgrad.graphs.files import copy_model
+from ortgrad.graphs.footprint import reads
+from ortgrad.graphs.lower import lower_model
+from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.opset.errors import InputError
+from ortgrad.opset.numerics import Array, is_float
+from ortgrad.opset.table import subgraphs_of
+from ortgrad.tools.compare import relative_error
+from ortgrad.tools.feeds import complete_feeds
+from ortgrad.tools.replay.rounding import Rounding
+from ortgrad.tools.report import NodeResult, OutputResult
+from ortgrad.tools.whole_run.allowance import Allowance
+from ortgrad.tools.whole_run.runs import ExactRun, RoundedRun
+from ortgrad.tools.words import count
+
+# An output fails only if none of so many runs explains it. A correct one usually needs one or two.
+RUNS = 32
+# Once a node has failed the verdict stands, and less confidence will do for the outputs.
+RUNS_AFTER_A_FAILURE = 3
+
+
+class WholeRun:
+    """`trace` holds the run's inputs, and any other tensors of it. It adds to `notes`."""
+
+    def __init__(
+        self, model: ir.Model, trace: Mapping[str, Array], rounding: Rounding, notes: list[str]
+    ) -> None:
+        self._model, self._rounding, self._notes = model, rounding, notes
+        self._exact = ExactRun(model, trace)
+        self.expected = self._exact.outputs()
+        # Why an output is not among those, by its name.
+        self.missing = {
+            value.name or "": reason
+            for value in model.graph.outputs
+            if (reason := self._exact.missing.get(value))
+        }
+
+    def judge(self, observed: Mapping[str, Array], runs: int = RUNS) -> dict[str, OutputResult]:
+        """For each numeric output that was both observed and computed."""
+        allowances = {
+            name: Allowance(name, expected)
+            for name, expected in self.expected.items()
+            if _is_numeric(expected) and _is_numeric(observed.get(name))
+        }
+        results: dict[str, OutputResult] = {}
+        pending = list(allowances)
+        for seed in range(runs):
+            if not pending:
+                break
+            rounded = RoundedRun(self._exact, self._rounding, seed).outputs()
+            for name in pending:
+                if name in rounded and rounded[name].shape == self.expected[name].shape:
+                    allowances[name].include(rounded[name])
+                    results[name] = self._judged(allowances[name], name, observed[name])
+                else:
+                    results.pop(name, None)
+                    self.missing[name] = f"the shape of {name!r} depends on rounding"
+            pending = [name for name in pending if name in results and not results[name].ok]
+        return results
+
+    @functools.cached_property
+    def standard(self) -> dict[str, Array]:
+        """The outputs of ORT's own kernels, each node by itself. Empty if they refuse the model."""
+        options = session_options(None)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        graph = self._model.graph
+        given = {v.name or "": array for v, array in self._exact.recorded(graph.inputs).items()}
+        try:
+            feeds, _ = complete_feeds(graph, given, {}, 0)
+            return Runner(lower_model(copy_model(self._model)), options).run_all(feeds)
+        except InputError as error:
+            self._notes.append(f"the lowered model does not run: {error}")
+            return {}
+
+    def _judged(self, allowance: Allowance, name: str, got: Array) -> OutputResult:
+        """No verdict on a node without a bound has confirmed its reference, so ORT is asked too."""
+        result = allowance.judge(got)
+        if result.ok or name not in self._unconfirmed or not _is_numeric(self.standard.get(name)):
+            return result
+        if self.standard[name].shape != self.expected[name].shape:
+            return result
+        if not allowance.judge(got, around=self.standard[name]).ok or np.isinf(result.error):
+            return result
+        detail = (
+            "it agrees with ORT's kernels, which differ from the reference of an unchecked node"
+        )
+        return OutputResult(name, result.error, detail=detail)
+
+    @functools.cached_property
+    def _unconfirmed(self) -> set[str | None]:
+        """The names of the values that depend on a node without a bound."""
+        found: set[ir.Value] = set()
+        for node in self._model.graph:
+            inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
+            unbounded = not self._exact.unbounded.isdisjoint((node, *inner))
+            if unbounded or not found.isdisjoint(reads(node)):
+                found.update(node.outputs)
+        return {value.name for value in found}
+
+
+def judge_outputs(
+    model: ir.Model,
+    names: Collection[str | None],
+    trace: Mapping[str, Array],
+    rounding: Rounding,
+    nodes: Iterable[NodeResult],
+    notes: list[str],
+) -> tuple[OutputResult, ...]:
+    """The results for the named outputs that `trace` holds. Our own run is set beside ORT's."""
+    observed = {name: array for name, array in trace.items() if name in names}
+    if not observed:
+        return ()
+    run = WholeRun(model, trace, rounding, notes)
+    node_failed = any(node.verdict == "fail" for node in nodes)
+    results = run.judge(observed, RUNS_AFTER_A_FAILURE if node_failed else RUNS)
+    if missing := [reason for name, reason in run.missing.items() if name in observed]:
+        notes.append(f"{count(len(missing), 'output')} could not be compared: {missing[0]}")
+    if rounding.own and results:
+        for name in results.keys() & run.standard.keys():
+            error = relative_error(run.standard[name], run.expected[name])
+            results[name] = dataclasses.replace(results[name], ort_error=error)
+    return tuple(results.values())
+
+
+def _is_numeric(array: object) -> bool:
+    return isinstance(array, np.ndarray) and (is_float(array.dtype) or array.dtype.kind in "biu")

@@ -1,0 +1,174 @@
+"""Runs a model in float64: once exactly, and then with the errors that rounding may make."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.evaluate import Evaluator, NoReference, Scope
+from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.footprint import last_uses, reads
+from ortgrad.opset.errors import InputError
+from ortgrad.opset.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
+from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.tools.replay.rewrites import Rewrites
+from ortgrad.tools.replay.rounding import Rounding
+from ortgrad.tools.replay.rules import rule_for
+from ortgrad.tools.replay.step import Step
+from ortgrad.tools.replay.taint import reached_by_nan
+from ortgrad.tools.whole_run import dataflow
+from ortgrad.tools.whole_run.noise import Noise, counts, deviations, is_float_array
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class _Run(Evaluator):
+    """Holds a tensor only until its last use, and goes on past a node that has no reference."""
+
+    def __init__(
+        self, model: ir.Model, trace: Mapping[str, Array], settings: set[ir.Value]
+    ) -> None:
+        super().__init__(model.opset_imports, trace)
+        self.model, self.trace, self.settings = model, trace, settings
+        # Why a value was not computed. If the trace has it, later nodes read that.
+        self.missing: dict[ir.Value, str] = {}
+
+    def outputs(self) -> dict[str, Array]:
+        """Those that could be computed."""
+        graph = self.model.graph
+        weights = graph.initializers.values()
+        scope: Scope = {v: tensor_array(w) for v in weights if (w := v.const_value) is not None}
+        scope.update(self.recorded(graph.inputs))
+        dying = last_uses(graph)
+        for node in graph:
+            with np.errstate(all="ignore"):
+                scope.update(self._results(node, scope))
+            for value in dying[node]:
+                if not value.is_graph_output():
+                    scope.pop(value, None)
+        return {v.name or "": scope[v] for v in graph.outputs if v not in self.missing}
+
+    def recorded(self, values: Iterable[ir.Value]) -> dict[ir.Value, Array]:
+        return {value: self.trace[value.name or ""] for value in values if value.name in self.trace}
+
+    def _results(self, node: ir.Node, scope: Scope) -> dict[ir.Value, Array]:
+        try:
+            for value in reads(node):
+                if value in self.missing and value not in scope:
+                    raise NoReference(self.missing[value])
+            inputs = [None if value is None else scope[value] for value in node.inputs]
+            return dict(zip(node.outputs, self._run_in_scope(node, inputs, scope), strict=False))
+        except (NoReference, InputError) as reason:  # A recorded tensor may have any shape.
+            self.missing.update(dict.fromkeys(node.outputs, str(reason)))
+            return self.recorded(node.outputs)
+
+    def _widened(self, node: ir.Node, inputs: Sequence[Array | None]) -> list[Array | None]:
+        return [
+            widen(array) if is_float_array(array) and value not in self.settings else array
+            for value, array in zip(node.inputs, inputs, strict=True)
+        ]
+
+
+class ExactRun(_Run):
+    """`trace` holds the inputs, and may hold Dropout's masks and what has no reference.
+
+    A NaN spreads here as far as any runtime may spread it.
+    """
+
+    def __init__(self, model: ir.Model, trace: Mapping[str, Array]) -> None:
+        super().__init__(model, trace, dataflow.settings(model.graph))
+        self.divisors: dict[ir.Node, Array] = {}
+        self.shapes: dict[ir.Value, tuple[int, ...]] = {}
+        self.unbounded: set[ir.Node] = set()  # The nodes that ran, and have no error bound.
+        self._plain = Evaluator(model.opset_imports, trace)
+
+    def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
+        inputs = self._widened(node, inputs)
+        results = list(super().run_node(node, inputs))
+        for index, reached in enumerate(reached_by_nan(self._plain, node, inputs) or ()):
+            if is_float_array(result := results[index]):
+                results[index] = np.where(reached & np.isfinite(result), np.nan, result)
+        for value, array in zip(node.inputs, inputs, strict=True):
+            if value is not None and isinstance(array, np.ndarray):
+                self.shapes[value] = array.shape
+                if value is dataflow.divisor(node) and node.graph is self.model.graph:
+                    self.divisors[node] = array.astype(_FLOAT32)
+        if rule_for(node, self.opset) is None and any(map(is_float_array, results)):
+            self.unbounded.add(node)
+        return results
+
+
+class RoundedRun(_Run):
+    """Each node errs at random, as a correct kernel may. What could be anything becomes NaN."""
+
+    def __init__(self, exact: ExactRun, rounding: Rounding, seed: int) -> None:
+        super().__init__(exact.model, exact.trace, exact.settings)
+        self._divisors, self._rounding, self._noise = exact.divisors, rounding, Noise(seed)
+        self._decisive = dataflow.decisive(exact.model.graph)
+        self._rewrites = Rewrites(lambda value: True, lambda value: exact.shapes.get(value, ()))
+
+    def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
+        run = functools.partial(self._run_exactly, node)
+        inputs = self._widened(node, inputs)
+        if node.outputs and self.settings.issuperset(node.outputs):
+            return run(inputs)
+        inputs = [self._as_read(node, index, array) for index, array in enumerate(inputs)]
+        step = Step(attributes_of(node), inputs, run(inputs), run)
+        if not any(map(is_float_array, step.outputs)):
+            return step.outputs
+        results = list(step.outputs)
+        for index, deviation in enumerate(self._deviations(node, step)[: len(node.outputs)]):
+            if is_float_array(results[index]) and node.outputs[index].name:
+                result = widen(results[index])
+                if deviation is not None:
+                    result = self._noise.added(result, deviation)
+                results[index] = self._noise.rounded(result, self._type(node.outputs[index]))
+        if (near := self._near_a_pole(node, step)) is not None:
+            results[0] = np.where(near, np.nan, results[0])
+        return results
+
+    def _run_exactly(self, node: ir.Node, inputs: Sequence[Array | None]) -> Sequence[Array]:
+        return super().run_node(node, list(inputs))
+
+    def _type(self, value: ir.Value | None) -> np.dtype[Any]:
+        """The narrowest type that the runtime may hold the value in."""
+        if self._rounding.follows_types and value is not None and value.dtype in NARROW_TYPES:
+            return value.dtype.numpy()
+        return self._rounding.narrow or _FLOAT32
+
+    def _as_read(self, node: ir.Node, index: int, array: Array | None) -> Array | None:
+        value, operator = node.inputs[index], operator_of(node)
+        if value is None or value in self.settings or not is_float_array(array):
+            return array
+        if operator is None or operator.inputs[index].name != "W":
+            narrowed = value.producer() is None and self._rounding.narrow is not None
+            return self._noise.rounded(array, self._type(value)) if narrowed else array
+        # A filter takes the type of the data. In float32, its rounding is one of many in the sum.
+        if (dtype := self._type(node.inputs[0])) == _FLOAT32:
+            return array
+        anew = self._rewrites.has_new_filter(node)
+        return (self._noise.rounded_anew if anew else self._noise.rounded)(array, dtype)
+
+    def _deviations(self, node: ir.Node, step: Step) -> list[Array | None]:
+        # A count that something is decided by must be exact, whatever the algorithm.
+        if node.outputs[0] in self._decisive and counts(node, step):
+            return [None] * len(step.outputs)
+        found = deviations(node, step, rule_for(node, self.opset))
+        if self._rounding.own and node.outputs[0].dtype in NARROW_TYPES:
+            parts = self._rewrites.partial_sum_error(node, step)
+            if parts is not None and found[0] is not None:
+                found[0] = found[0] + parts / DEVIATIONS
+        return found
+
+    def _near_a_pole(self, node: ir.Node, step: Step) -> Array | None:
+        """Marks where errors have moved a divisor by half its size. Others might make it zero."""
+        exact = self._divisors.get(node)
+        if exact is None:
+            return None
+        moved = step.input(node.inputs.index(dataflow.divisor(node)))
+        if moved.shape != exact.shape:
+            return None
+        near: Array = np.abs(moved.astype(_FLOAT32) - exact) > np.abs(exact) / 2
+        return near & (step.input(1) < 0) if node.op_type == "Pow" else near
