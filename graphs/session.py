@@ -10,7 +10,7 @@ from ortgrad.graphs.fallbacks import CpuFallback, cpu_fallbacks
 from ortgrad.graphs.files import ModelSource
 from ortgrad.graphs.fixed_options import FixedOptions
 from ortgrad.graphs.mapping.apply import LeftToOrt
-from ortgrad.graphs.optimize import optimize
+from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.kernels.devices import registered_gpu
 

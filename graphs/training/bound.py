@@ -10,7 +10,7 @@ import onnxruntime
 
 from ortgrad.graphs.arrays import to_feed
 from ortgrad.graphs.fallbacks import cpu_fallbacks
-from ortgrad.graphs.optimize import optimize
+from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.runner import Runner, checked_threads, session_options
 from ortgrad.graphs.training.buffers import Buffer, Buffers, HostBuffer
 from ortgrad.graphs.training.writer import successor

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.optimize import optimize
+from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.opset.table import operator_of
 

@@ -7,7 +7,9 @@ import pytest
 
 import ortgrad
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.optimize import batch_norm_folding, elementwise, origins
+from ortgrad.graphs.passes.editor import origins
+from ortgrad.graphs.passes.fuse import batch_norm as batch_norm_folding
+from ortgrad.graphs.passes.select import elementwise
 from ortgrad.opset.operator import DOMAIN
 from ortgrad.opset.table import INTERNAL_OPERATORS
 from ortgrad.tools.subjects import own

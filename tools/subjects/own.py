@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert import Conversion
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.optimize import optimize, original_tensors
+from ortgrad.graphs.passes.originals import original_tensors
+from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.runner import session_options
 from ortgrad.kernels.devices import choose_gpu
 from ortgrad.kernels.library import instruction_set

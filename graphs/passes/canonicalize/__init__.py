@@ -1,0 +1,1 @@
+"""Passes that bring a graph into its simplest form, so that later ones match few patterns."""

@@ -1,0 +1,1 @@
+"""Passes that merge neighbouring nodes, so that fewer tensors go through memory."""

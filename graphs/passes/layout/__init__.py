@@ -1,0 +1,1 @@
+"""The pass that chooses between channels-first and channels-last."""

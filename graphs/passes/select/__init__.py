@@ -1,0 +1,1 @@
+"""Kernel selection, which moves standard nodes onto our operators."""
