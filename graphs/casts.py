@@ -10,26 +10,9 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES
 from ortgrad.opset.operator import Operator
-from ortgrad.opset.table import attributes_of, operator_of, subgraphs_of
+from ortgrad.opset.table import attributes_of, has_trait, operator_of, subgraphs_of
+from ortgrad.opset.traits import Trait
 
-# A fixed list, not the installed ORT's, so that a converted file runs on every supported ORT.
-_MOVES_DATA = frozenset(
-    {
-        "Concat",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "Reshape",
-        "Shape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    }
-)
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
 
 
@@ -78,7 +61,7 @@ def is_opaque(node: ir.Node) -> bool:
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
     return (
         node.domain != ""
-        or node.op_type in ("Constant", "BitCast")
+        or has_trait(node, Trait.FIXED_TYPES)
         or bool(subgraphs_of(node))
         or any(value.type is not None and not is_tensor(value) for value in values)
         or any(value.name and value.type is None for value in node.outputs)
@@ -96,9 +79,9 @@ def insert_casts(model: ir.Model) -> None:
             _fit_ports(caster, node, operator)
         elif is_opaque(node):
             continue
-        elif node.op_type in ("Cast", "CastLike"):
+        elif has_trait(node, Trait.CASTS):
             _retarget(node)
-        elif node.op_type in _MOVES_DATA:
+        elif has_trait(node, Trait.RUNS_NARROW):
             if (dtype := node.outputs[0].dtype) in DATA_TYPES:
                 _compute_in(caster, node, dtype)
         else:

@@ -6,7 +6,6 @@ Everything here works on standard nodes and on ours, in the main graph.
 import dataclasses
 import enum
 import re
-from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +13,8 @@ import onnx_ir as ir
 from ortgrad.graphs.files import tensor_array
 from ortgrad.opset.builder import Names
 from ortgrad.opset.numerics import is_float
+from ortgrad.opset.table import has_trait, parameter_roles, read_inputs, record_of
+from ortgrad.opset.traits import Trait
 
 
 class Kind(enum.Enum):
@@ -24,28 +25,6 @@ class Kind(enum.Enum):
     CONSTANT = "constant"
 
 
-# These hand on their first input, so an initializer plays the role of what comes out.
-_TRANSPARENT = frozenset(
-    {"Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-    | {"Tile", "Transpose", "Unsqueeze"}
-)
-_BATCH_NORMS = ("BatchNormalization", "BatchNormMixed")
-_NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", *_BATCH_NORMS)
-_CENTRES = ("Sub", *_NORMS)
-_PRODUCTS = ("Conv", "ConvDgrad", "ConvFprop", "ConvTranspose", "Gemm", "MatMul")
-# The role of each input of a layer.
-_LAYERS: dict[str, dict[int, str]] = {
-    **{name: {1: "weight", 2: "bias"} for name in ("Conv", "ConvFprop", "ConvTranspose")},
-    **{name: {1: "scale", 2: "shift"} for name in _NORMS},
-    **{name: {1: "scale", 2: "shift", 3: "mean", 4: "variance"} for name in _BATCH_NORMS},
-    **{name: {1: "weight", 2: "weight", 3: "bias"} for name in ("GRU", "LSTM", "RNN")},
-    "ConvDgrad": {1: "weight", 3: "bias"},
-    "Einsum": {0: "weight", 1: "weight"},
-    "Gemm": {0: "weight", 1: "weight", 2: "bias"},
-    "MatMul": {0: "weight", 1: "weight"},
-    "PRelu": {1: "slope"},
-    "RMSNormalization": {1: "scale"},
-}
 _KINDS = {"mean": Kind.STATISTIC, "variance": Kind.STATISTIC, "constant": Kind.CONSTANT}
 _FOLDED_CONSTANT = re.compile(r"val_\d+")  # What PyTorch's dynamo exporter names them.
 
@@ -107,7 +86,11 @@ def _first_kind(uses: list[_Use]) -> Kind:
 
 
 def _is_transparent(node: ir.Node) -> bool:
-    return node.domain == "" and node.op_type in _TRANSPARENT and bool(node.inputs)
+    """Whether it hands on its first input, which then plays the role of what comes out."""
+    cuts_or_repeats = has_trait(node, Trait.KEEPS_AXES) and record_of(node).data == 1
+    return bool(node.inputs) and (
+        cuts_or_repeats or has_trait(node, Trait.CASTS | Trait.REARRANGES)
+    )
 
 
 def _is_uniform(value: ir.Value) -> bool:
@@ -124,12 +107,12 @@ def _uses(model: ir.Model) -> dict[ir.Value, list[_Use]]:
     }
     origins, computed = {value: value for value in uses}, _computed_weights(model)
     for node in model.graph:
-        for index, value in enumerate(node.inputs):
-            if value is None or value not in origins or _reads_no_values(node, index):
+        for index, value in enumerate(read_inputs(node)):
+            if value is None or value not in origins:
                 continue
             if index == 0 and _is_transparent(node):
                 origins.update(dict.fromkeys(node.outputs, origins[value]))
-            elif index == 0 and node.op_type in _CENTRES and node.outputs[0] in computed:
+            elif index == 0 and _centres(node) and node.outputs[0] in computed:
                 uses[origins[value]].append(_Use(node, index, "weight"))
             else:
                 uses[origins[value]].append(_Use(node, index, _role(node, index, origins[value])))
@@ -144,16 +127,16 @@ def _computed_weights(model: ir.Model) -> set[ir.Value | None]:
             fed.update(node.outputs)
     found: set[ir.Value | None] = set()
     for node in reversed(model.graph):
-        roles = _LAYERS.get(node.op_type, {})
+        roles = parameter_roles(node)
         found |= {v for index, v in enumerate(node.inputs) if roles.get(index) == "weight"} - fed
-        passes = node.op_type in (*_CENTRES, "Div", "Mul") or _is_transparent(node)
+        passes = has_trait(node, Trait.SCALES) or _centres(node) or _is_transparent(node)
         if passes and not found.isdisjoint(node.outputs):
             found.update(node.inputs[:1])
     return found
 
 
-def _reads_no_values(node: ir.Node, index: int) -> bool:
-    return (node.op_type, index) in (("Shape", 0), ("Size", 0), ("CastLike", 1))
+def _centres(node: ir.Node) -> bool:
+    return node.op_type == "Sub" or has_trait(node, Trait.NORMALIZES)
 
 
 def _role(node: ir.Node, index: int, initializer: ir.Value) -> str:
@@ -161,9 +144,9 @@ def _role(node: ir.Node, index: int, initializer: ir.Value) -> str:
     rank, size = len(initializer.const_value.shape), initializer.const_value.size
     if rank == 0 or size == 0 or _stands_for_no_affine(node, initializer):
         return "constant"
-    if node.op_type in _LAYERS:
-        return _LAYERS[node.op_type].get(index, "constant")
-    if node.op_type == "Add" and (size > 1 or any(p.op_type in _PRODUCTS for p in _feeders(node))):
+    if roles := parameter_roles(node):
+        return roles.get(index, "constant")
+    if node.op_type == "Add" and (size > 1 or _follows_product(node)):
         is_mask = np.isinf(tensor_array(initializer.const_value)).any()
         return "constant" if is_mask else "bias"
     if size > 1 and (node.op_type == "Mul" or (node.op_type, index) == ("Div", 0)):
@@ -172,14 +155,14 @@ def _role(node: ir.Node, index: int, initializer: ir.Value) -> str:
     return "embedding" if is_table and rank > 1 else "constant"
 
 
-def _feeders(node: ir.Node) -> Iterator[ir.Node]:
-    return filter(None, (value.producer() for value in node.inputs if value is not None))
+def _follows_product(node: ir.Node) -> bool:
+    return any(value and has_trait(value.producer(), Trait.CONTRACTS) for value in node.inputs)
 
 
 def _stands_for_no_affine(node: ir.Node, initializer: ir.Value) -> bool:
     """ONNX demands a scale and a bias even of a layer that has none, so exporters make them up."""
     made_up = _FOLDED_CONSTANT.fullmatch(initializer.name or "") is not None
-    return node.op_type in _NORMS and made_up and _is_uniform(initializer)
+    return has_trait(node, Trait.NORMALIZES) and made_up and _is_uniform(initializer)
 
 
 def _group(use: _Use, uniform: bool) -> object:

@@ -12,30 +12,8 @@ from ortgrad.graphs.casts import Caster, is_opaque, is_tensor
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32
 from ortgrad.opset.operator import Operator, Role
 from ortgrad.opset.shapes import shape_of
-from ortgrad.opset.table import operator_of
-
-# These need float32's range, or are the parts that losses are made of.
-_STAYS_WIDE = frozenset(
-    {
-        "CumSum",
-        "Exp",
-        "Log",
-        "LogSoftmax",
-        "NegativeLogLikelihoodLoss",
-        "Pow",
-        "Reciprocal",
-        "ReduceL1",
-        "ReduceL2",
-        "ReduceLogSum",
-        "ReduceLogSumExp",
-        "ReduceProd",
-        "ReduceSum",
-        "ReduceSumSquare",
-        "Softmax",
-        "SoftmaxCrossEntropyLoss",
-    }
-)
-_POOLS = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"})
+from ortgrad.opset.table import has_trait, operator_of
+from ortgrad.opset.traits import Trait
 
 
 def set_precision(model: ir.Model, target: ir.DataType) -> None:
@@ -103,7 +81,7 @@ def _candidates(model: ir.Model, nodes: list[ir.Node], target: ir.DataType) -> s
             results = [value for port, value in ports if port.role is Role.DATA]
         elif is_opaque(node):
             results = [value for value in results if value.dtype == target]
-        elif not fed or node.op_type in _STAYS_WIDE:
+        elif not fed or has_trait(node, Trait.STAYS_WIDE):
             results = []
         elif not found.issuperset(fed):
             results = [value for value in results if value in rounded_anyway]
@@ -136,6 +114,6 @@ def _on_the_way_to_ours(nodes: list[ir.Node], candidates: set[ir.Value]) -> set[
 
 def _pools(node: ir.Node) -> bool:
     if node.op_type != "ReduceMean" or node.inputs[0] is None:
-        return node.op_type in _POOLS
+        return has_trait(node, Trait.POOLS)
     x, y = shape_of(node.inputs[0]) or (), shape_of(node.outputs[0]) or ()
     return len(x) > 2 and x[:2] == y[:2]

@@ -7,6 +7,7 @@ from ortgrad.opset import batch_norm_lowering, batch_norm_reference
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Known, Shape, expect_shape, firmer, show
+from ortgrad.opset.traits import Trait
 
 RANKS = range(2, 6)
 
@@ -56,6 +57,8 @@ BATCH_NORM_MIXED = Operator(
     reference_rule=batch_norm_reference.forward,
     error_rule=batch_norm_reference.forward_error,
     lowering_rule=batch_norm_lowering.forward,
+    traits=Trait.NORMALIZES,
+    parameters={1: "scale", 2: "shift", 3: "mean", 4: "variance"},
 )
 
 BATCH_NORM_MIXED_GRAD = Operator(

@@ -8,6 +8,7 @@ from ortgrad.opset import conv_lowering, conv_reference
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem, spatial_rank
 from ortgrad.opset.operator import Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Known, Shape, expect_shape, firmer
+from ortgrad.opset.traits import Trait
 
 MATH = Attribute.choice("math", "fast", "strict", "tf32")
 _KERNEL_SHAPE = Attribute("kernel_shape", ir.AttributeType.INTS, least=1)
@@ -70,6 +71,8 @@ CONV_FPROP = Operator(
     reference_rule=conv_reference.forward,
     error_rule=conv_reference.forward_error,
     lowering_rule=conv_lowering.forward,
+    traits=Trait.CONTRACTS | Trait.WINDOWED,
+    parameters={1: "weight", 2: "bias"},
 )
 
 CONV_DGRAD = Operator(
@@ -82,6 +85,8 @@ CONV_DGRAD = Operator(
     reference_rule=conv_reference.data_gradient,
     error_rule=conv_reference.data_gradient_error,
     lowering_rule=conv_lowering.data_gradient,
+    traits=Trait.CONTRACTS | Trait.WINDOWED,
+    parameters={1: "weight", 3: "bias"},
 )
 
 CONV_WGRAD = Operator(
@@ -98,4 +103,5 @@ CONV_WGRAD = Operator(
     reference_rule=conv_reference.weight_gradient,
     error_rule=conv_reference.weight_gradient_error,
     lowering_rule=conv_lowering.weight_gradient,
+    traits=Trait.CONTRACTS | Trait.WINDOWED,
 )

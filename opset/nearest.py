@@ -17,6 +17,7 @@ from ortgrad.opset.numerics import Array, widen
 from ortgrad.opset.operator import Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Dim, Known, Shape, expect_shape, shape_of, show
 from ortgrad.opset.sums import roundoff_of_sums
+from ortgrad.opset.traits import Trait
 
 _ATTRIBUTES = (
     Attribute.choice("coordinate_transformation_mode", *COORDINATE_MODES),
@@ -143,6 +144,7 @@ NEAREST_INTERP = Operator(
     reference_rule=_forward,
     error_rule=_forward_error,
     lowering_rule=_lower_forward,
+    traits=Trait.RESIZES,
 )
 
 NEAREST_INTERP_GRAD = Operator(
@@ -155,4 +157,5 @@ NEAREST_INTERP_GRAD = Operator(
     reference_rule=_gradient,
     error_rule=_gradient_error,
     lowering_rule=_lower_gradient,
+    traits=Trait.RESIZES,
 )

@@ -13,6 +13,7 @@ from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array, rounding_error, type_name
 from ortgrad.opset.shapes import Known, Shape, show
+from ortgrad.opset.traits import Trait
 
 DOMAIN = "ai.ortgrad"
 # Fused and supporting operators. A session makes them as it loads, and no file holds them.
@@ -132,6 +133,9 @@ class Operator:
     # Emits standard operators that compute every output in float32.
     lowering_rule: Callable[[Builder, Operands[ir.Value]], Sequence[ir.Value]]
     domain: str = DOMAIN
+    # These two mean what they mean in the record of a standard operator.
+    traits: Trait = Trait.NONE
+    parameters: Mapping[int, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def parse_attributes(self, given: Attributes) -> dict[str, Any]:
         """Check the given attributes. Those that are None are dropped."""

@@ -1,5 +1,6 @@
-"""The table of operators, and the way from a node to its row."""
+"""The table of our operators, and the way from any node to its record."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +11,9 @@ from ortgrad.opset.errors import blame, require
 from ortgrad.opset.internal import batch_norm, conv, linear, noise, pointwise, pool
 from ortgrad.opset.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
 from ortgrad.opset.operator import DOMAIN, INTERNAL_DOMAIN, Operator
+from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.table import STANDARD
+from ortgrad.opset.traits import Trait
 
 OPERATORS = {
     operator.name: operator
@@ -30,6 +34,7 @@ INTERNAL_OPERATORS = {
 }
 ALL_OPERATORS = OPERATORS | INTERNAL_OPERATORS
 _BY_DOMAIN = {DOMAIN: OPERATORS, INTERNAL_DOMAIN: INTERNAL_OPERATORS}
+_UNKNOWN = Record("")
 
 
 def describe(node: ir.Node) -> str:
@@ -47,6 +52,25 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 def operator_of(node: ir.Node) -> Operator | None:
     return _BY_DOMAIN.get(node.domain, {}).get(node.op_type)
+
+
+def record_of(node: ir.Node) -> Record:
+    """Returns the record of a standard node. Any other node gets a blank one."""
+    return STANDARD.get(node.op_type, _UNKNOWN) if node.domain == "" else _UNKNOWN
+
+
+def has_trait(node: ir.Node | None, traits: Trait) -> bool:
+    """Whether a node, standard or ours, has at least one of these traits."""
+    return node is not None and bool((operator_of(node) or record_of(node)).traits & traits)
+
+
+def parameter_roles(node: ir.Node) -> Mapping[int, str]:
+    return (operator_of(node) or record_of(node)).parameters
+
+
+def read_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """Returns the inputs whose elements the node reads, and not only their shape or type."""
+    return node.inputs[: record_of(node).reads]
 
 
 def check_node(node: ir.Node) -> None:

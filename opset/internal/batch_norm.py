@@ -12,6 +12,7 @@ from ortgrad.opset.internal import clamp
 from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.operator import INTERNAL_DOMAIN, Item, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Known, Shape, expect_shape
+from ortgrad.opset.traits import Trait
 
 
 def _without(node: Operands[Item], port: str) -> Operands[Item]:
@@ -95,6 +96,7 @@ FUSED_BATCH_NORM = Operator(
     error_rule=_forward_error,
     lowering_rule=_lower_forward,
     domain=INTERNAL_DOMAIN,
+    traits=Trait.NORMALIZES,
 )
 
 FUSED_BATCH_NORM_GRAD = Operator(

@@ -10,6 +10,7 @@ from ortgrad.opset.internal import pool_lowering, pool_reference
 from ortgrad.opset.internal.pool_problem import pooled_shape
 from ortgrad.opset.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Known, Shape, expect_shape
+from ortgrad.opset.traits import Trait
 
 _ATTRIBUTES = (
     Attribute.choice("kind", "max", "average"),
@@ -41,6 +42,7 @@ POOL = Operator(
     error_rule=pool_reference.forward_error,
     lowering_rule=pool_lowering.forward,
     domain=INTERNAL_DOMAIN,
+    traits=Trait.POOLS | Trait.WINDOWED,
 )
 
 POOL_GRAD = Operator(

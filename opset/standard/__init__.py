@@ -1,0 +1,1 @@
+"""One record for each standard ONNX operator, with a module for each family."""

@@ -1,0 +1,25 @@
+"""Activation functions, and Dropout."""
+
+from ortgrad.opset.standard.record import Record
+from ortgrad.opset.traits import Trait
+
+RECORDS = (
+    Record("Celu", Trait.ELEMENTWISE),
+    Record("Elu", Trait.ELEMENTWISE),
+    Record("Gelu", Trait.ELEMENTWISE),
+    Record("HardSigmoid", Trait.ELEMENTWISE),
+    Record("HardSwish", Trait.ELEMENTWISE),
+    Record("LeakyRelu", Trait.ELEMENTWISE),
+    Record("Mish", Trait.ELEMENTWISE),
+    Record("Selu", Trait.ELEMENTWISE),
+    Record("Sigmoid", Trait.ELEMENTWISE),
+    Record("Softplus", Trait.ELEMENTWISE),
+    Record("Softsign", Trait.ELEMENTWISE),
+    Record("Swish", Trait.ELEMENTWISE),
+    Record("Tanh", Trait.ELEMENTWISE),
+    Record("Clip", Trait.ELEMENTWISE | Trait.SELECTS),
+    Record("Relu", Trait.ELEMENTWISE | Trait.SELECTS),
+    Record("ThresholdedRelu", Trait.ELEMENTWISE | Trait.SELECTS),
+    Record("PRelu", Trait.ELEMENTWISE, parameters={1: "slope"}),
+    Record("Dropout", Trait.RANDOM, data=1),
+)

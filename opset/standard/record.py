@@ -1,0 +1,21 @@
+"""The record that holds all that ortgrad knows of one standard operator."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from ortgrad.opset.traits import Trait
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """An operator without a record still runs, on ONNX Runtime's kernel."""
+
+    name: str
+    traits: Trait = Trait.NONE
+    _: dataclasses.KW_ONLY
+    # The role of each input that holds a layer's parameter or running statistic, by its index.
+    parameters: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    # How many of the first inputs are data. The rest are settings, such as axes. None means all.
+    data: int | None = None
+    # How many of the first inputs have their elements read. The rest lend a shape or a type.
+    reads: int | None = None

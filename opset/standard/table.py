@@ -1,0 +1,36 @@
+"""The table of standard operators."""
+
+from ortgrad.opset.standard import (
+    activations,
+    arithmetic,
+    convolution,
+    indexing,
+    losses,
+    matrices,
+    movement,
+    normalization,
+    pooling,
+    reductions,
+    resize,
+    sources,
+)
+from ortgrad.opset.standard.record import Record
+
+_FAMILIES = (
+    activations,
+    arithmetic,
+    convolution,
+    indexing,
+    losses,
+    matrices,
+    movement,
+    normalization,
+    pooling,
+    reductions,
+    resize,
+    sources,
+)
+
+STANDARD: dict[str, Record] = {
+    record.name: record for family in _FAMILIES for record in family.RECORDS
+}

@@ -1,0 +1,58 @@
+"""The properties that the graph layer asks of an operator, so that it needs no list of names."""
+
+import enum
+
+
+class Trait(enum.Flag):
+    """A record lists all its traits: none implies another."""
+
+    NONE = 0
+
+    # Each result depends only on the inputs at its own place, after broadcasting.
+    ELEMENTWISE = enum.auto()
+    # It compares numbers and gives booleans.
+    COMPARES = enum.auto()
+    # It combines booleans.
+    LOGICAL = enum.auto()
+    # It multiplies or divides its first input by its second.
+    SCALES = enum.auto()
+    # It changes only the type of its first input.
+    CASTS = enum.auto()
+    # Each result is one of its operands, perhaps with another sign, so it never needs rounding.
+    SELECTS = enum.auto()
+
+    # It copies elements to other places, and computes nothing.
+    MOVES_DATA = enum.auto()
+    # Its output holds each element of its first input exactly once.
+    REARRANGES = enum.auto()
+    # It also keeps those elements in their order, so its output can be a view.
+    RESHAPES = enum.auto()
+    # It joins, cuts or repeats along axes, and each axis keeps its place.
+    KEEPS_AXES = enum.auto()
+
+    # It combines all the elements along some axes into one.
+    REDUCES = enum.auto()
+    # It takes the maximum, mean or norm of each channel, over windows or the whole image.
+    POOLS = enum.auto()
+    # It slides a window over the spatial axes, as `strides`, `pads` and `dilations` say.
+    WINDOWED = enum.auto()
+    # It resamples its first input to other sizes.
+    RESIZES = enum.auto()
+    # It sums products of its first two inputs, as a convolution or a matrix product does.
+    CONTRACTS = enum.auto()
+    # It divides by a statistic of its first input, such as a deviation or a norm.
+    NORMALIZES = enum.auto()
+
+    # It makes a tensor of any size from small inputs.
+    GENERATES = enum.auto()
+    # It can give other results for the same inputs.
+    RANDOM = enum.auto()
+
+    # ORT's CPU runs it in bf16 and fp16, in every version that we support.
+    RUNS_NARROW = enum.auto()
+    # Its result depends on the bits of its types, so they must stay as the file has them.
+    FIXED_TYPES = enum.auto()
+    # It needs float32's range, or is a part that losses are made of.
+    STAYS_WIDE = enum.auto()
+    # ORT's CPU kernel is well tuned, and works along the last axes, so our layout gains nothing.
+    FAST_IN_ORT = enum.auto()
