@@ -3,6 +3,7 @@
 Inside, data is [group, batch, *spatial, channel] and a filter is [group, output, *taps, input].
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +13,12 @@ import numpy as np
 
 from ortgrad.opset import conv_tiles
 from ortgrad.opset.conv_problem import ConvAxis, ConvProblem
+from ortgrad.opset.conv_tiles import rows
 from ortgrad.opset.numerics import FLUSHED, TF32_ROUNDOFF, Array, sum_roundoff, widen
 from ortgrad.opset.operator import Operands
+from ortgrad.opset.sums import Total, roundoff_along, roundoff_of_sums
 
+Rule = Callable[[Operands[Array]], list[Array]]
 Index = tuple[slice | int, ...]
 _LEADING = (slice(None), slice(None))
 
@@ -25,7 +29,7 @@ def forward(node: Operands[Array]) -> list[Array]:
     x, w = _grouped_data(problem, node["X"]), _grouped_filter(problem, node["W"], node["X"])
     y = _grouped_data(problem, np.zeros(y_shape))
     for tap, inputs, outputs in _taps(problem, x, w, y):
-        y[outputs] += (_rows(x[inputs]) @ w[tap].swapaxes(1, 2)).reshape(y[outputs].shape)
+        y[outputs] += (rows(x[inputs]) @ w[tap].swapaxes(1, 2)).reshape(y[outputs].shape)
     return [_ungrouped_data(problem, y, node.get("B"))]
 
 
@@ -34,57 +38,81 @@ def data_gradient(node: Operands[Array]) -> list[Array]:
     dy, w = _grouped_data(problem, node["dY"]), _grouped_filter(problem, node["W"], node["dY"])
     dx = _grouped_data(problem, np.zeros(node["x_shape"]))
     for tap, inputs, outputs in _taps(problem, dx, w, dy):
-        dx[inputs] += (_rows(dy[outputs]) @ w[tap]).reshape(dx[inputs].shape)
+        dx[inputs] += (rows(dy[outputs]) @ w[tap]).reshape(dx[inputs].shape)
     return [_ungrouped_data(problem, dx, node.get("B"))]
 
 
 def weight_gradient(node: Operands[Array]) -> list[Array]:
     problem = ConvProblem.of(node.attributes, node["X"].ndim - 2)
     dy, x = _grouped_data(problem, node["dY"]), _grouped_data(problem, node["X"])
-    dw = np.zeros((problem.groups, dy.shape[-1], *node.attributes["kernel_shape"], x.shape[-1]))
-    for tap, inputs, outputs in _taps(problem, x, dw, dy):
-        dw[tap] = _rows(dy[outputs]).swapaxes(1, 2) @ _rows(x[inputs])
-    dw = dw.reshape(problem.groups * dy.shape[-1], *dw.shape[2:])
-    return [dw if problem.channels_last else np.moveaxis(dw, -1, 1), _rows(dy).sum(1).ravel()]
+    dw = _sum_by_tap(problem, node.attributes["kernel_shape"], dy, x)
+    return [_ungrouped_filter(problem, dw), rows(dy).sum(1).ravel()]
 
 
 def forward_error(node: Operands[Array]) -> list[Array]:
-    (error,) = _sum_error(forward, node, terms=math.prod(node["W"].shape[1:]) + 1)
-    problem = ConvProblem.of(node.attributes, node["X"].ndim - 2)
-    w = _grouped_filter(problem, node["W"], node["X"])
-    if not _may_be_tiled(problem, node, w):
-        return [error]
-    x = _grouped_data(problem, node["X"])
-    peaks = conv_tiles.peaks_of_x(problem, w.shape[2:-1], x, _spatial(problem, error))
-    return [_with_tile_error(problem, error, peaks, conv_tiles.tap_norms(w).swapaxes(1, 2))]
+    return [_correlation_error(forward, node, "X")]
 
 
 def data_gradient_error(node: Operands[Array]) -> list[Array]:
+    return [_correlation_error(data_gradient, node, "dY")]
+
+
+def _correlation_error(rule: Rule, node: Operands[Array], port: str) -> Array:
+    """Bounds either direction that correlates the data at `port` with a filter."""
     problem = ConvProblem.of(node.attributes, node["W"].ndim - 2)
-    w = _grouped_filter(problem, node["W"], node["dY"])
-    (error,) = _sum_error(data_gradient, node, terms=math.prod(w.shape[1:-1]) + 1)
-    if not _may_be_tiled(problem, node, w):
-        return [error]
-    dy = _grouped_data(problem, node["dY"])
-    peaks = conv_tiles.peaks_of_dy(problem, w.shape[2:-1], dy, _spatial(problem, error))
-    return [_with_tile_error(problem, error, peaks, conv_tiles.tap_norms(w))]
+    source, w = _grouped_data(problem, node[port]), _grouped_filter(problem, node["W"], node[port])
+    (sizes,) = _sizes_of_terms(rule, node)
+    sizes, kernel = _grouped_data(problem, sizes), w.shape[2:-1]
+    is_forward = port == "X"
+    by_source = w.swapaxes(1, -1) if is_forward else w
+    terms = math.prod(by_source.shape[1:-1]) + 1
+
+    def over_windows(values: Array) -> Array:
+        pixels, sums = values.sum(-1, keepdims=True), np.zeros((*sizes.shape[:-1], 1))
+        x, y = (pixels, sums) if is_forward else (sums, pixels)
+        for _, inputs, outputs in _taps(problem, x, w, y):
+            sums[outputs if is_forward else inputs] += pixels[inputs if is_forward else outputs]
+        return sums
+
+    def over_weights(values: Array) -> Array:
+        return np.asarray(values.sum(tuple(range(1, w.ndim - 1)), keepdims=True))
+
+    relative = _roundoff(terms, (source, over_windows), (by_source, over_weights))
+    error = _sum_error(node, relative, sizes, terms)
+    if _may_be_tiled(problem, node, w):
+        peaks_of = conv_tiles.peaks_of_x if is_forward else conv_tiles.peaks_of_dy
+        peaks = peaks_of(problem, kernel, sizes.shape[2:-1])
+        error += conv_tiles.correlation_error(source, by_source, peaks)
+    return _ungrouped_data(problem, error, None)
 
 
 def weight_gradient_error(node: Operands[Array]) -> list[Array]:
-    channels = node["dY"].shape[-1 if node.attributes["channels_last"] else 1]
-    error, db_error = _sum_error(weight_gradient, node, terms=node["dY"].size // max(channels, 1))
     problem = ConvProblem.of(node.attributes, node["X"].ndim - 2)
-    dw = _grouped_filter(problem, error, error)
-    if not _may_be_tiled(problem, node, dw):
-        return [error, db_error]
     dy, x = _grouped_data(problem, node["dY"]), _grouped_data(problem, node["X"])
-    peaks = conv_tiles.peaks_of_x(problem, dw.shape[2:-1], x, dy.shape[2:-1])
-    total = _rows(conv_tiles.sizes_of(dy)).swapaxes(1, 2) @ _rows(peaks)
-    for_every_tap = problem.join(channels, dw.shape[-1], (1,) * len(problem.axes))
-    return [
-        conv_tiles.widened(error, total.reshape(cast(tuple[int, ...], for_every_tap))),
-        db_error,
-    ]
+    sizes, db_sizes = _sizes_of_terms(weight_gradient, node)
+    sizes, terms = _grouped_filter(problem, sizes, sizes), math.prod(dy.shape[1:-1])
+
+    def over_pixels(values: Array) -> Array:
+        return np.asarray(values.sum(tuple(range(1, x.ndim - 1)), keepdims=True))
+
+    def over_dy(values: Array) -> Array:
+        return over_pixels(values).swapaxes(1, -1)
+
+    error = _sum_error(node, _roundoff(terms, (dy, over_dy), (x, over_pixels)), sizes, terms)
+    if _may_be_tiled(problem, node, sizes):
+        kernel = sizes.shape[2:-1]
+        peaks = conv_tiles.peaks_of_x(problem, kernel, dy.shape[2:-1])
+        sum_by_tap = functools.partial(_sum_by_tap, problem, kernel)
+        error += conv_tiles.gradient_error(dy, x, peaks, sum_by_tap)
+    db_error = _sum_error(node, roundoff_along(rows(dy), 1).ravel(), db_sizes, terms)
+    return [_ungrouped_filter(problem, error), db_error]
+
+
+def _sum_by_tap(problem: ConvProblem, kernel: Sequence[int], dy: Array, x: Array) -> Array:
+    dw = np.zeros((problem.groups, dy.shape[-1], *kernel, x.shape[-1]))
+    for tap, inputs, outputs in _taps(problem, x, dw, dy):
+        dw[tap] = rows(dy[outputs]).swapaxes(1, 2) @ rows(x[inputs])
+    return dw
 
 
 def _may_be_tiled(problem: ConvProblem, node: Operands[Array], w: Array) -> bool:
@@ -93,24 +121,25 @@ def _may_be_tiled(problem: ConvProblem, node: Operands[Array], w: Array) -> bool
     )
 
 
-def _with_tile_error(problem: ConvProblem, error: Array, peaks: Array, norms: Array) -> Array:
-    total = (_rows(peaks) @ norms).reshape(*peaks.shape[:-1], norms.shape[-1])
-    return conv_tiles.widened(error, _ungrouped_data(problem, total, None))
-
-
-def _spatial(problem: ConvProblem, array: Array) -> tuple[int, ...]:
-    return array.shape[1:-1] if problem.channels_last else array.shape[2:]
-
-
-def _sum_error(
-    rule: Callable[[Operands[Array]], list[Array]], node: Operands[Array], terms: int
-) -> list[Array]:
+def _sizes_of_terms(rule: Rule, node: Operands[Array]) -> list[Array]:
     """A linear operator, applied to the sizes of its inputs, sums the sizes of its terms."""
-    sizes = Operands(node.attributes, {port: np.abs(array) for port, array in node.inputs.items()})
-    relative = sum_roundoff(terms)
+    sizes = {port: np.abs(array) for port, array in node.inputs.items()}
+    return rule(Operands(node.attributes, sizes))
+
+
+def _roundoff(terms: int, first: tuple[Array, Total], second: tuple[Array, Total]) -> Array:
+    """Bounds the relative error of sums of products, which repeat only where both factors do."""
+    relative = roundoff_of_sums(first[0], terms, first[1])
+    # Data that hardly repeats spares a pass over the other factor, at the price of a tenth.
+    if (relative <= 1.1 * sum_roundoff(terms)).all():
+        return relative
+    return np.minimum(relative, roundoff_of_sums(second[0], terms, second[1]))
+
+
+def _sum_error(node: Operands[Array], relative: Array, sizes: Array, terms: int) -> Array:
     if node.attributes["math"] == "tf32" and next(iter(node.inputs.values())).itemsize >= 4:
-        relative += (1 + TF32_ROUNDOFF) ** 2 - 1  # Both factors of a term are rounded.
-    return [relative * total + terms * FLUSHED for total in rule(sizes)]
+        relative = relative + (1 + TF32_ROUNDOFF) ** 2 - 1  # Both factors of a term are rounded.
+    return np.asarray(relative * sizes + terms * FLUSHED)
 
 
 def _channels_last(problem: ConvProblem, array: Array) -> Array:
@@ -138,8 +167,9 @@ def _grouped_filter(problem: ConvProblem, w: Array, data: Array) -> Array:
     return w.reshape(problem.groups, w.shape[0] // problem.groups, *w.shape[1:])
 
 
-def _rows(array: Array) -> Array:
-    return array.reshape(array.shape[0], math.prod(array.shape[1:-1]), array.shape[-1])
+def _ungrouped_filter(problem: ConvProblem, w: Array) -> Array:
+    w = w.reshape(w.shape[0] * w.shape[1], *w.shape[2:])
+    return w if problem.channels_last else np.moveaxis(w, -1, 1)
 
 
 def _taps(

@@ -2,6 +2,7 @@
 
 #include "cpu/channel_blocks.h"
 #include "cpu/conv/direct.h"
+#include "cpu/winograd/screen/screen.h"
 #include "cpu/winograd/winograd.h"
 
 namespace ortgrad::cpu {
@@ -20,10 +21,14 @@ void correlate_in(Direction direction, Runtime& runtime, const ConvProblem& prob
   if (operands.result.size() == 0) return;
   const bool constant = operands.cache != nullptr;
   const winograd::Request request{runtime.simd(), problem, direction, false, constant, 0};
-  if (const auto plan = winograd::choose_plan(request, runtime.plan_seed())) {
-    return winograd::correlate(runtime, problem, direction, *plan, operands);
-  }
-  correlate_directly(runtime, problem, direction, operands);
+  const auto plan = winograd::choose_plan(request, runtime.plan_seed());
+  const auto uneven =
+      plan && winograd::filter_suits_tiles(runtime, problem, direction, *plan, operands)
+          ? winograd::find_uneven_tiles(runtime, problem, *plan, operands.source)
+          : std::nullopt;
+  if (!uneven) return correlate_directly(runtime, problem, direction, operands);
+  winograd::correlate(runtime, problem, direction, *plan, operands);
+  if (!uneven->empty()) correlate_directly(runtime, problem, direction, operands, &*uneven);
 }
 
 }  // namespace
@@ -45,7 +50,8 @@ void conv_wgrad(Runtime& runtime, const ConvProblem& problem,
   }
   const winograd::Request request{runtime.simd(), problem, Direction::kForward,
                                   true,           false,   operands.split_k};
-  if (const auto plan = winograd::choose_plan(request, runtime.plan_seed())) {
+  const auto plan = winograd::choose_plan(request, runtime.plan_seed());
+  if (plan && winograd::gradient_suits_tiles(runtime, problem, plan->tiles, operands)) {
     return winograd::weight_gradient(runtime, problem, *plan, operands);
   }
   weight_gradient_directly(runtime, problem, operands);

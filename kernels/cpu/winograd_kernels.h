@@ -45,13 +45,23 @@ struct Sampling {
   int64_t taps, down, up, parity;
 };
 
+constexpr int kMostTaps = 7;
+
+// The variance of a scheme's rounding error on random data, over that of a direct sum.
+struct NoiseGain {
+  // For a filter w of norm one, it is at most the sum of `by_taps[i][j] * |w[i] * w[j]|`.
+  double by_taps[kMostTaps][kMostTaps];
+  double typical;     // With a random filter.
+  double worst_even;  // With taps of one size, and the worst signs.
+};
+
 // Correlation along one axis with one product for each point:
 //   Σ y[i] w[t] x[cell(i, t)] = Σ spread(y)[p] spread(w)[p] spread(x)[p]
 // So gathering the products of two spread factors gives the gradient with respect to the third.
 struct Scheme {
   Sampling sampling;
   int64_t points;
-  double noise_gain;  // The variance of its rounding error on random data, over a direct sum's.
+  NoiseGain noise;
   Transform source, filter, result;
 };
 
@@ -79,6 +89,12 @@ struct WinogradKernels {
   int64_t scheme_count;
   int64_t tile_rows, narrow_tile_rows;  // Of a register tile one panel wide, and of the others.
   void (*multiply)(const PointProducts& products);
+
+  // Writes each row's largest magnitude, with infinity for a NaN. `to` is padded to whole vectors.
+  void (*row_peaks)(const MatrixView& matrix, float* to);
+  // Writes each column's sum of squares. Rows are contiguous, and `to` is padded likewise.
+  void (*column_energies)(const MatrixView& matrix, float* to);
+  float (*dot)(const float* a, const float* b, int64_t count);
 };
 
 }  // namespace ortgrad::cpu

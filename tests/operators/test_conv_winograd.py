@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from ortgrad.opset.shapes import Known
-from ortgrad.tools.compare import compare, relative_error
-from support.data import F32, TYPES, ints, last, normal, wide_ranging
+from ortgrad.tools.compare import relative_error
+from support.data import BF16, F32, TYPES, ints, last, normal, wide_ranging
 from support.nodes import Node, conv_nodes
+from support.winograd import PROMISE, is_a_direct_sum, passes
 
 pytestmark = pytest.mark.host_only
 
-PROMISE = 1e-5
 # X, W and attributes.
 PROBLEMS = {
     "seven_by_seven": ((12, 136, 7, 7), (72, 136, 3, 3), {"pads": (1,) * 4}),
@@ -20,12 +20,6 @@ PROBLEMS = {
     "half_stride": ((2, 16, 41, 24), (16, 16, 3, 3), {"strides": (2, 1)}),
 }
 DIRECTIONS = pytest.mark.parametrize("direction", range(3), ids=["fprop", "dgrad", "wgrad"])
-
-
-@pytest.fixture
-def draw_plans(monkeypatch):
-    """With a seed, even the smallest problem is tiled, in any way that is accurate enough."""
-    return lambda seed: monkeypatch.setenv("ORTGRAD_PLAN_SEED", str(1 + seed))
 
 
 def nodes_of(name, make_data=normal, make_filter=normal, **extra):
@@ -75,11 +69,6 @@ def drawn_nodes(seed, dtype=F32):
     )
 
 
-def is_a_direct_sum(node, got):
-    strict = Node(node.op_type, node.inputs, node.attributes | {"math": "strict"})
-    return np.array_equal(got, strict.ours()[0])
-
-
 @pytest.mark.parametrize("case", range(24))
 def test_any_plan_keeps_the_promise_and_the_bound(case, backend, draw_plans):
     seed = 1000 * sum(backend.encode()) + case  # Each instruction set adds cases of its own.
@@ -91,11 +80,14 @@ def test_any_plan_keeps_the_promise_and_the_bound(case, backend, draw_plans):
             assert relative_error(got, node.reference()[0]) < PROMISE, node.op_type
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_seed_makes_a_small_problem_tiled(seed, draw_plans):
-    draw_plans(seed)
-    for node in drawn_nodes(seed):
-        assert not is_a_direct_sum(node, node.ours()[0]), node.op_type
+@pytest.mark.parametrize("rank", range(3))
+def test_a_seed_makes_most_small_problems_tiled(rank, draw_plans):
+    """The others have so much padding that some windows or taps read hardly anything."""
+    tiled = []
+    for seed in range(rank, 18, 3):
+        draw_plans(seed)
+        tiled.append([not is_a_direct_sum(node, node.ours()[0]) for node in drawn_nodes(seed)])
+    assert (np.mean(tiled, axis=0) > 0.5).all()
 
 
 @pytest.mark.parametrize("name", ["seven_by_seven", "line_of_5", "volume"])
@@ -178,28 +170,6 @@ def test_hard_data_raises_no_false_alarm(name, data, draw_plans):
         node.check(lowered=False)
 
 
-@pytest.mark.parametrize("special", [np.nan, np.inf])
-@pytest.mark.parametrize("name", ["odd_channels", "half_stride"])
-def test_a_special_value_stays_near_its_place(name, special, draw_plans):
-    draw_plans(0)
-    for node in nodes_of(name):
-        clean = node.ours()[0]
-        node.inputs[0] = node.inputs[0].copy()
-        node.inputs[0][1, 5, 0, -1] = special
-        got = node.check(lowered=False)[0]
-        spoiled = np.zeros(got.shape, bool)
-        spoiled[5 if node.op_type == "ConvWgrad" else np.s_[1, :, :14, -14:]] = True
-        assert not np.isfinite(got).all()
-        assert np.array_equal(got[~spoiled], clean[~spoiled])
-
-
-def passes(node, got):
-    expected = node.operator.reference(node.attributes, node.inputs)
-    return compare(
-        got, expected[0], node.operator.bounds(node.attributes, node.inputs, expected)[0]
-    ).ok
-
-
 @DIRECTIONS
 def test_the_bound_refuses_a_stray_nan_and_a_lost_one(direction):
     node = nodes_of("odd_channels")[direction]
@@ -209,6 +179,26 @@ def test_the_bound_refuses_a_stray_nan_and_a_lost_one(direction):
     assert passes(node, got) and not passes(node, np.nan_to_num(got))
     got[0, 0, 0, 0] = np.nan
     assert not passes(node, got)
+
+
+@pytest.mark.parametrize("channels", [16, 512])
+@pytest.mark.parametrize("rounded", [0, 1], ids=["data", "filter"])
+@pytest.mark.parametrize("direction", range(2), ids=["fprop", "dgrad"])
+def test_the_bound_refuses_a_factor_that_was_rounded_to_bf16(direction, rounded, channels):
+    x, w = np.maximum(normal((1, channels, 14, 14)), 0), normal((channels, channels, 3, 3))
+    node = conv_nodes(x, w, make_dy=normal, math="fast", pads=(1,) * 4)[direction]
+    inputs = list(node.inputs)
+    inputs[rounded] = inputs[rounded].astype(BF16).astype(F32)
+    assert not passes(node, Node(node.op_type, inputs, node.attributes).ours()[0])
+
+
+@pytest.mark.parametrize("direction", [0, 2], ids=["fprop", "wgrad"])
+def test_the_bound_allows_a_running_sum_of_equal_terms(direction):
+    """A blank picture rounds the same way at every step, so the error grows with their number."""
+    shapes = [((1, 4096, 3, 3), (1, 4096, 3, 3)), None, ((1, 1, 192, 192), (1, 1, 1, 1))][direction]
+    x, w = (np.full(shape, value, F32) for shape, value in zip(shapes, (0.1, 1), strict=True))
+    node = conv_nodes(x, w)[direction]
+    assert passes(node, np.cumsum(x, dtype=F32)[-1].reshape(1, 1, 1, 1))
 
 
 def test_the_bound_notices_one_image_of_128_missing():

@@ -183,10 +183,12 @@ class Worker {
 }  // namespace
 
 void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction direction,
-                        const CorrelateOperands& operands) {
+                        const CorrelateOperands& operands, const std::vector<Tile>* boxes) {
   const Microkernels& simd = runtime.simd();
-  if (suits_planes(simd, problem)) return correlate_planes(runtime, problem, direction, operands);
-  const CorrelatePlan plan = plan_correlation(simd, problem, direction, operands.source.type);
+  if (!boxes && suits_planes(simd, problem))
+    return correlate_planes(runtime, problem, direction, operands);
+  CorrelatePlan plan = plan_correlation(simd, problem, direction, operands.source.type);
+  if (boxes) plan.tiling.replace_by(*boxes);
   const PackedFilter filter(runtime, plan, operands);
   const auto& [bias, addend, clamp] = operands.epilogue;
   const bool last = problem.channels_last;

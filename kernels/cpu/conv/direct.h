@@ -6,9 +6,10 @@
 
 namespace ortgrad::cpu {
 
-// The result is not empty.
+// The result is not empty. With `boxes`, which must not overlap, only those results are written.
 void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction direction,
-                        const CorrelateOperands& operands);
+                        const CorrelateOperands& operands,
+                        const std::vector<Tile>* boxes = nullptr);
 // Neither dY nor dW is empty.
 void weight_gradient_directly(Runtime& runtime, const ConvProblem& problem,
                               const WeightGradientOperands& operands);

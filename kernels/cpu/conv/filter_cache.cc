@@ -36,6 +36,12 @@ std::shared_ptr<const float> FilterCache::find_or_pack(const PackingForm& form, 
   return entries_.front().values;
 }
 
+std::vector<double> FilterCache::tap_energies(const std::function<std::vector<double>()>& measure) {
+  const std::lock_guard lock(mutex_);
+  if (!tap_energies_) tap_energies_ = measure();
+  return *tap_energies_;
+}
+
 PackedFloats::PackedFloats(Runtime& runtime, FilterCache* cache, const PackingForm& form,
                            int64_t count, const Packer& pack)
     : workspace_(runtime) {

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "cpu/runtime.h"
@@ -23,6 +24,8 @@ class FilterCache {
  public:
   std::shared_ptr<const float> find_or_pack(const PackingForm& form, int64_t count,
                                             const Packer& pack);
+  // Returns what the screening for Winograd's algorithm found. Only the first call measures it.
+  std::vector<double> tap_energies(const std::function<std::vector<double>()>& measure);
 
  private:
   struct Entry {
@@ -32,6 +35,7 @@ class FilterCache {
 
   std::mutex mutex_;
   std::vector<Entry> entries_;  // The latest first.
+  std::optional<std::vector<double>> tap_energies_;
 };
 
 // `count` floats on a cache line, from `cache` or, without one, packed into a workspace.

@@ -37,6 +37,7 @@ Tiling::Tiling(const ConvProblem& problem, Direction direction, int64_t pixels) 
 }
 
 int64_t Tiling::count() const {
+  if (listed_) return listed_->size();
   return images_.count() * axes_[0].count() * axes_[1].count() * axes_[2].count();
 }
 
@@ -45,6 +46,7 @@ int64_t Tiling::tile_pixels() const {
 }
 
 Tile Tiling::operator[](int64_t index) const {
+  if (listed_) return (*listed_)[index];
   Digits digits(index);
   Tile tile;
   for (int i = kSpatialAxes - 1; i >= 0; --i) tile.axes[i] = digits.next(axes_[i]);

@@ -1,4 +1,5 @@
 #include "cpu/simd/winograd_product.h"
+#include "cpu/simd/winograd_screen.h"
 #include "cpu/simd/winograd_transform.h"
 
 namespace ortgrad::cpu::ORTGRAD_ISA {
@@ -28,7 +29,9 @@ constexpr Scheme kSchemes[] = {
 }  // namespace
 
 extern const WinogradKernels kWinogradKernels;
-const WinogradKernels kWinogradKernels{kSchemes, sizeof kSchemes / sizeof *kSchemes, kTileRows,
-                                       kNarrowRows, multiply_points};
+const WinogradKernels kWinogradKernels{kSchemes,        sizeof kSchemes / sizeof *kSchemes,
+                                       kTileRows,       kNarrowRows,
+                                       multiply_points, row_peaks,
+                                       column_energies, dot};
 
 }  // namespace ortgrad::cpu::ORTGRAD_ISA

@@ -121,12 +121,24 @@ struct SchemeMatrices {
     terms += phase.results * phase.taps;
   }
 
-  constexpr double noise_gain() const {
-    double sum = 0;
-    for (int point = 0; point < source.points; ++point) {
-      sum += source.squared_norm(point) * filter.squared_norm(point) * result.squared_norm(point);
+  // Each point adds noise in proportion to the square of the filter's value there.
+  constexpr NoiseGain noise_gain() const {
+    NoiseGain gain{};
+    const int taps = filter.cells;
+    for (int i = 0; i < taps; ++i) {
+      for (int j = 0; j < taps; ++j) {
+        double sum = 0;
+        for (int point = 0; point < source.points; ++point) {
+          sum += source.squared_norm(point) * result.squared_norm(point) * filter.at[point][i] *
+                 filter.at[point][j];
+        }
+        const double size = (sum < 0 ? -sum : sum) / terms;
+        gain.by_taps[i][j] = size * taps;
+        gain.typical += i == j ? size : 0;
+        gain.worst_even += size;
+      }
     }
-    return sum / terms;
+    return gain;
   }
 
  private:

@@ -1,25 +1,18 @@
 #include "cpu/winograd/candidates.h"
 
+#include "cpu/winograd/accuracy.h"
+
 namespace ortgrad::cpu::winograd {
 namespace {
 
-// The validator's error rule, in opset/conv_tiles.py, relies on these two.
+// The validator's error rule, in opset/conv_tiles.py, relies on this.
 constexpr int64_t kLeastChannels = 8;  // In a group.
-constexpr double kMostError = 5e-6;    // Expected in the L2 norm; math="fast" promises 1e-5.
 
-constexpr double kRoundingError = 2.6e-8;   // The root mean square of one float32 rounding.
-constexpr double kTransformRoundings = 10;  // What the transforms add, in roundings of a sum.
 constexpr int64_t kSharedFloats = 3 << 20;  // Caps a shared factor, and the slices of dW.
 constexpr int64_t kWorkerFloats = 5 << 18;  // Caps the blocks that a worker holds.
 constexpr int64_t kSplitFloats = 64 << 20;  // Caps what a large split_k may allocate.
+constexpr int64_t kLeastDepth = 32;         // Of a block of channels.
 constexpr int64_t kMostSliceDepth = 2048;   // A longer sum would be less accurate.
-
-// A sum of n random terms is as wrong as n / 2 roundings of its result.
-bool accurate(const Tiles& tiles, int64_t run_steps, int64_t runs) {
-  double variance = (run_steps + runs) / 2.0 + kTransformRoundings;
-  for (const TiledAxis& axis : tiles.axes) variance *= axis.scheme->noise_gain;
-  return variance * kRoundingError * kRoundingError <= kMostError * kMostError;
-}
 
 bool may_be_accurate(const Request& request, const Tiles& tiles) {
   int64_t summed = Extents(request, tiles).depth;
@@ -27,7 +20,11 @@ bool may_be_accurate(const Request& request, const Tiles& tiles) {
     summed = request.split_k > 0 ? ceil_div(summed, std::min(request.split_k, summed))
                                  : std::min(summed, kMostSliceDepth);
   }
-  return accurate(tiles, std::min(summed, kRunSteps), ceil_div(summed, kRunSteps));
+  // A correlation can shorten its runs with small blocks of depth.
+  const auto allows = [&](int64_t steps) {
+    return is_accurate(request, tiles, {std::min(summed, steps), ceil_div(summed, steps)});
+  };
+  return allows(kRunSteps) || (!request.weight_gradient && allows(kLeastDepth));
 }
 
 // The distinct ways to cut an extent into blocks of about `least` times 1, 1.5, 2, 3, 4, 6...
@@ -128,12 +125,11 @@ void for_each_blocking(const Request& request, const Tiles& tiles,
   const int64_t deepest =
       request.split_k > 1 ? std::clamp<int64_t>(extents.depth / request.split_k, 16, 256) : 256;
   const auto depth_cuts = transposed ? list_tile_cuts(tiles, 16, deepest)
-                                     : list_cuts(extents.depth, kLineFloats, 32, 512);
+                                     : list_cuts(extents.depth, kLineFloats, kLeastDepth, 512);
   const auto column_cuts = list_cuts(extents.columns, 2 * kLineFloats, 2 * kLineFloats, 256);
   for (const Blocks& depth : depth_cuts) {
     for (const Blocks& slices : list_slicings(request, depth)) {
-      const int64_t runs = slices.size * ceil_div(depth.size, kRunSteps);
-      if (!accurate(tiles, std::min(depth.size, kRunSteps), runs)) continue;
+      if (!is_accurate(request, tiles, Summation::over(depth, slices.size))) continue;
       for (const Blocks& columns : column_cuts) {
         for (const Blocks& rows : row_cuts) {
           for_each_sharing(

@@ -10,7 +10,7 @@ constexpr double kDataInstruction = 0.58, kFilterInstruction = 1.75;
 constexpr double kEarlyFilterPass = 1.5;  // Its results are stored and loaded once more.
 // For each cache line of a tensor, and more if it is transposed or only part of a pixel is used.
 constexpr double kDataLine = 12, kTransposedLine = 8, kStartPixel = 10, kFilterLine = 8.5;
-constexpr double kSliceLine = 17;
+constexpr double kSliceLine = 17, kScreenedLine = 10;
 // For each line at the points.
 constexpr double kPanelLine = 1.2, kAccumulatedLine = 1.4;  // In the products.
 constexpr double kSpilledLine = 6.5, kSharedLine = 17;      // In the transforms.
@@ -186,6 +186,18 @@ double direct_cycles(const Request& request) {
   const double filter =
       taps * depth * columns * (request.constant_filter ? kConstantLine : kSharedLine);
   return products + (data + filter) / kLineFloats;
+}
+
+double screening_cycles(const Request& request) {
+  const ConvProblem& problem = request.problem;
+  double x = problem.batch * problem.in_channels, y = problem.batch * problem.out_channels;
+  for (const ConvAxis& axis : problem.axes) x *= axis.input, y *= axis.output;
+  const double filter =
+      problem.out_channels * problem.in_channels / problem.groups * problem.taps();
+  const double source = request.direction == Direction::kForward ? x : y;
+  const double floats =
+      request.weight_gradient ? x + y : source + !request.constant_filter * filter;
+  return floats / kLineFloats * kScreenedLine;
 }
 
 }  // namespace ortgrad::cpu::winograd

@@ -37,5 +37,7 @@ class CostModel {
 };
 
 double direct_cycles(const Request& request);
+// Estimates the screening that comes before any plan, which reads both factors once.
+double screening_cycles(const Request& request);
 
 }  // namespace ortgrad::cpu::winograd

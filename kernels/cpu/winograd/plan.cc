@@ -23,7 +23,8 @@ std::optional<Plan> search(const Request& request) {
     ranked.emplace(CostModel(request, tiles).least_cycles(), tiles);
   }
   std::optional<Plan> best;
-  const double limit = direct_cycles(request) / kLeastGain;
+  const double direct = direct_cycles(request);
+  const double limit = direct / kLeastGain - screening_cycles(request);
   double least = std::numeric_limits<double>::infinity();
   int tried = 0;
   for (const auto& entry : ranked) {
@@ -35,7 +36,7 @@ std::optional<Plan> search(const Request& request) {
       const double with_waiting = cycles * (1 + kIdleTasks / blocking.tasks());
       if (cycles >= limit || with_waiting >= least) return;
       least = with_waiting;
-      best = Plan{tiles, blocking};
+      best = Plan{tiles, blocking, 1 - cycles / direct};
     });
   }
   return best;
@@ -48,7 +49,10 @@ std::optional<Plan> draw(const Request& request, uint64_t seed) {
   for (const Tiles& tiles : tilings) {
     std::vector<Blocking> blockings;
     for_each_blocking(request, tiles, [&](const Blocking& each) { blockings.push_back(each); });
-    if (!blockings.empty()) return Plan{tiles, blockings[random() % blockings.size()]};
+    if (blockings.empty()) continue;
+    // A drawn plan is used whatever it costs, however many of its tiles must be replaced.
+    const double saving = std::numeric_limits<double>::infinity();
+    return Plan{tiles, blockings[random() % blockings.size()], saving};
   }
   return std::nullopt;
 }

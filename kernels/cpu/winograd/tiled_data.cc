@@ -57,17 +57,6 @@ void TiledData::for_each_row(Range items, int64_t most_tiles, Body body) const {
   }
 }
 
-Tile TiledData::clipped(Tile cells) const {
-  for (int axis = 0; axis < kSpatialAxes; ++axis) {
-    Range& range = cells.axes[axis];
-    const Correlation& correlation = tiles_.axes[axis].correlation;
-    const int64_t size = factor_ == &Scheme::source ? correlation.sources : correlation.results;
-    const int64_t first = std::clamp<int64_t>(0, range.first, range.end());
-    range = {first, std::clamp(size, first, range.end()) - first};
-  }
-  return cells;
-}
-
 // A strip is long in the direction in which the tensor is contiguous.
 template <class Body>
 void TiledData::for_each_strip(Transformer& transformer, const Piece& piece,
@@ -83,7 +72,7 @@ void TiledData::for_each_strip(Transformer& transformer, const Piece& piece,
   const int64_t most_tiles =
       Blocks::balanced(columns.tiles(), kPlaneFloats / (tile_cells * portions.size)).size;
   for_each_row(piece.items, most_tiles, [&](const Tile& cells, int64_t tiles, int64_t done) {
-    const Tile inside = clipped(cells);
+    const Tile inside = tiles_.clipped(factor_, cells);
     for (int64_t first = 0; first < portions.extent; first += portions.size) {
       const int64_t channels = std::min(portions.size, portions.extent - first);
       const int64_t pitch = (channels + simd_.lanes - 1) & -simd_.lanes;
@@ -191,7 +180,7 @@ void TiledData::foresee(const Piece& piece, Lookahead& lookahead) const {
   for_each_row(piece.items, piece.items.count, [&](Tile cells, int64_t, int64_t) {
     Range& rows = cells.axes[1];
     if (rows.first > 0) rows = {rows.end() - step, step};  // The tiles above have read the others.
-    const Tile inside = clipped(cells);
+    const Tile inside = tiles_.clipped(factor_, cells);
     if (inside.pixels() == 0) return;
     images_.for_each_line(inside, channels, [&](MatrixView line, int64_t offset, int64_t) {
       lookahead.add(line);

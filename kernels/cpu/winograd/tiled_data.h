@@ -24,7 +24,6 @@ class TiledData final : public TiledTensor {
   template <class Body>
   void for_each_strip(Transformer& transformer, const Piece& piece, const Matrices& matrices,
                       Body body) const;
-  Tile clipped(Tile cells) const;
   OuterPass outer_pass(const Strip& strip) const;
   void clear_padding(const Strip& strip) const;
 

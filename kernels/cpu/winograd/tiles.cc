@@ -20,15 +20,12 @@ bool Correlation::suits(const Scheme& scheme) const {
          sampling.parity == other.parity;
 }
 
-int64_t TiledAxis::step(Factor factor) const {
-  if (factor == &Scheme::result) return scheme->result.cells;
-  return scheme->result.cells * scheme->sampling.down / scheme->sampling.up;
-}
-
-Range TiledAxis::cells(Factor factor, Range tiles) const {
-  const int64_t padding = factor == &Scheme::source ? correlation.padding : 0;
-  return {tiles.first * step(factor) - padding,
-          (tiles.count - 1) * step(factor) + (scheme->*factor).cells};
+Range Correlation::window(int64_t result) const {
+  const auto& [taps, down, up, parity] = sampling;
+  const int64_t start = result * down - parity;
+  if (up == 1) return clipped({start - padding, taps}, sources);
+  const int64_t first = ceil_div(start, up), last = (start + taps - 1) / up;
+  return clipped({first - padding, last + 1 - first}, sources);
 }
 
 }  // namespace ortgrad::cpu::winograd
