@@ -164,6 +164,12 @@ def test_what_does_not_fit_in_memory_is_unchecked(monkeypatch):
     assert "GiB of memory" in report.notes[-1]
 
 
+def test_a_wrong_rule_that_compares_with_a_constant():
+    right = RULES["", "Pow"]
+    ortgrad.register_gradient("Pow", lambda op, *rest: [op("Mul", right(op, *rest)[0], 1.001)])
+    only_failure(parse("(float[3, 4] x) => (y) {[middle] y = Pow(x, e)}", e=np.arange(4)))
+
+
 def test_two_wrong_rules_are_both_named():
     sinh_rule(lambda op, x, dx: None)
     ortgrad.register_gradient("Relu", lambda op, node, dy: [dy])
@@ -294,6 +300,12 @@ def test_a_cast_to_a_narrow_type_is_not_a_staircase(to):
 def test_a_root_at_zero_and_a_mask_of_infinities_raise_no_alarm():
     text = "(float[2, 4] x) => (y) {r = Relu(x) s = Sqrt(r) m = Add(s, mask) y = Softmax(m)}"
     all_pass(parse(text, mask=np.array([0, 0, -1e9, -np.inf], np.float32)))
+
+
+def test_rounding_that_the_model_amplifies_raises_no_alarm():
+    """Exp rounds away a step in proportion to x, and the power makes that loss large."""
+    model = parse("(float[4] x) => (y) {p = Exp(x) y = Pow(p, e)}", e=np.float32(1e5))
+    assert ortgrad.validate(model, {"x": np.array([1e-9, 3e-10, 1e-7, 2e-6])}, backward=True).ok
 
 
 def test_settings_get_no_gradient_and_no_alarm():

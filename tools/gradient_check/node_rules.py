@@ -206,7 +206,8 @@ class _NodeFunction:
         gradient, total = self._gradient(known, dy), 0.0
         for value, array in constants.items():
             if is_float(array.dtype):
-                nudged = self._gradient(known | {value: array * (1 + UNIT_ROUNDOFF)}, dy)
+                moved = np.asarray(array * (1 + UNIT_ROUNDOFF))
+                nudged = self._gradient(known | {value: moved}, dy)
                 shift = float(np.nansum((nudged - gradient) * direction))
                 total += abs(shift) if math.isfinite(shift) else 0
         return total

@@ -43,10 +43,10 @@ class RuleVerdicts:
         """The node that gives the wrong gradient takes the blame, as no rule can."""
         node, name = fault.gradient.producer(), fault.gradient.name or ""
         assert node is not None
-        detail = (
-            f"{name!r} differs from a finite difference of the whole model, though no rule was "
-            "found wrong: ortgrad assembled the gradient wrongly"
-        )
+        cause = "every rule is right, so ortgrad assembled the gradient wrongly"
+        if self.nodes:
+            cause = f"an unchecked rule may be wrong, such as that of {next(iter(self.nodes))!r}"
+        detail = f"{name!r} differs from a finite difference of the whole model; {cause}"
         worst = _element(name, fault.shape, fault.element)
         self.first = node.name or ""
         self.nodes[self.first] = NodeResult(

@@ -33,8 +33,8 @@ from ortgrad.tools.gradient_check.unrounded import (
     unflat,
 )
 
-# Kinks inside a model can cancel in its higher differences, so a second probe must confirm a fault.
-_PROBES = 2
+# Kinks inside a model can cancel in its higher differences, so one probe cannot prove a fault.
+_CONFIRMATIONS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,20 +60,20 @@ def check_whole(
     require_room(count)
     x = flat(function.variables.values())
     sizes = np.where(np.isfinite(x) & (x != 0), np.abs(x), 1)
+    failures = 0
     with np.errstate(all="ignore"):
-        # Steps in proportion to tiny parameters may move nothing, and then a scale of one is tried.
-        for scales in (sizes, np.maximum(sizes, 1)):
+        # Steps in proportion to tiny parameters can be lost to rounding inside the model. So what
+        # they do not clear is tried again with a scale of at least one.
+        for scales in (sizes, *[np.maximum(sizes, 1)] * _CONFIRMATIONS):
             steps = np.sqrt(EPSILON * scales * np.minimum(scales, 1))
-            for _ in range(_PROBES):
-                result = probe(function, beside(x, steps, scales, random), steps, random)
-                if result.ratio <= 1 and (result.conclusive or not result.dy.size):
-                    return None
-                # Right rules can give NaN together, as a root of summed squares does over zeros.
-                if not 1 < result.ratio < math.inf:
-                    break
-            else:
-                return function.fault(result)
-    raise NoReference("the outputs or gradients are not finite and smooth enough")
+            result = probe(function, beside(x, steps, scales, random), steps, random)
+            if result.ratio <= 1 and (result.conclusive or not result.dy.size):
+                return None
+            # Right rules can give NaN together, as a root of summed squares does over zeros.
+            failures += scales is not sizes and 1 < result.ratio < math.inf
+        if failures < _CONFIRMATIONS:
+            raise NoReference("the outputs or gradients are not finite and smooth enough")
+        return function.fault(result)
 
 
 class _ModelFunction:
