@@ -56,11 +56,10 @@ class Walk:
         self._rounding = rounding
         self._masks = dict(trace)
         self._evaluator = Evaluator(model.opset_imports, self._masks)
-        self._estimates: dict[ir.Value, Estimate | NoReference] = {}
+        self._estimates: dict[ir.Value, Estimate | str] = {}  # A string says why there is none.
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
         self._estimated: set[ir.Node] = set()
         self._activations = activations(model.graph)
-        self._rewrites = Rewrites(self._is_hidden, self._shape) if rounding.own else None
 
     def recorded(self, node: ir.Node) -> dict[int, Array]:
         return {
@@ -132,9 +131,9 @@ class Walk:
             return Estimate(array, None, value in self._activations)
         if value.const_value is not None and value.producer() is None:
             return Estimate(tensor_array(value.const_value))
-        found = self._estimates.get(value, NoReference(f"{value.name!r} was not recorded"))
-        if isinstance(found, NoReference):
-            raise NoReference(str(found))
+        found = self._estimates.get(value, f"{value.name!r} was not recorded")
+        if isinstance(found, str):
+            raise NoReference(found)
         return found
 
     def _estimate(self, node: ir.Node) -> None:
@@ -144,7 +143,7 @@ class Walk:
             for value, estimate in zip(node.outputs, self._compute(node, inputs), strict=False):
                 self._estimates[value] = self._rounding.stored(value, estimate)
         except NoReference as reason:
-            self._estimates.update(dict.fromkeys(node.outputs, reason))
+            self._estimates.update(dict.fromkeys(node.outputs, str(reason)))
 
     def _compute(self, node: ir.Node, inputs: Inputs) -> Sequence[Estimate]:
         if node.domain == "" and node.op_type == "If" and inputs[0] is not None:
@@ -154,7 +153,9 @@ class Walk:
             return [estimate for estimate in map(self._lookup, branch.outputs) if estimate]
         if subgraphs_of(node):
             raise NoReference(f"{describe(node)} repeats tensors that were not recorded")
-        return estimate_node(self._evaluator, node, inputs, self._rewrites)
+        # Keeping this would make a cycle, which holds the trace until the garbage collector runs.
+        rewrites = Rewrites(self._is_hidden, self._shape) if self._rounding.own else None
+        return estimate_node(self._evaluator, node, inputs, rewrites)
 
     def _judge(self, node: ir.Node) -> Finding:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))

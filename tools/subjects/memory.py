@@ -17,6 +17,8 @@ from ortgrad.opset.shapes import shape_of
 from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE
 from ortgrad.tools.whole_run.dataflow import divisor
 
+# For each element of the current node's tensors: the reference's copies, and the comparison's.
+_WORKING_BYTES = REFERENCE_BYTES + 16
 # For each element that a later node still reads: its estimate and its error, in float64.
 _LIVE_BYTES = 16
 # For each element of an output: the exact and a rounded result, and its allowance, in float64.
@@ -46,7 +48,7 @@ def needed_bytes(model: ir.Model, given: Mapping[str, Array], records: bool) -> 
     dying, live, most = last_uses(graph), 0, 0
     for node in graph:
         touched = sum(sizes.get(value, 0) for value in {*reads(node), *node.outputs})
-        most = max(most, _LIVE_BYTES * live + REFERENCE_BYTES * touched)
+        most = max(most, _LIVE_BYTES * live + _WORKING_BYTES * touched)
         live += sum(sizes[value] for value in node.outputs)
         live -= sum(sizes[v] for v in dying[node] if v.producer() and v.graph is graph)
     return held + most
