@@ -9,29 +9,35 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ortgrad.graphs.network import Network
 
 
 def _block(
-    net: Network, x: str, w_shape: tuple[int, ...], *, training: bool = False, **attributes: Any
-) -> str:
+    net: Network,
+    x: ir.Value,
+    w_shape: tuple[int, ...],
+    *,
+    training: bool = False,
+    **attributes: Any,
+) -> ir.Value:
     """A convolution that pads by half its filter, and a batch norm."""
     pads = [size // 2 for size in w_shape[2:]] * 2
     y = net("Conv", x, net.weights(*w_shape), pads=pads, **attributes)
     parameters = net.norm_parameters(w_shape[0])
     count = 3 if training else 1
-    return net.multiple("BatchNormalization", count, y, *parameters, training_mode=training)[0]
+    return net.several(count, "BatchNormalization", y, *parameters, training_mode=training)[0]
 
 
-def _classify(net: Network, x: str, channels: int) -> onnx.ModelProto:
+def _classify(net: Network, x: ir.Value, channels: int) -> onnx.ModelProto:
     features = net("Flatten", net("GlobalAveragePool", x))
     return net.finish(y=net("Gemm", features, net.weights(10, channels), transB=1))
 
 
-def _upsample(net: Network, x: str, *scales: float, **attributes: Any) -> str:
+def _upsample(net: Network, x: ir.Value, *scales: float, **attributes: Any) -> ir.Value:
     factors = net.constant("scales", np.array([1, 1, *scales], np.float32))
-    return net("Resize", x, "", factors, mode="nearest", **attributes)
+    return net("Resize", x, None, factors, mode="nearest", **attributes)
 
 
 def residual() -> onnx.ModelProto:
@@ -95,7 +101,7 @@ def conv_gradients() -> onnx.ModelProto:
         attributes["kernel_shape"] = w_shape[1:-1] if "channels_last" in attributes else w_shape[2:]
         y = net("ConvFprop", x, w, net.weights(w_shape[0]), **attributes)
         outputs[f"{name}_dx"] = net("ConvDgrad", y, w, net("Shape", x), **attributes)
-        gradients = net.multiple("ConvWgrad", 2, y, x, **attributes)
+        gradients = net.several(2, "ConvWgrad", y, x, **attributes)
         outputs[f"{name}_dw"], outputs[f"{name}_db"] = gradients
     return net.finish(**outputs)
 
@@ -119,12 +125,12 @@ def batch_norm_gradients() -> onnx.ModelProto:
     net, outputs = Network("batch_norm_gradients"), {}
     x = net.input("x", ["N", 6, 9, 19])
     for name, training, last in (("batch", 1, 0), ("channels_last", 1, 1), ("frozen", 0, 0)):
-        flags = {"training_mode": training, "channels_last": last}
+        flags: dict[str, Any] = {"training_mode": training, "channels_last": last}
         parameters = net.norm_parameters(19 if last else 6)
-        y, _, _, *saved = net.multiple("BatchNormMixed", 5, x, *parameters, **flags)
+        y, _, _, *saved = net.several(5, "BatchNormMixed", x, *parameters, **flags)
         # Batch statistics would cancel a dY of Y, so this loss is sum(Relu(Y)²)/2.
         dy = net("Relu", y)
-        gradients = net.multiple("BatchNormMixedGrad", 3, dy, x, parameters[0], *saved, **flags)
+        gradients = net.several(3, "BatchNormMixedGrad", dy, x, parameters[0], *saved, **flags)
         outputs[f"{name}_dx"], outputs[f"{name}_dscale"], outputs[f"{name}_db"] = gradients
     return net.finish(**outputs)
 

@@ -6,8 +6,10 @@ result serves as its dY.
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ortgrad.graphs.network import Network
+from ortgrad.opset.operator import Attributes
 
 
 def kernel_tour() -> onnx.ModelProto:
@@ -28,7 +30,7 @@ def kernel_tour() -> onnx.ModelProto:
     return net.finish(**{f"y{index}": value for index, value in enumerate(results)})
 
 
-def _convolutions(net: Network, nchw: str, nhwc: str) -> list[str]:
+def _convolutions(net: Network, nchw: ir.Value, nhwc: ir.Value) -> list[ir.Value]:
     """Direct, depthwise, and the matrix product, which in float32 may use TF32."""
     results = []
     for x, w_shape, group in (
@@ -36,20 +38,25 @@ def _convolutions(net: Network, nchw: str, nhwc: str) -> list[str]:
         (nhwc, (16, 3, 3, 1), 16),
         (nhwc, (24, 3, 3, 16), 1),
     ):
-        given = {"kernel_shape": [3, 3], "group": group, "channels_last": x == nhwc, "math": "tf32"}
+        given: Attributes = {
+            "kernel_shape": [3, 3],
+            "group": group,
+            "channels_last": x == nhwc,
+            "math": "tf32",
+        }
         y = net("ConvFprop", x, net.weights(*w_shape), **given)
-        results += net.multiple("ConvWgrad", 2, y, x, split_k=2, **given)
+        results += net.several(2, "ConvWgrad", y, x, split_k=2, **given)
     return results
 
 
-def _batch_norm(net: Network, x: str, channels: int, channels_last: int) -> list[str]:
-    given = {"training_mode": 1, "channels_last": channels_last, "lowest": 0.0}
+def _batch_norm(net: Network, x: ir.Value, channels: int, channels_last: int) -> list[ir.Value]:
+    given: Attributes = {"training_mode": 1, "channels_last": channels_last, "lowest": 0.0}
     parameters = net.norm_parameters(channels)
-    y, _, _, *saved = net.multiple("FusedBatchNorm", 5, x, *parameters, x, **given)
-    return net.multiple("FusedBatchNormGrad", 4, y, x, parameters[0], *saved, y, **given)
+    y, _, _, *saved = net.several(5, "FusedBatchNorm", x, *parameters, x, **given)
+    return net.several(4, "FusedBatchNormGrad", y, x, parameters[0], *saved, y, **given)
 
 
-def _pools(net: Network, x: str) -> list[str]:
+def _pools(net: Network, x: ir.Value) -> list[ir.Value]:
     """The average has so many taps that it takes two passes."""
     results = []
     for kind, size in (("max", 3), ("average", 9)):
@@ -58,12 +65,12 @@ def _pools(net: Network, x: str) -> list[str]:
     return results
 
 
-def _resize(net: Network, op_type: str, x: str, *factors: float) -> str:
+def _resize(net: Network, op_type: str, x: ir.Value, *factors: float) -> ir.Value:
     scales = net.constant("scales", np.array(factors, np.float32))
     return net(f"{op_type}Grad", net(op_type, x, scales), net("Shape", x), scales)
 
 
-def _standard_operators(net: Network, x: str) -> list[str]:
+def _standard_operators(net: Network, x: ir.Value) -> list[ir.Value]:
     """A session turns them into a pointwise program, a reduction and copies."""
     noise = net("Noise", net.input("key", [2], onnx.TensorProto.INT64), net("Shape", x))
     y = net("Add", net("Tanh", x), noise)

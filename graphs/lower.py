@@ -52,7 +52,8 @@ def _lower_node(node: ir.Node, operator: Operator, names: Names) -> None:
     if None in types:
         raise InputError(f"the type of its input {data.name!r} is unknown")
     op = Builder(node, names)
-    results = operator.lowering_rule(op, operator.bind(attributes, node.inputs))
+    with op.arithmetic():
+        results = operator.lowering_rule(op, operator.bind(attributes, node.inputs))
 
     finals: list[ir.Value] = []
     for dtype, result, output in zip(types, results, node.outputs, strict=False):

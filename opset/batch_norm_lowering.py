@@ -15,21 +15,21 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     running = [mean, variance]
     if node.attributes["training_mode"]:
         batch_mean = channels.mean(x)
-        deviation = op("Sub", x, channels.spread(batch_mean))
-        batch_variance = channels.mean(op("Mul", deviation, deviation))
+        deviation = x - channels.spread(batch_mean)
+        batch_variance = channels.mean(deviation * deviation)
         kept = node.attributes["momentum"]
         running = [
-            channels.unless_empty(op("Add", op("Mul", old, kept), op("Mul", new, 1 - kept)), old)
+            channels.unless_empty(old * kept + new * (1 - kept), old)
             for old, new in ((mean, batch_mean), (variance, batch_variance))
         ]
         mean = channels.unless_empty(batch_mean, mean)
         variance = channels.unless_empty(batch_variance, variance)
 
-    inv_std = op("Div", 1.0, op("Sqrt", op("Add", variance, epsilon)))
+    inv_std = 1.0 / op("Sqrt", variance + epsilon)
     if node.attributes["training_mode"] or node.attributes["channels_last"]:
-        gain = channels.spread(op("Mul", node["scale"], inv_std))
-        scaled = op("Mul", op("Sub", x, channels.spread(mean)), gain)
-        y = op("Add", scaled, channels.spread(node["B"]))
+        gain = channels.spread(node["scale"] * inv_std)
+        scaled = (x - channels.spread(mean)) * gain
+        y = scaled + channels.spread(node["B"])
     else:
         y = op("BatchNormalization", x, node["scale"], node["B"], mean, variance, epsilon=epsilon)
     return [y, *running, mean, inv_std]
@@ -37,13 +37,13 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 def gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     dy, inv_std, channels = op.cast(node["dY"]), node["saved_inv_std"], _Channels(op, node)
-    deviation = op("Sub", op.cast(node["X"]), channels.spread(node["saved_mean"]))
-    normal = op("Mul", deviation, channels.spread(inv_std))
-    dscale, dbias = channels.sum(op("Mul", dy, normal)), channels.sum(dy)
+    deviation = op.cast(node["X"]) - channels.spread(node["saved_mean"])
+    normal = deviation * channels.spread(inv_std)
+    dscale, dbias = channels.sum(dy * normal), channels.sum(dy)
     if node.attributes["training_mode"]:
-        shared = op("Add", op("Mul", normal, channels.spread(dscale)), channels.spread(dbias))
-        dy = op("Sub", dy, op("Div", shared, channels.count))
-    return [op("Mul", dy, channels.spread(op("Mul", node["scale"], inv_std))), dscale, dbias]
+        shared = normal * channels.spread(dscale) + channels.spread(dbias)
+        dy = dy - shared / channels.count
+    return [dy * channels.spread(node["scale"] * inv_std), dscale, dbias]
 
 
 class _Channels:
@@ -57,7 +57,7 @@ class _Channels:
             del axes[-1 if last else 1]
             self._axes = op.value(axes)
         elif last:
-            self._axes = op("Range", 0, op("Sub", op("Size", shape), 1), 1)
+            self._axes = op("Range", 0, op("Size", shape) - 1, 1)
         else:
             self._axes = op.concat([0], op("Range", 2, op("Size", shape), 1))
         self.count = op.cast(op("ReduceProd", op("Gather", shape, self._axes), keepdims=0))
@@ -69,7 +69,7 @@ class _Channels:
         return self._op("ReduceSum", value, self._axes, keepdims=0)
 
     def mean(self, value: ir.Value) -> ir.Value:
-        return self._op("Div", self.sum(value), self.count)
+        return self.sum(value) / self.count
 
     def unless_empty(self, value: ir.Value, fallback: ir.Value) -> ir.Value:
         return self._op("Where", self._op("Greater", self.count, 0.0), value, fallback)

@@ -27,15 +27,15 @@ def data_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     dy, w = conv.channels_first(node["dY"]), conv.filter(node["W"], node["dY"])
     sizes = op("Gather", node["x_shape"], conv.to_channels_first[2:])
     begin, _ = conv.padding(sizes, conv.spatial_shape(w))
-    end = op("Add", begin, sizes)
+    end = begin + sizes
     # The gradient of the padded input, extended over the cells that no window reached.
     reached = op("ConvTranspose", dy, w, **conv.attributes)
-    missing = op("Max", op("Sub", end, conv.spatial_shape(reached)), 0)
+    missing = op("Max", end - conv.spatial_shape(reached), 0)
     padded = conv.pad(reached, [0] * len(conv.spatial_axes), missing)
     dx = op("Slice", padded, begin, end, conv.spatial_axes)
     if "B" in node.inputs:
         axes = list(range(1, conv.problem.rank - 1))
-        dx = op("Add", dx, op("Unsqueeze", op.cast(node["B"]), axes))
+        dx = dx + op("Unsqueeze", op.cast(node["B"]), axes)
     return [conv.own_layout(dx)]
 
 
@@ -122,7 +122,7 @@ class _Lowering:
     def at_least_one_image(self, value: ir.Value) -> ir.Value:
         """ORT's Conv refuses the zero channels that an empty batch would turn into."""
         op = self.op
-        missing = op("Max", op("Sub", [1], op("Shape", value, end=1)), 0)
+        missing = op("Max", [1] - op("Shape", value, end=1), 0)
         zeros = op("ConstantOfShape", op.concat(missing, op("Shape", value, start=1)))
         return op.concat(value, zeros)
 
@@ -131,9 +131,9 @@ class _Lowering:
         op, axes = self.op, self.problem.axes
         if not self.pads_to_same:
             return [axis.pads[0] for axis in axes], [axis.pads[1] for axis in axes]
-        reach = op("Mul", op("Sub", kernel, 1), self.attributes["dilations"])
-        after_last_start = op("Mod", op("Sub", sizes, 1), self.attributes["strides"])
-        total = op("Max", op("Sub", reach, after_last_start), 0)
-        smaller = op("Div", total, 2)
-        larger = op("Sub", total, smaller)
+        reach = (op.value(kernel) - 1) * self.attributes["dilations"]
+        after_last_start = op("Mod", sizes - 1, self.attributes["strides"])
+        total = op("Max", reach - after_last_start, 0)
+        smaller = total / 2
+        larger = total - smaller
         return (smaller, larger) if axes[0].auto_pad == "SAME_UPPER" else (larger, smaller)

@@ -11,6 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ortgrad.graphs.training.optimizers import OPTIMIZERS
 from ortgrad.opset.errors import require
 from ortgrad.tools import flags
 
@@ -83,7 +84,7 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @click.option("--epochs", type=_POSITIVE, default=5, help="Passes over the data.")
 @click.option("--steps", type=_POSITIVE, help="The run's length in batches, in place of epochs.")
 @click.option("--batch-size", type=_POSITIVE, help="By default 32, unless the model fixes it.")
-@click.option("--optimizer", type=click.Choice(("adamw", "sgd")), default="adamw")
+@click.option("--optimizer", type=click.Choice(sorted(map(str.lower, OPTIMIZERS))), default="adamw")
 @click.option("--lr", default=1e-3, help="The learning rate at the schedule's peak.")
 @click.option(
     "--schedule", type=click.Choice(("one-cycle", "cosine", "constant")), default="one-cycle"

@@ -15,10 +15,7 @@ from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import blame, require
 from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.operator import DOMAINS, Role
-from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
-
-# Of any further input, these take only the shape or the type.
-_INPUTS_READ = {"CastLike": 1, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
+from ortgrad.opset.table import attributes_of, describe, operator_of, read_inputs, subgraphs_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +92,8 @@ class _Walk:
             self._op.turn_to(next((value for value in node.outputs if value.name), node.outputs[0]))
             forward = Forward(node, node.inputs, node.outputs, attributes_of(node), wanted)
             made = len(self._op.nodes)
-            parts = _checked(rule(self._op, forward, *arriving), node)
+            with self._op.arithmetic():
+                parts = _checked(rule(self._op, forward, *arriving), node)
         _label_float32_ports(self._op.nodes[made:])
         terms = {
             value: list[ir.Value]() for value in node.inputs if value and value in self._active
@@ -112,7 +110,7 @@ class _Walk:
         op = self._op
         op.turn_to(value)
         total = self._sums[value] if value in self._sums else op.expand_like(0.0, value)
-        total = self._as_type(total, value.dtype or op.wide_type)
+        total = self._as_type(total, value.dtype or op.float_type)
         if total in taken or total.producer() is None:
             total = op("Identity", total)
         total.type, total.shape = value.type, value.shape and value.shape.copy()
@@ -133,7 +131,7 @@ class _Walk:
             return None
         self._op.turn_to(value)
         narrow = value.dtype if value.dtype in NARROW_TYPES else None
-        dtype = narrow if narrow and value in self._activations else self._op.wide_type
+        dtype = narrow if narrow and value in self._activations else self._op.float_type
         total = self._as_type(self._sums[value], dtype)
         if total.type is None or (total.shape is None and total.producer() is not None):
             total.dtype, total.shape = dtype, value.shape and value.shape.copy()
@@ -184,7 +182,7 @@ def _downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir
     """The sources, and the float values that are computed from their elements."""
     found = set(sources)
     for node in nodes:
-        inputs = node.inputs[: _INPUTS_READ.get(node.op_type)]
+        inputs = read_inputs(node)
         if not (found.isdisjoint(inputs) and found.isdisjoint(captured(node))):
             found.update(value for value in node.outputs if not _is_discrete(value))
     return found

@@ -1,59 +1,48 @@
 """Adds nodes to a graph that is being rewritten."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.passes.editor import Editor, constant, is_constant, set_origins
 from ortgrad.graphs.passes.folding import FOLDS, fold
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.graphs.passes.sizes import split_sizes
-from ortgrad.opset.builder import Operand
+from ortgrad.opset.builder import Builder, Operand
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import Program
-from ortgrad.opset.internal.program_operations import OPERATIONS
-from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.operator import Attributes, Operator
+from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import Known, Shape
 
 
-class Emitter:
+class Emitter(Builder):
     """Puts nodes in front of `anchor`, to do its work and that of `others`. Folds constants."""
 
     def __init__(self, editor: Editor, anchor: ir.Node, *others: ir.Node) -> None:
-        self.editor, self._anchor, self._others = editor, anchor, others
+        super().__init__(anchor, editor.names)
+        self.editor, self._sources = editor, (anchor, *others)
 
-    def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
-        values = list(map(self.value, inputs))
-        if op_type in FOLDS and all(map(is_constant, values)):
+    def known(self, value: ir.Value) -> Known:
+        return self.editor.known[value]
+
+    def contents(self, value: ir.Value) -> Array | None:
+        return constant(value)
+
+    def add_constant(self, array: Array) -> ir.Value:
+        return self.editor.add_constant(array)
+
+    def add_node(self, node: ir.Node) -> None:
+        set_origins(node, self._sources)
+        super().add_node(node)
+        self.editor.infer(node)
+
+    def __call__(self, op_type: str, /, *inputs: Operand | None, **attributes: Any) -> ir.Value:
+        values = [None if item is None else self.value(item) for item in inputs]
+        if op_type in FOLDS and all(value and is_constant(value) for value in values):
             result = fold(op_type, attributes, list(map(constant, values)))
             if result is not None:
-                return self.editor.add_constant(result)
-        converted = ir.convenience.convert_attributes(attributes)
-        return self._add("", op_type, values, converted, [None])[0]
-
-    def value(self, operand: Operand) -> ir.Value:
-        if isinstance(operand, ir.Value):
-            return operand
-        if not isinstance(operand, np.ndarray):
-            operand = np.array(operand, np.float32 if isinstance(operand, float) else np.int64)
-        return self.editor.add_constant(operand)
-
-    def step(self, op: str, *inputs: Operand, dtype: ir.DataType | None = None) -> ir.Value:
-        dtype = dtype or (ir.DataType.BOOL if OPERATIONS[op].is_test else FLOAT32)
-        return self._add(STEP, op, list(map(self.value, inputs)), (), [dtype])[0]
-
-    def ours(
-        self,
-        operator: Operator,
-        inputs: Sequence[ir.Value | None],
-        attributes: Attributes,
-        outputs: int = 1,
-    ) -> Sequence[ir.Value]:
-        made = operator.make_attributes(attributes)
-        return self._add(operator.domain, operator.name, inputs, made, [None] * outputs)
+                return self.add_constant(result)
+        return super().__call__(op_type, *values, **attributes)
 
     def reduce(self, kind: str, value: ir.Value, axes: Iterable[int], keepdims: int) -> ir.Value:
         attributes = {"kind": kind, "axes": list(axes), "keepdims": keepdims}
@@ -67,28 +56,6 @@ class Emitter:
         if not is_constant(result):
             self.editor.known[result] = Known(value.dtype, shape)
         return result
-
-    def _add(
-        self,
-        domain: str,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        attributes: Sequence[ir.Attr],
-        types: Sequence[ir.DataType | None],
-    ) -> Sequence[ir.Value]:
-        name = self.editor.names.fresh(f"{self._anchor.name}/{op_type}")
-        outputs = [
-            ir.Value(
-                name=self.editor.names.fresh(f"{name}:{index}"),
-                type=None if dtype is None else ir.TensorType(dtype),
-            )
-            for index, dtype in enumerate(types)
-        ]
-        node = ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=name)
-        set_origins(node, [self._anchor, *self._others])
-        self._anchor.prepend(node)
-        self.editor.infer(node)
-        return outputs
 
 
 def is_spellable(shape: Shape) -> bool:

@@ -16,13 +16,11 @@ from ortgrad.graphs.passes.sizes import Sizes, split_sizes
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
 from ortgrad.opset.errors import blame
 from ortgrad.opset.internal.program_operations import OPERATIONS
+from ortgrad.opset.internal.program_operations import STEP as STEP
 from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.shapes import LONGEST_LIST, Dim, Known, Shape, firmer, shape_of
 from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
-
-# One operation of a program, or a Cast. Steps read any type, and exist only between the passes.
-STEP = "ai.ortgrad.step"
 
 _INT64 = ir.DataType.INT64
 _FIRST_OPSET_THAT_COUNTS_WINDOWS_RIGHTLY = 22

@@ -16,9 +16,8 @@ from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import InputError, TrainingWarning, require
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.shapes import Shape, shape_of, show
-
-_RESHAPES = ("Flatten", "Reshape", "Squeeze")
-_KEEPS_VALUES = ("Cast", "CastLike", "Identity", "Transpose", *_RESHAPES)
+from ortgrad.opset.table import has_trait, record_of
+from ortgrad.opset.traits import Trait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,19 +34,19 @@ def target_input(name: str) -> str:
 
 
 def _squared_error(op: Builder, y: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
-    error = op("Sub", y, target)
-    return op("Mul", error, error), op("Add", error, error)
+    error = y - target
+    return error * error, error + error
 
 
 def _absolute_error(op: Builder, y: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
-    error = op("Sub", y, target)
+    error = y - target
     return op("Abs", error), op("Sign", error)
 
 
 def _binary_cross_entropy(op: Builder, z: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
-    tail = op("Log", op("Add", op("Exp", op("Neg", op("Abs", z))), 1.0))  # No Exp can overflow.
-    terms = op("Add", op("Sub", op("Max", z, 0.0), op("Mul", z, target)), tail)
-    return terms, op("Sub", op("Sigmoid", z), target)
+    tail = op("Log", op("Exp", -op("Abs", z)) + 1.0)  # No Exp can overflow.
+    terms = op("Max", z, 0.0) - z * target + tail
+    return terms, op("Sigmoid", z) - target
 
 
 # Each gives the loss of every element, and its slope.
@@ -57,7 +56,7 @@ _ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], tuple[ir.Value, 
     "l1": _absolute_error,
 }
 LOSSES = ("cross_entropy", *_ELEMENTWISE)
-_OWN_ACTIVATION = {"cross_entropy": "Softmax", "binary_cross_entropy": "Sigmoid"}
+_TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy")
 
 
 class BuiltinLoss:
@@ -69,7 +68,7 @@ class BuiltinLoss:
             raise InputError(f"the rank of output {name!r} is unknown; declare its shape")
         self._kind, self._name, self._shape, self._ignored = kind, name, shape, ignored
         self._class_axis, self._threshold = 1, 0.0
-        self.predictions = {name: self._logits(output) if kind in _OWN_ACTIVATION else output}
+        self.predictions = {name: self._logits(output) if kind in _TAKE_LOGITS else output}
 
     def write(self, writer: StepWriter, op: Builder, scale: ir.Value | float) -> Objective:
         prediction = self.predictions[self._name]
@@ -85,11 +84,11 @@ class BuiltinLoss:
         target = writer.add_input(target_input("target"), self._shape)
         terms, slope = _ELEMENTWISE[self._kind](op, y, target)
         count = op.cast(op("ReduceProd", op("Shape", target), keepdims=0))
-        loss = op("Div", total(op, terms, len(self._shape)), count)
+        loss = total(op, terms, len(self._shape)) / count
         info = TensorInfo("target", np.dtype(np.float32), self._named_shape())
         threshold = self._threshold if self._kind == "binary_cross_entropy" else None
         contract = Contract({self._name: info.shape}, (info,), threshold=threshold)
-        return loss, op("Mul", slope, op("Div", scale, count)), contract
+        return loss, slope * (scale / count), contract
 
     def _cross_entropy(
         self, writer: StepWriter, op: Builder, z: ir.Value, scale: ir.Value | float
@@ -104,12 +103,12 @@ class BuiltinLoss:
         chosen = op("And", op("Equal", label, ramp), counted)
         count = total(op, op.cast(counted), rank)
 
-        shifted = op("Sub", z, op("ReduceMax", z, [axis]))
-        log_p = op("Sub", shifted, op("Log", op("ReduceSum", op("Exp", shifted), [axis])))
+        shifted = z - op("ReduceMax", z, [axis])
+        log_p = shifted - op("Log", op("ReduceSum", op("Exp", shifted), [axis]))
         # With every label ignored this is 0/0, and so the step is skipped.
-        loss = op("Div", total(op, op("Where", chosen, op("Neg", log_p), 0.0), rank), count)
-        slope = op("Sub", op("Exp", log_p), op.cast(chosen))
-        gradient = op("Where", counted, op("Mul", slope, op("Div", scale, count)), 0.0)
+        loss = total(op, op("Where", chosen, -log_p, 0.0), rank) / count
+        slope = op("Exp", log_p) - op.cast(chosen)
+        gradient = op("Where", counted, slope * (scale / count), 0.0)
 
         info = TensorInfo("target", np.dtype(np.int64), _without(self._named_shape(), axis))
         shapes = {self._name: self._named_shape()}
@@ -132,12 +131,14 @@ class BuiltinLoss:
 
     def _logits(self, output: ir.Value) -> ir.Value:
         behind, node = list[ir.Node](), output.producer()
-        while node is not None and node.op_type in _KEEPS_VALUES and node.inputs[0] is not None:
+        while (
+            node is not None and has_trait(node, Trait.CASTS | Trait.REARRANGES) and node.inputs[0]
+        ):
             behind.append(node)
             node = node.inputs[0].producer()
-        if node is None or node.op_type not in ("Softmax", "LogSoftmax", "Sigmoid"):
+        if node is None or not (made_for := record_of(node).loss):
             return output
-        if node.op_type.removeprefix("Log") != _OWN_ACTIVATION[self._kind]:
+        if made_for != self._kind:
             message = (
                 f"the model ends in {node.op_type}, but {self._kind} takes its output as logits"
             )
@@ -171,7 +172,7 @@ def _class_axis(softmax: ir.Node, behind: list[ir.Node], rank: int) -> int:
         if node.op_type == "Transpose":
             order = node.attributes.get_ints("perm") or range(len(before))[::-1]
             axis = next((i for i, old in enumerate(order) if old == axis % len(order)), 1)
-        elif node.op_type in _RESHAPES:
+        elif has_trait(node, Trait.RESHAPES) and node.op_type != "Identity":
             is_last = bool(before) and axis in (-1, len(before) - 1)
             axis = -1 if is_last and before[-1:] == after[-1:] else 1
     return axis % max(rank, 1)

@@ -1,9 +1,11 @@
-"""SGD and AdamW, with PyTorch's formulas and defaults, written as pointwise ONNX."""
+"""The optimizers, with PyTorch's formulas and defaults. Each is one class."""
 
+import abc
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -12,8 +14,8 @@ from ortgrad.graphs.training.writer import StepWriter
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import require
 
-# Takes a parameter and its gradient, and gives the parameter's next value.
-Update = Callable[[Builder, ir.Value, ir.Value], ir.Value]
+# By class name, which is how checkpoints and the command find one.
+OPTIMIZERS: dict[str, type["Optimizer"]] = {}
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -27,35 +29,127 @@ def checked_number(name: str, value: object, below: float = math.inf) -> float:
     return number
 
 
+class State:
+    """What an optimizer keeps between steps: tensors like one parameter, or else scalars.
+
+    Each starts at zero. Reading a name gives its value before the step, and assigning to it gives
+    its value after the step. Checkpoints store the names.
+    """
+
+    def __init__(self, writer: StepWriter, parameter: ir.Value | None = None) -> None:
+        self._writer, self._suffix = writer, f"/{parameter.name}" if parameter else ""
+        self._shape = parameter.shape.numpy() if parameter and parameter.shape else ()
+        self._inputs: dict[str, ir.Value] = {}
+
+    def __getitem__(self, name: str) -> ir.Value:
+        if name not in self._inputs:
+            self._inputs[name] = self._writer.add_input(f"train/{name}{self._suffix}", self._shape)
+        return self._inputs[name]
+
+    def __setitem__(self, name: str, value: ir.Value) -> None:
+        self._writer.carry(self[name], value)
+
+    def average(self, name: str, sample: ir.Value | float, beta: float) -> ir.Value:
+        """Updates an exponential moving average, and returns its new value."""
+        self[name] = new = self[name] + (sample - self[name]) * (1 - beta)
+        return new
+
+
 @dataclasses.dataclass(frozen=True)
-class SGD:
-    """Stochastic gradient descent. Weight decay is added to the gradient."""
+class Optimizer(abc.ABC):
+    """The fields of a subclass are its options. Each float must be finite and not negative.
+
+    Its methods have private names because users hold optimizers, and are promised only the options.
+    """
 
     lr: float = 1e-3
+
+    def __init_subclass__(cls) -> None:
+        OPTIMIZERS.setdefault(cls.__name__, cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is float:
+                number = checked_number(field.name, getattr(self, field.name))
+                object.__setattr__(self, field.name, number)
+
+    @classmethod
+    def _from_flags(cls, **flags: Any) -> Self:
+        """Takes those of the command's `lr`, `momentum` and `weight_decay` that it has."""
+        options = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in flags.items() if name in options})
+
+    def _scalars(self, op: Builder, state: State, lr: ir.Value) -> Sequence[ir.Value]:
+        """Returns the numbers that all parameters share in a step, given its learning rate."""
+        return [lr]
+
+    @abc.abstractmethod
+    def _update(
+        self, op: Builder, state: State, w: ir.Value, g: ir.Value, *scalars: ir.Value
+    ) -> ir.Value:
+        """Returns the next value of the parameter `w`, whose gradient is `g`."""
+
+
+def optimizer_from_flags(name: str, **flags: Any) -> Optimizer:
+    kinds = {known.lower(): kind for known, kind in OPTIMIZERS.items()}
+    require(name in kinds, f"there is no optimizer named {name!r}")
+    return kinds[name]._from_flags(**flags)
+
+
+def begin_updates(
+    optimizer: Optimizer, writer: StepWriter, op: Builder, lr: ir.Value
+) -> Callable[[Builder, ir.Value, ir.Value], ir.Value]:
+    """Writes what all parameters share with `op`, and returns the update of a single one."""
+    scalars = optimizer._scalars(op, State(writer), lr)
+    return lambda op, w, g: optimizer._update(op, State(writer, w), w, g, *scalars)
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent.
+
+    g ← g + weight_decay · w
+    v ← momentum · v + g
+    w ← w - lr · v, or with `nesterov`, w - lr · (g + momentum · v)
+    """
+
     momentum: float = 0.0
     _: dataclasses.KW_ONLY
     weight_decay: float = 0.0
     nesterov: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("lr", "momentum", "weight_decay"):
-            object.__setattr__(self, name, checked_number(name, getattr(self, name)))
+        super().__post_init__()
         object.__setattr__(self, "nesterov", bool(self.nesterov))
         require(self.momentum > 0 or not self.nesterov, "nesterov needs a momentum above 0")
 
+    def _update(
+        self, op: Builder, state: State, w: ir.Value, g: ir.Value, *scalars: ir.Value
+    ) -> ir.Value:
+        (lr,) = scalars
+        direction = g = g + w * self.weight_decay if self.weight_decay else g
+        if self.momentum:
+            state["velocity"] = direction = state["velocity"] * self.momentum + g
+        if self.nesterov:
+            direction = g + direction * self.momentum
+        return w - direction * lr
+
 
 @dataclasses.dataclass(frozen=True)
-class AdamW:
-    """Adam with decoupled weight decay, which applies to every trained parameter."""
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay, which applies to every trained parameter. In step t:
 
-    lr: float = 1e-3
+    m ← β₁ · m + (1 - β₁) · g
+    v ← β₂ · v + (1 - β₂) · g²
+    w ← (1 - lr · weight_decay) · w - lr · m / (1 - β₁ᵗ) / (√(v / (1 - β₂ᵗ)) + eps)
+    """
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 1e-2
 
     def __post_init__(self) -> None:
-        for name in ("lr", "eps", "weight_decay"):
-            object.__setattr__(self, name, checked_number(name, getattr(self, name)))
+        super().__post_init__()
         # Otherwise a gradient of exactly 0 would turn its parameter into NaN.
         require(bool(np.float32(self.eps) > 0), f"eps must be above 0, not {self.eps!r}")
         pair = isinstance(self.betas, tuple | list) and len(self.betas) == 2
@@ -63,62 +157,23 @@ class AdamW:
         betas = tuple(checked_number("each of betas", beta, below=1) for beta in self.betas)
         object.__setattr__(self, "betas", betas)
 
+    @classmethod
+    def _from_flags(cls, **flags: Any) -> Self:
+        return super()._from_flags(betas=(flags["momentum"], cls.betas[1]), **flags)
 
-Optimizer = SGD | AdamW
-OPTIMIZERS: dict[str, type[Optimizer]] = {"SGD": SGD, "AdamW": AdamW}
+    def _scalars(self, op: Builder, state: State, lr: ir.Value) -> Sequence[ir.Value]:
+        # The bias correction 1 - βᵗ is the same average, of ones. So it needs no step count, and
+        # no subtraction that would cancel in float32.
+        first = state.average("mean_weight", 1.0, self.betas[0])
+        root = op("Sqrt", state.average("square_weight", 1.0, self.betas[1]))
+        # Scaling eps with the step size leaves one division for each element.
+        return lr * root / first, root * self.eps, 1.0 - lr * self.weight_decay
 
-
-def begin_updates(optimizer: Optimizer, writer: StepWriter, op: Builder, lr: ir.Value) -> Update:
-    """Writes what all parameters share with `op`, and returns the rule for each one."""
-    if isinstance(optimizer, SGD):
-        return _sgd(optimizer, writer, lr)
-    return _adamw(optimizer, writer, op, lr)
-
-
-def _sgd(sgd: SGD, writer: StepWriter, lr: ir.Value) -> Update:
-    def update(op: Builder, parameter: ir.Value, gradient: ir.Value) -> ir.Value:
-        if sgd.weight_decay:
-            gradient = op("Add", gradient, op("Mul", parameter, sgd.weight_decay))
-        direction = gradient
-        if sgd.momentum:
-            old = _slot(writer, "velocity", parameter)
-            direction = op("Add", op("Mul", old, sgd.momentum), gradient)
-            writer.carry(old, direction)
-        if sgd.nesterov:
-            direction = op("Add", gradient, op("Mul", direction, sgd.momentum))
-        return op("Sub", parameter, op("Mul", direction, lr))
-
-    return update
-
-
-def _adamw(adam: AdamW, writer: StepWriter, shared: Builder, lr: ir.Value) -> Update:
-    def average(op: Builder, old: ir.Value, sample: ir.Value | float, beta: float) -> ir.Value:
-        new = op("Add", old, op("Mul", op("Sub", sample, old), 1 - beta))
-        writer.carry(old, new)
-        return new
-
-    # The bias correction 1 - beta^t is the same average, of ones. So it needs no step count, and
-    # no subtraction that would cancel in float32.
-    first_weight, second_weight = (
-        average(shared, writer.add_input(f"train/{name}_weight"), 1.0, beta)
-        for name, beta in zip(("mean", "square"), adam.betas, strict=True)
-    )
-    # Scaling eps with the step size leaves one division for each element.
-    root = shared("Sqrt", second_weight)
-    step_size = shared("Div", shared("Mul", lr, root), first_weight)
-    eps = shared("Mul", root, adam.eps)
-    kept = shared("Sub", 1.0, shared("Mul", lr, adam.weight_decay))
-
-    def update(op: Builder, parameter: ir.Value, gradient: ir.Value) -> ir.Value:
-        mean = average(op, _slot(writer, "mean", parameter), gradient, adam.betas[0])
-        squared = op("Mul", gradient, gradient)
-        square = average(op, _slot(writer, "square", parameter), squared, adam.betas[1])
-        change = op("Div", op("Mul", mean, step_size), op("Add", op("Sqrt", square), eps))
-        return op("Sub", op("Mul", parameter, kept), change)
-
-    return update
-
-
-def _slot(writer: StepWriter, kind: str, parameter: ir.Value) -> ir.Value:
-    assert parameter.shape is not None
-    return writer.add_input(f"train/{kind}/{parameter.name}", parameter.shape.numpy())
+    def _update(
+        self, op: Builder, state: State, w: ir.Value, g: ir.Value, *scalars: ir.Value
+    ) -> ir.Value:
+        step_size, eps, kept = scalars
+        mean = state.average("mean", g, self.betas[0])
+        square = state.average("square", g * g, self.betas[1])
+        change = mean * step_size / (op("Sqrt", square) + eps)
+        return w * kept - change

@@ -28,7 +28,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         known = type(self.optimizer) in OPTIMIZERS.values()
-        require(known, f"optimizer must be an ortgrad.SGD or ortgrad.AdamW, not {self.optimizer!r}")
+        kinds = " or ".join(f"ortgrad.{name}" for name in OPTIMIZERS)
+        require(known, f"optimizer must be an {kinds}, not {self.optimizer!r}")
         if self.math is not None:
             object.__setattr__(self, "math", MATH.parse(self.math))
         if self.clip_norm is not None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -130,8 +131,8 @@ def _seed_dropout(writer: StepWriter) -> None:
     key = functools.cache(lambda: writer.add_input(DROPOUT_KEY, [2], _INT64))
 
     def noise(op: Builder, shape: ir.Value, stream: int) -> ir.Value:
-        result = op(NOISE.name, key(), shape, stream=stream)
-        op.nodes[-1].domain, result.dtype = NOISE.domain, FLOAT32
+        (result,) = op.ours(NOISE, [key(), shape], {"stream": stream})
+        result.dtype = FLOAT32
         writer.model.opset_imports[NOISE.domain] = VERSION
         return result
 
@@ -179,25 +180,25 @@ def _write_update(
     writer.notice_new_names()
     with writer.section("train/optimizer", after=objective.loss.producer()) as op:
         update = begin_updates(settings.optimizer, writer, op, writer.add_input(LEARNING_RATE))
-        factor = scale and op("Div", 1.0, scale)
+        factor = scale and 1.0 / scale
 
     squares = []
     for parameter, gradient in gradients.items():
         with writer.section(f"train/norm/{parameter.name}", after=gradient.producer()) as op:
-            true = op("Mul", gradient, factor) if factor else gradient
-            squares.append(total(op, op("Mul", true, true), len(parameter.shape or ())))
+            true = gradient * factor if factor else gradient
+            squares.append(total(op, true * true, len(parameter.shape or ())))
     with writer.section("train/check") as op:
-        norm = op("Sqrt", functools.reduce(functools.partial(op, "Add"), squares))
+        norm = op("Sqrt", functools.reduce(operator.add, squares))
         _write_status(writer, op, objective.loss, norm, statistics.values())
         if settings.clip_norm is not None:
-            shrink = op("Min", op("Div", settings.clip_norm, op("Add", norm, _CLIP_MARGIN)), 1.0)
-            factor = op("Mul", shrink, factor) if factor else shrink
+            shrink = op("Min", settings.clip_norm / (norm + _CLIP_MARGIN), 1.0)
+            factor = shrink * factor if factor else shrink
 
     for (parameter, gradient), square in zip(gradients.items(), squares, strict=True):
         # Unless it must wait for the norm, a gradient is used and freed while it is in the cache.
         after = square.producer() if settings.clip_norm is None else None
         with writer.section(f"train/update/{parameter.name}", after) as op:
-            true = op("Mul", gradient, factor) if factor else gradient
+            true = gradient * factor if factor else gradient
             writer.carry(parameter, update(op, parameter, true))
     for old, new in statistics.items():
         writer.carry(old, new)
@@ -212,5 +213,5 @@ def _write_status(
 ) -> None:
     """The loss and the gradient's norm. A step counts only if both are finite."""
     if statistics:  # A variance can overflow while every gradient stays finite.
-        norm = op("Add", norm, total(op, op("Mul", op.concat(*statistics), 0.0), 1))
+        norm = norm + total(op, op.concat(*statistics) * 0.0, 1)
     writer.add_output(op("Where", np.array([True, False]), loss, norm), STATUS, [2])

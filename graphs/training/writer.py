@@ -39,7 +39,9 @@ class StepWriter:
             self.model.graph.append(anchor)
         else:
             after.append(anchor)
-        yield Builder(anchor, self.names)
+        op = Builder(anchor, self.names)
+        with op.arithmetic():
+            yield op
         self.model.graph.remove(anchor)
 
     def add_input(

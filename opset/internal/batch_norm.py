@@ -74,7 +74,7 @@ def _gradient_error(node: Operands[Array]) -> list[Array]:
 def _lower_forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     y, *statistics = BATCH_NORM_MIXED.lowering_rule(op, node)
     if "Z" in node.inputs:
-        y = op("Add", y, op.cast(node["Z"]))
+        y = y + op.cast(node["Z"])
     return [clamp.lower(op, node.attributes, y), *statistics]
 
 

@@ -58,7 +58,7 @@ def _with_epilogue(public: Operator) -> Operator:
     def lower(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
         (total,) = public.lowering_rule(op, node)
         if "Z" in node.inputs:
-            total = op("Add", total, op.cast(node["Z"]))
+            total = total + op.cast(node["Z"])
         return [clamp.lower(op, node.attributes, total)]
 
     return dataclasses.replace(

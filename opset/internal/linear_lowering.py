@@ -21,7 +21,7 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     x_shape, sizes = op("Shape", x), unless_empty(node.get("sizes"))
     if scales is not None and sizes is not None:
         raise InputError("it is not known which of scales and sizes is empty")
-    y_shape = sizes or op.cast(op("Mul", scales, op.cast(x_shape)), _INT64)
+    y_shape = sizes or op.cast(scales * op.cast(x_shape), _INT64)
     for axis, rank in _resized_axes(node, shape_of(node["X"]), sizes):
         x = _taps(op, node, x_shape, y_shape, axis, rank).apply(x)
     return [x]
@@ -79,19 +79,19 @@ def _taps(
     size, out = (op("Gather", shape, axis) for shape in (x_shape, y_shape))
     real_size, real_out = op.cast(size), op.cast(out)
     scales = unless_empty(node.get("scales"))
-    scale = op("Div", real_out, real_size) if scales is None else op("Gather", scales, axis)
+    scale = real_out / real_size if scales is None else op("Gather", scales, axis)
     j = op.cast(op("Range", 0, out, 1))
     mode = node.attributes["coordinate_transformation_mode"]
     at = _coordinates(op, mode, j, scale, real_size, real_out)
-    change = op("ReduceMax", op("Abs", op("Sub", x_shape, y_shape)), keepdims=0)
+    change = op("ReduceMax", op("Abs", x_shape - y_shape), keepdims=0)
     at = op("Where", op("Or", op("Equal", scale, 1.0), op("Equal", change, 0)), j, at)
-    at = op("Unsqueeze", op("Min", op("Max", at, 0.0), op("Sub", real_size, 1.0)), [1])
+    at = op("Unsqueeze", op("Min", op("Max", at, 0.0), real_size - 1.0), [1])
 
     below, above = op("Floor", at), op("Ceil", at)
     # Where both ends are one input, a weight of zero would turn an infinity into NaN.
-    beyond = op("Where", op("Equal", below, above), 0.5, op("Sub", at, below))
+    beyond = op("Where", op("Equal", below, above), 0.5, at - below)
     indices = op.cast(op("Concat", below, above, axis=1), _INT64)
-    weights = op("Concat", op("Sub", 1.0, beyond), beyond, axis=1)
+    weights = op("Concat", 1.0 - beyond, beyond, axis=1)
     return LoweredTaps(op, rank, axis, op("Unsqueeze", size, [0]), indices, weights)
 
 
@@ -99,17 +99,17 @@ def _coordinates(
     op: Builder, mode: str, j: ir.Value, scale: ir.Value, size: ir.Value, out: ir.Value
 ) -> ir.Value:
     if mode == "asymmetric":
-        return op("Div", j, scale)
+        return j / scale
     if mode == "align_corners":
-        steps = op("Max", op("Sub", out, 1.0), 1.0)
-        return op("Div", op("Mul", j, op("Sub", size, 1.0)), steps)
+        steps = op("Max", out - 1.0, 1.0)
+        return j * (size - 1.0) / steps
     if mode == "half_pixel_symmetric":
-        cut = op("Sub", 1.0, op("Div", out, op("Mul", scale, size)))
-        offset = op("Mul", op("Mul", size, 0.5), cut)
+        cut = 1.0 - out / (scale * size)
+        offset = size * 0.5 * cut
         offset, j, scale, half = (op.cast(op.value(v), _DOUBLE) for v in (offset, j, scale, 0.5))
-        return op.cast(op("Sub", op("Add", offset, op("Div", op("Add", j, half), scale)), half))
-    centres = op("Div", op("Add", j, 0.5), scale)
+        return op.cast(offset + (j + half) / scale - half)
+    centres = (j + 0.5) / scale
     if mode == "tf_half_pixel_for_nn":
         return centres
-    at = op("Sub", centres, 0.5)
+    at = centres - 0.5
     return at if mode == "half_pixel" else op("Where", op("Greater", out, 1.0), at, 0.0)

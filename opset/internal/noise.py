@@ -60,7 +60,7 @@ def _lower(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     def mix(words: ir.Value) -> ir.Value:
         for shift, factor in MIX_ROUNDS:
             words = op("BitwiseXor", words, shifted(words, shift))
-            words = words if factor == 1 else op("Mul", words, np.array(factor, np.uint32))
+            words = words if factor == 1 else words * np.array(factor, np.uint32)
         return words
 
     def halves(numbers: ir.Value) -> list[ir.Value]:
@@ -74,9 +74,9 @@ def _lower(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
             lanes = mix(op("BitwiseXor", lanes, op("Gather", half, index)))
     count = op("ReduceProd", op.concat(node["shape"], [1]), keepdims=0)
     low, high = halves(op("Range", 0, count, 1))
-    first = mix(op("Add", low, op("Gather", lanes, 0)))
-    words = mix(op("BitwiseXor", first, op("Add", high, op("Gather", lanes, 1))))
-    fractions = op("Mul", op.cast(shifted(words, _DROPPED_BITS)), _UNIT)
+    first = mix(low + op("Gather", lanes, 0))
+    words = mix(op("BitwiseXor", first, high + op("Gather", lanes, 1)))
+    fractions = op.cast(shifted(words, _DROPPED_BITS)) * _UNIT
     return [op("Reshape", fractions, node["shape"], allowzero=1)]
 
 

@@ -165,7 +165,7 @@ def _lower_reduce(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     shape = node.get("shape")
     axes: Operand | None = node.attributes["axes"] or None
     if shape is not None:
-        missing = op("Sub", op("Shape", op("Shape", terms)), op("Shape", shape))
+        missing = op("Shape", op("Shape", terms)) - op("Shape", shape)
         padded = op.concat(op("Expand", 1, missing), shape)
         axes = op("Squeeze", op("NonZero", op("Equal", padded, 1)), [0])
 
@@ -180,8 +180,8 @@ def _lower_reduce(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     total = reduce("ReduceSum", terms)
     if node.attributes["kind"] == "sum":
         return [total]
-    count = op("Div", op("Size", terms), op("Max", op("Size", total), 1))
-    return [op("Div", total, op.cast(count))]
+    count = op("Size", terms) / op("Max", op("Size", total), 1)
+    return [total / op.cast(count)]
 
 
 POINTWISE = Operator(

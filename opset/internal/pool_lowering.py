@@ -55,16 +55,14 @@ class _Windows:
         self.size = op("Shape", node["X"], start=axis.index, end=axis.index + 1)
         count = op("Gather", op("Shape", node["dY"]), axis.index)
         begin, self._end = self._padding(count)
-        self._starts = op("Sub", op("Mul", op("Range", 0, count, 1), axis.stride), begin)
-        self._cells = op(
-            "Add",
-            op("Unsqueeze", self._starts, [1]),
-            [tap * axis.dilation for tap in range(axis.kernel)],
-        )
+        self._starts = op("Range", 0, count, 1) * axis.stride - begin
+        self._cells = op("Unsqueeze", self._starts, [1]) + [
+            tap * axis.dilation for tap in range(axis.kernel)
+        ]
         # The first and last cells of X that lie on the grid of each window's taps.
-        final = op("Sub", self.size, 1)
+        final = self.size - 1
         self._first = op("Mod", self._starts, axis.dilation)
-        last_cell = op("Sub", final, op("Mod", op("Sub", final, self._starts), axis.dilation))
+        last_cell = final - op("Mod", final - self._starts, axis.dilation)
         first, last = (op("Unsqueeze", bound, [1]) for bound in (self._first, last_cell))
         self._inside_cells = op("Min", op("Max", self._cells, first), last)
 
@@ -72,8 +70,8 @@ class _Windows:
         op = self._op
         inside = counted = op.cast(op("Equal", self._cells, self._inside_cells))
         if self._counts_padding:
-            counted = op.cast(op("Less", self._cells, op("Add", self.size, self._end)))
-        weights = op("Div", inside, op("ReduceSum", counted, [1]))
+            counted = op.cast(op("Less", self._cells, self.size + self._end))
+        weights = inside / op("ReduceSum", counted, [1])
         return LoweredTaps(op, self._rank, self.axis.index, self.size, self._inside_cells, weights)
 
     def largest(self, x: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -84,15 +82,15 @@ class _Windows:
         starts, first = (
             along(op, table, index, self._rank) for table in (self._starts, self._first)
         )
-        cells = op("Max", op("Add", op("Mul", tap, self.axis.dilation), starts), first)
+        cells = op("Max", tap * self.axis.dilation + starts, first)
         return op("ReduceMax", candidates, [index + 1], keepdims=0), cells
 
     def _padding(self, count: ir.Value) -> tuple[Operand, Operand]:
-        op, axis = self._op, self.axis
+        axis = self.axis
         if axis.auto_pad not in SAME_MODES:
             return axis.pads
-        padded = op("Add", op("Mul", count, axis.stride), axis.kernel - axis.stride)
-        total = op("Sub", padded, self.size)
-        smaller = op("Div", total, 2)
-        larger = op("Sub", total, smaller)
+        padded = count * axis.stride + (axis.kernel - axis.stride)
+        total = padded - self.size
+        smaller = total / 2
+        larger = total - smaller
         return (smaller, larger) if axis.auto_pad == "SAME_UPPER" else (larger, smaller)

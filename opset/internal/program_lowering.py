@@ -49,7 +49,7 @@ def _emit(
     if operation.rounds_to != FLOAT32:
         return op.cast(op.cast(typed[0], operation.rounds_to))
     if step.op == "Sigmoid":  # ORT's own loses all relative accuracy towards zero.
-        result = op("Div", 1.0, op("Add", op("Exp", op("Neg", *typed)), 1.0))
+        result = 1.0 / (op("Exp", op("Neg", *typed)) + 1.0)
     elif step.op == "Reciprocal":  # ORT's own is an approximation on some CPUs.
         result = op("Div", 1.0, *typed)
     else:

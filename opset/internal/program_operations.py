@@ -9,6 +9,10 @@ import onnx_ir as ir
 
 from ortgrad.opset.numerics import FLOAT32, Array
 
+# The domain of a step: one operation, or a Cast, as a node of its own. Steps read any type, and
+# exist only between the passes.
+STEP = "ai.ortgrad.step"
+
 
 @dataclasses.dataclass(frozen=True)
 class Operation:

@@ -101,7 +101,7 @@ class LoweredTaps:
         return scatter_add(op, terms, targets, self.axis, self.size)
 
     def _weighted(self, taps: ir.Value) -> ir.Value:
-        return self.op("Mul", taps, along(self.op, self.weights, self.axis, self.rank))
+        return taps * along(self.op, self.weights, self.axis, self.rank)
 
 
 def along(op: Builder, table: ir.Value, axis: int, rank: int) -> ir.Value:

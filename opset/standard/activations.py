@@ -12,7 +12,7 @@ RECORDS = (
     Record("LeakyRelu", Trait.ELEMENTWISE),
     Record("Mish", Trait.ELEMENTWISE),
     Record("Selu", Trait.ELEMENTWISE),
-    Record("Sigmoid", Trait.ELEMENTWISE),
+    Record("Sigmoid", Trait.ELEMENTWISE, loss="binary_cross_entropy"),
     Record("Softplus", Trait.ELEMENTWISE),
     Record("Softsign", Trait.ELEMENTWISE),
     Record("Swish", Trait.ELEMENTWISE),

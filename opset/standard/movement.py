@@ -11,6 +11,7 @@ RECORDS = (
         | Trait.REARRANGES
         | Trait.RESHAPES
         | Trait.RUNS_NARROW,
+        data=1,
     ),
     Record(
         "Flatten", Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW, data=1
@@ -26,7 +27,7 @@ RECORDS = (
         Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW,
         data=1,
     ),
-    Record("Transpose", Trait.MOVES_DATA | Trait.REARRANGES | Trait.RUNS_NARROW),
+    Record("Transpose", Trait.MOVES_DATA | Trait.REARRANGES | Trait.RUNS_NARROW, data=1),
     Record("DepthToSpace", Trait.MOVES_DATA),
     Record("SpaceToDepth", Trait.MOVES_DATA),
     Record("Concat", Trait.MOVES_DATA | Trait.KEEPS_AXES | Trait.RUNS_NARROW),

@@ -19,3 +19,5 @@ class Record:
     data: int | None = None
     # How many of the first inputs have their elements read. The rest lend a shape or a type.
     reads: int | None = None
+    # The built-in loss that applies this activation itself, and so takes it off a model's end.
+    loss: str | None = None

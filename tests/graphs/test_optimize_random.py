@@ -70,7 +70,7 @@ class RandomNetwork:
 
     def join(self, x):
         both = self.net("Concat", x, self.map(), axis=1)
-        first, second = self.net.multiple("Split", 2, both, self.integers(3, 5), axis=1)
+        first, second = self.net.several(2, "Split", both, self.integers(3, 5), axis=1)
         return self.conv(self.net("Concat", second, first, axis=1), 2 * CHANNELS)
 
     def shift(self, x):
@@ -81,8 +81,8 @@ class RandomNetwork:
 
     def resize(self, x):
         scales = self.net.constant("s", np.array([1, 1] + [2] * self.spatial, np.float32))
-        large = self.conv(self.net("Resize", x, "", scales))
-        return self.net("Resize", large, "", "", self.net("Shape", self.map()))
+        large = self.conv(self.net("Resize", x, None, scales))
+        return self.net("Resize", large, None, None, self.net("Shape", self.map()))
 
     def mix(self, x):
         order = [0, *range(2, self.spatial + 2), 1]

@@ -16,15 +16,18 @@ COPIES = {"Concat", "NearestInterp", "NearestInterpGrad", "Split"}
 
 def decoder(factors, kernel, *, filters=2, resize=REPEATS, dynamic=True, by_sizes=False, **conv):
     """A step of a U-Net's way up, and feeds of small integers."""
+    inputs = {}
     net, low = Network("decoder"), [3, 2, 4][: len(factors)]
     high = [int(size * factor) for size, factor in zip(low, factors, strict=True)]
     feeds = {"low": ints((2, 3, *low)), "skip": ints((2, 3, *high))}
     for name, array in feeds.items():
         free = [f"{name}{axis}" for axis in range(array.ndim)] if dynamic else array.shape
-        net.input(name, [free[0], 3, *free[2:]])
-    lists = ["", net.constant("sizes", sizes(2, 3, *high))]
+        inputs[name] = net.input(name, [free[0], 3, *free[2:]])
+    lists = [None, net.constant("sizes", sizes(2, 3, *high))]
     lists = lists if by_sizes else [net.constant("scales", floats(1, 1, *factors))]
-    joined = net("Concat", net("Resize", "low", "", *lists, **resize), "skip", axis=1)
+    joined = net(
+        "Concat", net("Resize", inputs["low"], None, *lists, **resize), inputs["skip"], axis=1
+    )
     w = net.constant("w", ints((filters, 6 // conv.get("group", 1), *kernel)))
     y = net("Conv", joined, w, net.constant("b", ints((filters,))), **conv)
     return net.finish(y=net("Relu", y)), feeds

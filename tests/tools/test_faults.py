@@ -82,11 +82,11 @@ def resnet_block(channels, size):
     net, geometry = Network("block"), {"kernel_shape": [3, 3], "pads": [1] * 4}
     x = net("Relu", net.input("x", [2, channels, size, size]))
     y = net("Conv", x, net.weights(channels, channels, 3, 3), **geometry)
-    normed = net.multiple(
-        "BatchNormalization", 3, y, *net.norm_parameters(channels), training_mode=1
+    normed = net.several(
+        3, "BatchNormalization", y, *net.norm_parameters(channels), training_mode=1
     )
     out = net("Relu", net("Add", normed[0], x))
-    up = net("Resize", out, "", net.constant("scales", floats(1, 1, 1.5, 1.5)))
+    up = net("Resize", out, None, net.constant("scales", floats(1, 1, 1.5, 1.5)))
     return net.finish(y=up, dw=net("ConvWgrad", out, x, **geometry))
 
 

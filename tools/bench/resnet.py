@@ -1,6 +1,7 @@
 """ResNet-18 with seeded weights, so that the usual yardstick needs no download."""
 
 import onnx
+import onnx_ir as ir
 
 from ortgrad.graphs.network import Network
 
@@ -8,7 +9,7 @@ from ortgrad.graphs.network import Network
 def resnet18(*, width: int = 64, image: int = 224, classes: int = 1000) -> onnx.ModelProto:
     net = Network("resnet18")
 
-    def layer(x: str, inputs: int, outputs: int, size: int, stride: int = 1) -> str:
+    def layer(x: ir.Value, inputs: int, outputs: int, size: int, stride: int = 1) -> ir.Value:
         w = net.weights(outputs, inputs, size, size)
         y = net("Conv", x, w, strides=[stride] * 2, pads=[size // 2] * 4)
         return net("BatchNormalization", y, *net.norm_parameters(outputs))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ortgrad.graphs.training.optimizers import SGD, AdamW, Optimizer
+from ortgrad.graphs.training.optimizers import Optimizer, optimizer_from_flags
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
 
@@ -56,12 +56,8 @@ class Recipe:
         return Recipe(**fields)
 
     def make_optimizer(self) -> Optimizer:
-        decay: dict[str, Any] = {}
-        if self.weight_decay is not None:
-            decay["weight_decay"] = self.weight_decay
-        if self.optimizer == "sgd":
-            return SGD(self.lr, self.momentum, **decay)
-        return AdamW(self.lr, (self.momentum, AdamW.betas[1]), **decay)
+        decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
+        return optimizer_from_flags(self.optimizer, lr=self.lr, momentum=self.momentum, **decay)
 
 
 @dataclasses.dataclass(frozen=True)

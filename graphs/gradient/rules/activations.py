@@ -14,15 +14,15 @@ _GELU_CUBIC = 0.044715
 
 
 def _times(slope: Callable[[Emitter, Forward], ir.Value]) -> Rule:
-    return lambda op, node, dy: [op("Mul", dy, slope(op, node))]
+    return lambda op, node, dy: [dy * slope(op, node)]
 
 
 def _over(inverse_slope: Callable[[Emitter, Forward], ir.Value]) -> Rule:
-    return lambda op, node, dy: [op("Div", dy, inverse_slope(op, node))]
+    return lambda op, node, dy: [dy / inverse_slope(op, node)]
 
 
 def _square(op: Emitter, x: ir.Value) -> ir.Value:
-    return op("Mul", x, x)
+    return x * x
 
 
 def _between(op: Emitter, x: ir.Value, low: ir.Value | float, high: ir.Value | float) -> ir.Value:
@@ -30,7 +30,7 @@ def _between(op: Emitter, x: ir.Value, low: ir.Value | float, high: ir.Value | f
 
 
 def _bell(op: Emitter, x: ir.Value, spread: float) -> ir.Value:
-    return op("Exp", op("Mul", _square(op, x), -spread))
+    return op("Exp", _square(op, x) * -spread)
 
 
 def _flat(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
@@ -71,13 +71,13 @@ def _survives_rounding(op: Emitter, bound: ir.Value) -> bool:
 def _leaky_relu(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     alpha = node.attributes.get("alpha", 0.01)
     positive = op("Greater", node.y if alpha >= 0 else node.x, 0.0)
-    return [op("Where", positive, dy, op("Mul", dy, alpha))]
+    return [op("Where", positive, dy, dy * alpha)]
 
 
 def _prelu(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     slope, positive = node.input(1), op("Greater", node.x, 0.0)
-    dslope = op.sum_to(op("Where", positive, 0.0, op("Mul", dy, node.x)), slope)
-    return [op("Where", positive, dy, op("Mul", dy, slope)), dslope]
+    dslope = op.sum_to(op("Where", positive, 0.0, dy * node.x), slope)
+    return [op("Where", positive, dy, dy * slope), dslope]
 
 
 def _thresholded_relu(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
@@ -86,20 +86,20 @@ def _thresholded_relu(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
 
 def _hard_sigmoid(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     alpha, beta = node.attributes.get("alpha", 0.2), node.attributes.get("beta", 0.5)
-    line = op("Add", op("Mul", node.x, alpha), beta)
-    return [op("Where", _between(op, line, 0.0, 1.0), op("Mul", dy, alpha), 0.0)]
+    line = node.x * alpha + beta
+    return [op("Where", _between(op, line, 0.0, 1.0), dy * alpha, 0.0)]
 
 
 def _hard_swish(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    curved = op("Mul", dy, op("Add", op("Div", node.x, 3.0), 0.5))
+    curved = dy * (node.x / 3.0 + 0.5)
     lower = op("Where", op("Greater", node.x, -3.0), curved, 0.0)
     return [op("Where", op("Less", node.x, 3.0), lower, dy)]
 
 
 def _exponential_unit(op: Emitter, x: ir.Value, left: float, right: float, rate: float) -> ir.Value:
     """The slope `left · exp(rate · x)` below zero, and `right` above."""
-    decay = op("Exp", op("Mul", op("Min", x, 0.0), rate))
-    return op("Where", op("Greater", x, 0.0), right, op("Mul", decay, left))
+    decay = op("Exp", op("Min", x, 0.0) * rate)
+    return op("Where", op("Greater", x, 0.0), right, decay * left)
 
 
 def _elu_slope(op: Emitter, node: Forward) -> ir.Value:
@@ -120,25 +120,25 @@ def _gelu_slope(op: Emitter, node: Forward) -> ir.Value:
     x = node.x
     if node.attributes.get("approximate") == "tanh":
         gain, square = math.sqrt(2 / math.pi), _square(op, x)
-        gate = op("Tanh", op("Mul", x, op("Add", op("Mul", square, gain * _GELU_CUBIC), gain)))
-        inner = op("Add", op("Mul", square, 3 * gain * _GELU_CUBIC), gain)
-        rise = op("Mul", op("Sub", 1.0, _square(op, gate)), inner)
+        gate = op("Tanh", x * (square * (gain * _GELU_CUBIC) + gain))
+        inner = square * (3 * gain * _GELU_CUBIC) + gain
+        rise = (1.0 - _square(op, gate)) * inner
     else:
-        gate = op("Erf", op("Mul", x, math.sqrt(0.5)))
-        rise = op("Mul", _bell(op, x, 0.5), math.sqrt(2 / math.pi))
-    return op("Mul", op("Add", op("Add", gate, 1.0), op("Mul", x, rise)), 0.5)
+        gate = op("Erf", x * math.sqrt(0.5))
+        rise = _bell(op, x, 0.5) * math.sqrt(2 / math.pi)
+    return (gate + 1.0 + x * rise) * 0.5
 
 
 def _mish_slope(op: Emitter, node: Forward) -> ir.Value:
     gate = op("Tanh", op("Softplus", node.x))
-    rise = op("Mul", op("Sub", 1.0, _square(op, gate)), op("Sigmoid", node.x))
-    return op("Add", gate, op("Mul", node.x, rise))
+    rise = (1.0 - _square(op, gate)) * op("Sigmoid", node.x)
+    return gate + node.x * rise
 
 
 def _swish_slope(op: Emitter, node: Forward) -> ir.Value:
-    scaled = op("Mul", node.x, node.attributes.get("alpha", 1.0))
+    scaled = node.x * node.attributes.get("alpha", 1.0)
     gate = op("Sigmoid", scaled)
-    return op("Mul", gate, op("Add", op("Mul", scaled, op("Sub", 1.0, gate)), 1.0))
+    return gate * (scaled * (1.0 - gate) + 1.0)
 
 
 def _dropout(op: Emitter, node: Forward, dy: ir.Value, *mask: None) -> Gradients:
@@ -146,7 +146,7 @@ def _dropout(op: Emitter, node: Forward, dy: ir.Value, *mask: None) -> Gradients
     if training is None or op.integers(training) == [0]:
         return [dy]
     ratio = node.optional(1)
-    kept = op("Div", dy, op("Sub", 1.0, op.cast(ratio, op.wide_type)) if ratio else 0.5)
+    kept = dy / (1.0 - op.cast(ratio, op.float_type) if ratio else 0.5)
     dx = op("Where", node.outputs[1], kept, 0.0)
     return [dx if op.integers(training) else op("Where", training, dx, dy)]
 
@@ -154,13 +154,13 @@ def _dropout(op: Emitter, node: Forward, dy: ir.Value, *mask: None) -> Gradients
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Ceil", "Floor", "Round", "Sign"), _flat),
     "Abs": _times(lambda op, node: op("Sign", node.x)),
-    "Atan": _over(lambda op, node: op("Add", _square(op, node.x), 1.0)),
+    "Atan": _over(lambda op, node: _square(op, node.x) + 1.0),
     "Celu": _times(_celu_slope),
     "Clip": _clip,
-    "Cos": _times(lambda op, node: op("Neg", op("Sin", node.x))),
+    "Cos": _times(lambda op, node: -op("Sin", node.x)),
     "Dropout": _dropout,
     "Elu": _times(_elu_slope),
-    "Erf": _times(lambda op, node: op("Mul", _bell(op, node.x, 1.0), 2 / math.sqrt(math.pi))),
+    "Erf": _times(lambda op, node: _bell(op, node.x, 1.0) * (2 / math.sqrt(math.pi))),
     "Exp": _times(lambda op, node: node.y),
     "Gelu": _times(_gelu_slope),
     "HardSigmoid": _hard_sigmoid,
@@ -168,17 +168,17 @@ RULES: dict[str, Rule] = {
     "LeakyRelu": _leaky_relu,
     "Log": _over(lambda op, node: node.x),
     "Mish": _times(_mish_slope),
-    "Neg": lambda op, node, dy: [op("Neg", dy)],
+    "Neg": lambda op, node, dy: [-dy],
     "PRelu": _prelu,
-    "Reciprocal": _times(lambda op, node: op("Neg", _square(op, node.y))),
+    "Reciprocal": _times(lambda op, node: -_square(op, node.y)),
     "Relu": _relu,
     "Selu": _times(_selu_slope),
-    "Sigmoid": _times(lambda op, node: op("Mul", node.y, op("Sub", 1.0, node.y))),
+    "Sigmoid": _times(lambda op, node: node.y * (1.0 - node.y)),
     "Sin": _times(lambda op, node: op("Cos", node.x)),
     "Softplus": _times(lambda op, node: op("Sigmoid", node.x)),
-    "Softsign": _over(lambda op, node: _square(op, op("Add", op("Abs", node.x), 1.0))),
-    "Sqrt": _over(lambda op, node: op("Mul", node.y, 2.0)),
+    "Softsign": _over(lambda op, node: _square(op, op("Abs", node.x) + 1.0)),
+    "Sqrt": _over(lambda op, node: node.y * 2.0),
     "Swish": _times(_swish_slope),
-    "Tanh": _times(lambda op, node: op("Sub", 1.0, _square(op, node.y))),
+    "Tanh": _times(lambda op, node: 1.0 - _square(op, node.y)),
     "ThresholdedRelu": _thresholded_relu,
 }

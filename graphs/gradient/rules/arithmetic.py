@@ -13,37 +13,37 @@ def _sum(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
 
 
 def _mean(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    return _sum(op, node, op("Div", dy, float(len(node.inputs))))
+    return _sum(op, node, dy / float(len(node.inputs)))
 
 
 def _sub(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    return [op.sum_to(dy, node.x), op("Neg", op.sum_to(dy, node.input(1)))]
+    return [op.sum_to(dy, node.x), -op.sum_to(dy, node.input(1))]
 
 
 def _mul(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     a, b = node.x, node.input(1)
-    return [op.sum_to(op("Mul", dy, b), a), op.sum_to(op("Mul", dy, a), b)]
+    return [op.sum_to(dy * b, a), op.sum_to(dy * a, b)]
 
 
 def _div(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     divisor = node.input(1)
-    share = op("Div", dy, divisor)
-    return [op.sum_to(share, node.x), op("Neg", op.sum_to(op("Mul", share, node.y), divisor))]
+    share = dy / divisor
+    return [op.sum_to(share, node.x), -op.sum_to(share * node.y, divisor)]
 
 
 def _pow(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     """As in PyTorch, a zero exponent or base gives zero where the formula would give NaN."""
-    base, exponent = node.x, op.cast(node.input(1), op.wide_type)
+    base, exponent = node.x, op.cast(node.input(1), op.float_type)
     fixed = op.facts.constant(node.input(1))
     if fixed is not None and fixed.ndim == 0 and fixed != 0:
         power = float(fixed)
-        slope = op("Mul", base if power == 2 else op("Pow", base, power - 1), power)
+        slope = (base if power == 2 else op("Pow", base, power - 1)) * power
     else:
-        lowered = op("Where", op("Equal", exponent, 0.0), 0.0, op("Sub", exponent, 1.0))
-        slope = op("Mul", op("Pow", base, lowered), exponent)
-    logarithm = op("Log", op("Where", op("Equal", base, 0.0), 1.0, op.cast(base, op.wide_type)))
-    dexponent = op.sum_to(op("Mul", op("Mul", dy, node.y), logarithm), node.input(1))
-    return [op.sum_to(op("Mul", dy, slope), base), dexponent]
+        lowered = op("Where", op("Equal", exponent, 0.0), 0.0, exponent - 1.0)
+        slope = op("Pow", base, lowered) * exponent
+    logarithm = op("Log", op("Where", op("Equal", base, 0.0), 1.0, op.cast(base, op.float_type)))
+    dexponent = op.sum_to(dy * node.y * logarithm, node.input(1))
+    return [op.sum_to(dy * slope, base), dexponent]
 
 
 def _extreme(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
@@ -51,7 +51,7 @@ def _extreme(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     best = op(node.source.op_type, *node.operands())
     wins = [op("Equal", value, best) for value in node.operands()]
     counts = [op("Where", win, 1.0, 0.0) for win in wins]
-    share = op("Div", dy, functools.reduce(functools.partial(op, "Add"), counts))
+    share = dy / functools.reduce(functools.partial(op, "Add"), counts)
     return [
         op.sum_to(op("Where", win, share, 0.0), value)
         for win, value in zip(wins, node.operands(), strict=True)

@@ -15,7 +15,7 @@ def _scatter_back(op: Emitter, node: Forward, dy: ir.Value, *, fills: bool = Fal
 
     They start at 1. With `fills`, the node's third input is a filler, which gets number 0.
     """
-    end = op("Add", op("ReduceProd", op.shape(node.x), keepdims=0), 1)
+    end = op("ReduceProd", op.shape(node.x), keepdims=0) + 1
     settings = [None if fills and index == 2 else each for index, each in enumerate(node.inputs)]
     numbers = op.reshape_like(op("Range", 1, end, 1), node.x)
     sources = op(node.source.op_type, numbers, *settings[1:], **node.attributes)
@@ -62,9 +62,9 @@ def _slice(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
         rest = [size - span.start - len(span) for size, span in zip(static, spans, strict=True)]
         return [op("Pad", dy, [span.start for span in spans] + rest, None, axes)]
     sizes, start = op.shape(node.x, axes), op.cast(node.input(1), ir.DataType.INT64)
-    start = op("Where", op("Less", start, 0), op("Add", start, sizes), start)
+    start = op("Where", op("Less", start, 0), start + sizes, start)
     start = op("Min", op("Max", start, 0), sizes)
-    after = op("Sub", op("Sub", sizes, start), op.shape(node.y, axes))
+    after = sizes - start - op.shape(node.y, axes)
     return [op("Pad", dy, op.concat(start, after), None, axes)]
 
 
@@ -90,12 +90,12 @@ def _add_mirrors(
     """Each border is reversed, and lands one cell in from its end."""
     if before:
         border = op("Slice", dy, [before - 1], [-_END], [axis], [-1])
-        pads = op.concat([1], op("Sub", size, before + 1))
-        inner = op("Add", inner, op("Pad", border, pads, None, [axis]))
+        pads = op.concat([1], size - (before + 1))
+        inner = inner + op("Pad", border, pads, None, [axis])
     if after:
         border = op("Slice", dy, [-1], [-after - 1], [axis], [-1])
-        pads = op.concat(op("Sub", size, after + 1), [1])
-        inner = op("Add", inner, op("Pad", border, pads, None, [axis]))
+        pads = op.concat(size - (after + 1), [1])
+        inner = inner + op("Pad", border, pads, None, [axis])
     return inner
 
 

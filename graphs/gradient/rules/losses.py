@@ -7,12 +7,12 @@ from ortgrad.graphs.gradient.rule import Forward, Gradients, Rule
 
 
 def _softmax(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    mean = op.sum(op("Mul", dy, node.y), [node.attributes.get("axis", -1)])
-    return [op("Mul", op("Sub", dy, mean), node.y)]
+    mean = op.sum(dy * node.y, [node.attributes.get("axis", -1)])
+    return [(dy - mean) * node.y]
 
 
 def _through_softmax(op: Emitter, dlog: ir.Value, probabilities: ir.Value, axis: int) -> ir.Value:
-    return op("Sub", dlog, op("Mul", probabilities, op.sum(dlog, [axis])))
+    return dlog - probabilities * op.sum(dlog, [axis])
 
 
 def _log_softmax(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
@@ -30,14 +30,14 @@ def _likelihood(op: Emitter, node: Forward, dy: ir.Value, logs: ir.Value) -> Gra
         hits = op("And", hits, op("Not", op("Equal", labels, ignored)))
     weight = 1.0 if weights is None else op("Unsqueeze", weights, column)
 
-    reduction, losses = node.attributes.get("reduction", "mean"), op("Neg", logs)
+    reduction, losses = node.attributes.get("reduction", "mean"), -logs
     if reduction == "none":
         dy = op("Unsqueeze", dy, [1])
     elif reduction == "mean":
-        dy = op("Div", dy, op("ReduceSum", op("Where", hits, weight, 0.0), keepdims=0))
-        losses = op("Sub", losses, node.y)  # The weights are the divisor too.
-    dlogs = op("Where", hits, op("Neg", op("Mul", dy, weight)), 0.0)
-    dweights = op.sum(op("Where", hits, op("Mul", dy, losses), 0.0), column, keepdims=0)
+        dy = dy / op("ReduceSum", op("Where", hits, weight, 0.0), keepdims=0)
+        losses = losses - node.y  # The weights are the divisor too.
+    dlogs = op("Where", hits, -(dy * weight), 0.0)
+    dweights = op.sum(op("Where", hits, dy * losses, 0.0), column, keepdims=0)
     return [dlogs, None, weights and dweights]
 
 
@@ -51,7 +51,7 @@ def _cross_entropy(
     others: Gradients = []
     if dy is not None:
         from_loss, *others = _likelihood(op, node, dy, op("LogSoftmax", node.x, axis=1))
-        dlogs = from_loss if dlogs is None else op("Add", dlogs, from_loss)
+        dlogs = from_loss if dlogs is None else dlogs + from_loss
     assert dlogs is not None
     return [_through_softmax(op, dlogs, op("Softmax", node.x, axis=1), 1), *others]
 

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Any, cast
+
 import onnx_ir as ir
 
 from ortgrad.graphs.gradient.emitter import Emitter
@@ -21,7 +23,7 @@ def _gemm(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     if (c := node.optional(2)) is None:
         return [da, db]
     dc, beta = op.sum_to(dy, c), node.attributes.get("beta", 1.0)
-    return [da, db, dc if beta == 1 else op("Mul", dc, beta)]
+    return [da, db, dc if beta == 1 else dc * beta]
 
 
 def _transposed(op: Emitter, matrices: ir.Value, rank: int) -> ir.Value:
@@ -30,15 +32,15 @@ def _transposed(op: Emitter, matrices: ir.Value, rank: int) -> ir.Value:
 
 def _matmul(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     a, b = node.x, node.input(1)
-    a_sizes, b_sizes = op.sizes(a), op.sizes(b)
+    a_sizes, b_sizes = cast(Any, op.sizes(a)), cast(Any, op.sizes(b))
     if len(b_sizes) == 1:
         spread = op("Unsqueeze", dy, [-1])
-        db = op.sum(op("Mul", spread, a), range(len(a_sizes) - 1), keepdims=0)
-        return [op("Mul", spread, b), db]
+        db = op.sum(spread * a, range(len(a_sizes) - 1), keepdims=0)
+        return [spread * b, db]
     if len(a_sizes) == 1:
         spread, rank = op("Unsqueeze", dy, [-2]), len(b_sizes)
-        da = op.sum(op("Mul", spread, b), [*range(rank - 2), rank - 1], keepdims=0)
-        return [da, op("Mul", spread, op("Unsqueeze", a, [1]))]
+        da = op.sum(spread * b, [*range(rank - 2), rank - 1], keepdims=0)
+        return [da, spread * op("Unsqueeze", a, [1])]
     if len(a_sizes) == len(b_sizes) == 2:
         return _gemm(op, node, dy)
     da = op("MatMul", dy, _transposed(op, b, len(b_sizes)))

@@ -14,7 +14,7 @@ def _cast(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     """Rounding to a narrow type is left to the walk, which knows whether X is a weight."""
     if ir.DataType.DOUBLE not in (node.x.dtype, node.y.dtype):
         return [dy]
-    return [op.cast(dy, node.x.dtype or op.wide_type)]
+    return [op.cast(dy, node.x.dtype or op.float_type)]
 
 
 def _reshape(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:

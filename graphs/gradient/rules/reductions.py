@@ -35,7 +35,7 @@ class _Reduction:
 
     def count(self) -> ir.Value | float:
         if isinstance(self._axes, ir.Value):
-            return self._op("Div", self._op.count(self._x), self._op.count(self._y))
+            return self._op.count(self._x) / self._op.count(self._y)
         return self._op.count(self._x, self._axes)
 
 
@@ -44,7 +44,7 @@ def _sum(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
 
 
 def _mean(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    return _sum(op, node, op("Div", dy, _Reduction(op, node).count()))
+    return _sum(op, node, dy / _Reduction(op, node).count())
 
 
 def _extreme(op_type: str) -> Rule:
@@ -54,28 +54,28 @@ def _extreme(op_type: str) -> Rule:
         reduction = _Reduction(op, node)
         wins = op("Equal", node.x, reduction.apply(op_type, node.x))
         winners = reduction.apply("ReduceSum", op("Where", wins, 1.0, 0.0))
-        return [op("Where", wins, op("Div", reduction.restore(dy), winners), 0.0)]
+        return [op("Where", wins, reduction.restore(dy) / winners, 0.0)]
 
     return rule
 
 
 def _l1(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    return [op("Mul", _Reduction(op, node).restore(dy), op("Sign", node.x))]
+    return [_Reduction(op, node).restore(dy) * op("Sign", node.x)]
 
 
 def _l2(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    share = op("Where", op("Equal", node.y, 0.0), 0.0, op("Div", dy, node.y))
-    return [op("Mul", _Reduction(op, node).restore(share), node.x)]
+    share = op("Where", op("Equal", node.y, 0.0), 0.0, dy / node.y)
+    return [_Reduction(op, node).restore(share) * node.x]
 
 
 def _sum_square(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
-    return [op("Mul", _Reduction(op, node).restore(op("Mul", dy, 2.0)), node.x)]
+    return [_Reduction(op, node).restore(dy * 2.0) * node.x]
 
 
 def _log_sum_exp(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     reduction = _Reduction(op, node)
-    weights = op("Exp", op("Sub", node.x, reduction.restore(node.y)))
-    return [op("Mul", reduction.restore(dy), weights)]
+    weights = op("Exp", node.x - reduction.restore(node.y))
+    return [reduction.restore(dy) * weights]
 
 
 def _cum_sum(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
