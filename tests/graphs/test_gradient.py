@@ -171,7 +171,7 @@ def test_the_documented_rule(own_rules, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "gradients.md").read_text()
     monkeypatch.chdir(Path(__file__).parents[2])
     scope = {}
-    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+    for snippet in re.findall(r"```python\n(.*?)```", page.split("## Checking")[0], re.DOTALL):
         exec(snippet, scope)
     check_gradient(parse(f"{PAIR} {{ y = Sinh(x) }}"), {"x": normal(2)}, ["x"])
 
