@@ -21,8 +21,8 @@ package = importlib.resources.files("ortgrad")
 for shipped in (
     "py.typed",
     "tools/report.css",
-    "kernels/cuda/conv/gemm.cu",
-    "kernels/cuda/ptx.cuh",
+    "kernels/cuda/conv/gemm/gemm.cu",
+    "kernels/cuda/include/ptx.cuh",
 ):
     assert package.joinpath(shipped).is_file(), shipped
 

@@ -37,7 +37,7 @@ def buffers_of(launch):
 
 
 def report(batch, precision):
-    from ortgrad.kernels.cuda.provider import get_device
+    from ortgrad.kernels.cuda.runtime.provider import get_device
 
     device, rows = get_device(0), collections.defaultdict(int)
     hardware = dataclasses.replace(device.hardware, wgmma=True)
@@ -46,7 +46,7 @@ def report(batch, precision):
         name, figures = count(hardware, request)
         rows[name] += figures
 
-    device._program, device._execute = record, lambda *_: None
+    device._executable, device._execute = record, lambda *_: None
     trainer = ortgrad.Trainer(resnet18(), device="cuda", precision=precision)
     trainer.step(np.zeros((batch, 3, 224, 224), np.float32), np.zeros(batch, np.int64))
     print(f"\n{f'{precision}, batch {batch}':18}", *(f"{column:>15}" for column in COLUMNS))

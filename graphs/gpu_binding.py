@@ -7,7 +7,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from ortgrad.graphs.arrays import is_cupy, to_feed
-from ortgrad.kernels.cuda.provider import get_device
+from ortgrad.kernels.cuda.runtime.provider import get_device
 from ortgrad.opset.errors import require
 
 

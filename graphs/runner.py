@@ -123,7 +123,7 @@ class Runner:
     def _calling_ort(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._gpu is not None:
-                from ortgrad.kernels.cuda.provider import interrupts_deferred
+                from ortgrad.kernels.cuda.runtime.provider import interrupts_deferred
 
                 stack.enter_context(interrupts_deferred())
             stack.enter_context(_ort_errors())

@@ -78,7 +78,7 @@ def register(options: onnxruntime.SessionOptions, *, device: str = "auto") -> No
         options.intra_op_num_threads = options.intra_op_num_threads or default_threads()
         options.inter_op_num_threads = options.inter_op_num_threads or default_threads()
     if gpu is not None:
-        from ortgrad.kernels.cuda.provider import add_provider
+        from ortgrad.kernels.cuda.runtime.provider import add_provider
 
         add_provider(options, gpu)
     _registered[options] = gpu

@@ -30,14 +30,14 @@ def get_ep_names() -> list[str]:
 
 
 def onnxruntime_version() -> tuple[int, ...]:
-    """Major and minor."""
+    """The major and minor version of the installed ONNX Runtime."""
     import onnxruntime
 
     return tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
 
 
 def require_supported_onnxruntime() -> None:
-    """pip does not enforce the floor on another build of ORT, such as onnxruntime-gpu."""
+    """Refuses an old ORT. pip enforces no minimum on another build, such as onnxruntime-gpu."""
     import onnxruntime
 
     if onnxruntime_version() < OLDEST_ONNXRUNTIME:
@@ -46,12 +46,12 @@ def require_supported_onnxruntime() -> None:
 
 
 def supported_instruction_sets() -> list[str]:
-    """Those that this CPU can run, slowest first."""
+    """The instruction sets that this CPU can run, slowest first."""
     return (_call("ortgrad_supported_instruction_sets") or "").split(", ")
 
 
 def instruction_set() -> str:
-    """The one that a new session would use."""
+    """The instruction set that a new session would use."""
     name = _call("ortgrad_instruction_set")
     if name is None:
         wanted, supported = os.environ.get("ORTGRAD_ISA"), ", ".join(supported_instruction_sets())

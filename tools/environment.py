@@ -25,6 +25,6 @@ def describe_environment(gpu: int | None = None) -> dict[str, str]:
     }
     if gpu is None:
         return facts
-    from ortgrad.kernels.cuda.provider import get_device
+    from ortgrad.kernels.cuda.runtime.provider import get_device
 
     return facts | get_device(gpu).describe()

@@ -34,7 +34,7 @@ class GpuBuffer:
     def __init__(self, shape: tuple[int, ...], gpu: int) -> None:
         from cupy.cuda import runtime
 
-        from ortgrad.kernels.cuda.provider import get_device
+        from ortgrad.kernels.cuda.runtime.provider import get_device
 
         self._device = get_device(gpu)
         self._up, self._down = runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost

@@ -50,12 +50,15 @@ class Hardware:
     capability: int  # 90 for sm_90.
     multiprocessors: int
     shared_bytes: int  # The most that one block may ask for.
-    wgmma: bool = False  # Whether convolution may use it. See wgmma_check.py.
+    wgmma: bool = False  # Whether convolution may use wgmma. See runtime/wgmma_check.py.
 
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """Device memory whose address is known only when the plan runs. No slot is a null pointer."""
+    """Device memory whose address is known only when the plan runs.
+
+    `slot` indexes the table of addresses that a run fills in. None means a null pointer.
+    """
 
     slot: int | None
     dtype: np.dtype[Any]
@@ -73,11 +76,11 @@ class Buffer:
 
     @property
     def aligned(self) -> bool:
-        """For 128-bit accesses. A view that a user passes in may not be."""
+        """Whether 128-bit accesses are allowed. A view that a user passes in may be misaligned."""
         return self.slot_aligned and self.offset % VECTOR_BYTES == 0
 
     def part(self, first: int, shape: Sequence[int]) -> "Buffer":
-        """The elements from `first` on."""
+        """Returns the elements from `first` on, with the given shape."""
         offset = self.offset + first * self.dtype.itemsize
         return dataclasses.replace(self, shape=tuple(shape), offset=offset)
 
@@ -164,7 +167,7 @@ class Zero:
 class Request:
     """A node whose shapes, types and attributes have been checked. Omitted ports are absent."""
 
-    attributes: Attributes  # With defaults filled in.
+    attributes: Attributes  # Defaults have been filled in.
     inputs: Mapping[str, Buffer]  # `scalars` and `key` are on the host: pass them ByValue.
     lists: Mapping[str, tuple[Any, ...]]  # Shapes, sizes and scales, which stay on the host.
     outputs: Mapping[str, Buffer]
@@ -201,7 +204,7 @@ class Plan:
         *arguments: Argument,
         shared_bytes: int = 0,
     ) -> None:
-        """An empty grid launches nothing. CuPy by itself would run one block."""
+        """Adds a launch. One with an empty grid is dropped, because CuPy would run one block."""
         assert all(isinstance(argument, Argument) for argument in arguments)
         assert shared_bytes <= self.hardware.shared_bytes
         if 0 in grid:
@@ -215,5 +218,5 @@ class Plan:
         return Buffer(self.slots - 1, np.dtype(dtype), tuple(shape))
 
 
-# Raises InputError for a problem that it cannot run.
+# A planner adds a node's launches to the plan, or raises InputError if it cannot run the problem.
 Planner = Callable[[Plan, Request], None]

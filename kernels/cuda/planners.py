@@ -15,7 +15,7 @@ from ortgrad.kernels.cuda.resample import linear, nearest, pool
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.table import ALL_OPERATORS
 
-# What the provider calls any standard operator that only moves data.
+# The native provider sends this name for every standard operator that only moves data.
 MOVES = "Moves"
 
 PLANNERS: dict[str, Planner] = {
@@ -43,7 +43,7 @@ PLANNERS: dict[str, Planner] = {
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What a plan depends on of one tensor. Only a list on the host has `values`."""
+    """All that a plan may know about one tensor. Only a list on the host has `values`."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ class Layout:
 
 
 def read_request(request: bytes) -> tuple[str, Attributes, list[Layout | None]]:
-    """A node as kernels/ort/provider/requests.cc describes it."""
+    """Decodes a node from the JSON that kernels/ort/provider/requests.cc writes."""
     name, attributes, *ports = json.loads(request)
     return name, attributes, [port and _layout(*port) for port in ports]
 
@@ -68,7 +68,11 @@ def plan_node(
 def make_plan(
     hardware: Hardware, operator: Operator, attributes: Attributes, layouts: Sequence[Layout | None]
 ) -> Plan:
-    """`layouts` has an item for every input port, then every output port. Those are the slots."""
+    """Plans one of our operators.
+
+    `layouts` has an item for every input port and then every output port. A port's position there
+    is its slot.
+    """
     inputs: dict[str, Buffer] = {}
     outputs: dict[str, Buffer] = {}
     lists = {}
@@ -88,7 +92,7 @@ def make_plan(
 def _plan_moves(
     hardware: Hardware, attributes: Attributes, layouts: Sequence[Layout | None]
 ) -> Plan:
-    """`layouts` has an item for every input that is moved, then every output."""
+    """Plans strided copies. `layouts` lists every input that is moved, then every output."""
     tensors = {
         slot: Buffer(slot, layout.dtype, layout.shape, 0, layout.aligned)
         for slot, layout in enumerate(layouts)

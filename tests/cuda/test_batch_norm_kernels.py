@@ -20,7 +20,7 @@ from variants import (
 )
 
 import simulator
-from ortgrad.kernels.cuda.channel_sums import plan_channel_totals
+from ortgrad.kernels.cuda.batch_norm.channel_sums import plan_channel_totals
 from ortgrad.kernels.cuda.plan import Buffer, Plan
 from ortgrad.opset.errors import InputError
 from simulator.memory import Allocation, Pointer

@@ -5,7 +5,8 @@ import pytest
 from convolutions import SMALL_GPUS, counters_of, directions, fused
 from variants import Problem, families
 
-from ortgrad.kernels.cuda.conv import operators, problems, tiling
+from ortgrad.kernels.cuda.conv import operators, problems
+from ortgrad.kernels.cuda.conv.gemm import tiling
 from support.data import BF16, F16, F32, TYPES, ints
 
 PADDED = {"pads": [1] * 4}

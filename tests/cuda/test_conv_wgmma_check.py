@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from ortgrad import InputError, ops
-from ortgrad.kernels.cuda import compiler
-from ortgrad.kernels.cuda.conv.tiling import Tile
+from ortgrad.kernels.cuda.conv.gemm.tiling import Tile
 from ortgrad.kernels.cuda.plan import Hardware, Launch, Plan
+from ortgrad.kernels.cuda.runtime import compiler
 from support.data import BF16, F32, ints
 
 pytest.importorskip("cupy")
-from ortgrad.kernels.cuda import wgmma_check
+from ortgrad.kernels.cuda.runtime import wgmma_check
 
 _image_widths = itertools.count(101)
 
@@ -54,7 +54,7 @@ def test_another_value_of_the_switch_is_refused(monkeypatch):
 
 @pytest.mark.cuda
 def test_a_new_device_obeys_the_switch(monkeypatch):
-    from ortgrad.kernels.cuda.device import Device
+    from ortgrad.kernels.cuda.runtime.device import Device
 
     monkeypatch.setenv("ORTGRAD_WGMMA", "0")
     device = Device(0)
@@ -64,7 +64,7 @@ def test_a_new_device_obeys_the_switch(monkeypatch):
 @pytest.fixture
 def device(monkeypatch):
     """As if it had not used wgmma yet. Afterwards it is as it was."""
-    from ortgrad.kernels.cuda.provider import get_device
+    from ortgrad.kernels.cuda.runtime.provider import get_device
 
     device = get_device(0)
     if device.hardware.capability != 90:
@@ -123,7 +123,7 @@ def plant(monkeypatch, device, **changes):
 
 @pytest.mark.simulated
 def test_a_wrong_descriptor_warns_and_selects_mma_sync(device, monkeypatch, tmp_path):
-    header = shutil.copytree(compiler.FOLDER / "conv", tmp_path / "conv") / "warpgroups.cuh"
+    header = shutil.copytree(compiler.FOLDER / "conv/gemm", tmp_path / "conv") / "warpgroups.cuh"
     header.write_text(header.read_text().replace(" + half * ", " + 0 * "))
     plant(monkeypatch, device, file=str(header.with_name("gemm.cu")))
     with pytest.warns(RuntimeWarning, match=r"64> for ConvFprop differs from mma.sync in \d+ of"):

@@ -6,7 +6,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from ortgrad.kernels.cuda import compiler
+from ortgrad.kernels.cuda.runtime import compiler
 from ortgrad.tools import suite
 from ortgrad.tools.cli import main
 
@@ -54,12 +54,12 @@ def test_it_launches_every_kernel_and_describes_the_gpu(validate, tmp_path):
 
 
 def test_a_launch_that_fails_still_leaves_a_report(validate, monkeypatch):
-    from ortgrad.kernels.cuda.program import Program
+    from ortgrad.kernels.cuda.runtime.executable import Executable
 
     def broken(*_):
         raise RuntimeError("an illegal address")
 
-    monkeypatch.setattr(Program, "run", broken)
+    monkeypatch.setattr(Executable, "run", broken)
     result, report = validate()
     assert result.exit_code == 1 and "an illegal address" in result.stdout
     assert re.search(r"node '.*': RuntimeError: an illegal", report["nodes"][0]["detail"])

@@ -17,8 +17,8 @@ from variants import (
     total,
 )
 
+from ortgrad.kernels.cuda.include.streaming import wide_divisor
 from ortgrad.kernels.cuda.resample import nearest
-from ortgrad.kernels.cuda.streaming import wide_divisor
 from support.data import BF16, F32, TYPES, ints, normal, sizes
 
 FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

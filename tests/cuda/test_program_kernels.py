@@ -15,7 +15,7 @@ from variants import (
 )
 
 import simulator
-from ortgrad.kernels.cuda import axes
+from ortgrad.kernels.cuda.include import axes
 from ortgrad.kernels.cuda.movement import Move
 from ortgrad.kernels.cuda.planners import MOVES, Layout, plan_node
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS

@@ -53,7 +53,7 @@ def cupy():
 
 @pytest.fixture
 def device_class():
-    from ortgrad.kernels.cuda.device import Device
+    from ortgrad.kernels.cuda.runtime.device import Device
 
     return Device
 
@@ -111,7 +111,7 @@ def test_weights_go_up_once_and_tensors_stay_on_the_device(traffic):
 
 
 def test_a_node_plans_once_for_each_shape(monkeypatch):
-    from ortgrad.kernels.cuda import device
+    from ortgrad.kernels.cuda.runtime import device
 
     planned, plan = [], device.plan_node
     monkeypatch.setattr(device, "plan_node", lambda *given: planned.append(given) or plan(*given))
@@ -238,7 +238,7 @@ def test_shape_reads_a_device_tensor(start, end):
 
 @pytest.mark.parametrize("step", ["planning", "a copy", "an allocation"])
 def test_a_cupy_exception_is_an_error_that_the_session_survives(cupy, device_class, step):
-    from ortgrad.kernels.cuda import device
+    from ortgrad.kernels.cuda.runtime import device
 
     def broken(*arguments):
         raise cupy.cuda.memory.OutOfMemoryError(12345, 0)
@@ -285,7 +285,7 @@ def test_threads_share_a_session_while_shapes_change(cupy):
 
 
 def test_memory_goes_back_to_the_pool():
-    from ortgrad.kernels.cuda.provider import get_device
+    from ortgrad.kernels.cuda.runtime.provider import get_device
 
     gc.collect()
     before = len(get_device(0)._lent)

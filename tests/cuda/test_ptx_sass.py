@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ortgrad.kernels.cuda import compiler
+from ortgrad.kernels.cuda.runtime import compiler
 from simulator import cute, probes, sass
 
 # Each kernel of wrappers.cu, and an instruction that it must contain.
@@ -26,7 +26,7 @@ FILES = ("wrappers.cu", "wgmma_wrappers.cu")
 
 # The same for wgmma_wrappers.cu. Each width is in both types, and in both layouts.
 HOPPER_KERNELS = {
-    "publish_shared<{}>": r"FENCE\.VIEW\.ASYNC",
+    "fence_proxy_async<{}>": r"FENCE\.VIEW\.ASYNC",
     **{
         f"wgmma<{{}}, {name}, {width}, {str(transposed).lower()}>": (
             rf"HGMMA\.64x{width}x16\.F32{suffix} R\d+, gdesc\[UR\d+\]{'.tnspA.tnspB' * transposed},"
@@ -70,7 +70,7 @@ def test_wgmma_and_its_fences_compile_to_nvidias_code(kernel):
 
 
 def test_every_wrapper_is_compared():
-    header = (compiler.FOLDER / "ptx.cuh").read_text()
+    header = (compiler.FOLDER / "include/ptx.cuh").read_text()
     wrappers = re.findall(r"^(?:__device__ .*? |ORTGRAD_\w+\()(\w+)[(,]", header, re.MULTILINE)
     sources = "".join((probes.FOLDER / file).read_text() for file in FILES)
     assert set(wrappers) == set(re.findall(r"ptx::(\w+)", sources))

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ortgrad.kernels.cuda.compiler import OPTIONS, source_for
 from ortgrad.kernels.cuda.plan import Struct, divisor
+from ortgrad.kernels.cuda.runtime.compiler import OPTIONS, source_for
 from simulator import Fault, driver, probes
 from simulator.probes import Output, Probe
 

@@ -65,7 +65,7 @@ def test_the_examples_reach_every_variant():
     types = ("float", "bf16", "f16")
     assert set(VARIANTS) == {"round_results<bf16>", "round_results<f16>"} | {
         f"{name}<{dtype}, {vectored}>"
-        for name in ("sum_taps", "pick_largest", "sum_winners")
+        for name in ("sum_taps", "max_taps", "max_taps_gradient")
         for dtype in types
         for vectored in ("true", "false")
     }
@@ -118,7 +118,7 @@ def test_machine_code(expression):
     code = hopper_code(VARIANTS[expression]).instructions
     if expression.endswith("true>"):
         assert loads_in_flight(code) >= 4
-        winners = expression.startswith("pick_largest")
+        winners = expression.startswith("max_taps")
         assert count_opcodes(code, "STG") == count_opcodes(code, r"STG.*128") + winners
     assert not count_opcodes(code, r"MUFU\.RCP|ATOM|RED")
 

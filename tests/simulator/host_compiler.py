@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from ortgrad.kernels.cuda import compiler
+from ortgrad.kernels.cuda.runtime import compiler
 from simulator import cache
 
 _FOLDER = Path(__file__).resolve().parent
@@ -64,7 +64,7 @@ def kernel_library(source: str, expression: str) -> Path:
         f'#define SIMULATOR_KERNEL {expression}\n#include "entry.h"\n'
     )
     libraries = [str(runtime_library()), "-lm", "-lc", "-lgcc"]
-    return _library(whole, [_TWIN, compiler.FOLDER], _KERNEL, libraries)
+    return _library(whole, [_TWIN, *compiler.INCLUDE_PATH], _KERNEL, libraries)
 
 
 def source_lines(library: Path, offset: int) -> list[str]:

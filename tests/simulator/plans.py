@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from ortgrad.kernels.cuda.compiler import source_for
 from ortgrad.kernels.cuda.plan import (
     Argument,
     Buffer,
@@ -18,6 +17,7 @@ from ortgrad.kernels.cuda.plan import (
     Zero,
 )
 from ortgrad.kernels.cuda.planners import Layout, make_plan
+from ortgrad.kernels.cuda.runtime.compiler import source_for
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.shapes import Known
 from ortgrad.opset.table import ALL_OPERATORS

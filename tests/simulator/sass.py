@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ortgrad.kernels.cuda import compiler
 from ortgrad.kernels.cuda.plan import Launch
+from ortgrad.kernels.cuda.runtime import compiler
 from simulator import cache
 from simulator.resources import Resources
 
@@ -108,7 +108,7 @@ def _compile(
         path.write_text(json.dumps([image.hex(), symbols, log.getvalue()]))
 
     settings = (expressions, options, nvrtc.getVersion())
-    saved = cache.built("cubin", source, [compiler.FOLDER], settings, build)
+    saved = cache.built("cubin", source, compiler.INCLUDE_PATH, settings, build)
     image, symbols, log = json.loads(saved.read_text())
     return bytes.fromhex(image), symbols, log
 

@@ -10,7 +10,7 @@ from ortgrad.kernels.cuda.conv.slices import Workload, sliced
 from ortgrad.kernels.cuda.conv.tensor import CELL, GROUP, OUTER, Tensor, pack_size, packed
 from ortgrad.kernels.cuda.plan import Kernel, Plan, Struct, ceil_div, cpp_type, divisor
 
-# As in depthwise.cu.
+# These must match depthwise.cu.
 _THREADS = 128
 _THREAD_PIXELS = 4
 _THREAD_TAPS = 9
@@ -21,7 +21,7 @@ _MOST_ACROSS = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class _Seating:
+class _ThreadLayout:
     """A block has rows of threads, with a pixel for each row and `across` packs of groups."""
 
     data: Tensor
@@ -29,7 +29,7 @@ class _Seating:
 
     @property
     def across(self) -> int:
-        """In whole sectors, unless one block spans all the groups."""
+        """The packs in a row: whole 32-byte sectors, unless one block spans all the groups."""
         packs = self.data.packs(GROUP)
         even = ceil_div(packs, ceil_div(packs, self.most_across))
         return min(packs, even + -even % _SECTOR_PACKS)
@@ -44,7 +44,7 @@ class _Seating:
 
     def struct(self) -> Struct:
         return Struct(
-            "Seating",
+            "ThreadLayout",
             across=divisor(self.across),
             rows=np.uint32(self.rows),
             packs=np.uint32(self.data.packs(GROUP)),
@@ -55,20 +55,21 @@ class _Seating:
 def correlate(plan: Plan, problem: Correlation) -> None:
     window, dtype = problem.window, problem.source.dtype
     out_channels, _, _, in_channels = problem.filter.shape
-    # For a target in planes, a warp reads one sector of each pixel and writes a run of pixels.
+    # A channels-first target gets narrow rows of threads. A warp then reads one sector of each
+    # pixel, and writes a run of adjacent pixels.
     planar = problem.target.strides[CELL] == 1
-    seating = _Seating(problem.source, _SECTOR_PACKS if planar else _MOST_ACROSS)
+    layout = _ThreadLayout(problem.source, _SECTOR_PACKS if planar else _MOST_ACROSS)
     filters, phases = packed(plan, problem.filter, dtype, GROUP), window.phase_table(plan)
     for images in batch_parts(GROUP, problem.source, problem.target):
         part = problem.images(images)
         source = packed(plan, part.source, dtype, GROUP)
-        pixel_tiles = ceil_div(len(images) * window.phase_pixels, seating.rows * _THREAD_PIXELS)
-        grid, divisors = flat_grid(pixel_tiles, window.phases, out_channels, seating.tiles)
+        pixel_tiles = ceil_div(len(images) * window.phase_pixels, layout.rows * _THREAD_PIXELS)
+        grid, divisors = flat_grid(pixel_tiles, window.phases, out_channels, layout.tiles)
         argument = Struct(
             "DepthwiseCorrelation",
             window=window.struct(source.pitch(CELL)),
             grid=divisors,
-            seating=seating.struct(),
+            layout=layout.struct(),
             in_channels=divisor(in_channels),
             images=np.uint32(len(images)),
             filter_row_pitch=np.uint32(filters.pitch(OUTER)),
@@ -90,13 +91,13 @@ def correlate(plan: Plan, problem: Correlation) -> None:
 
 
 def weight_gradient(plan: Plan, problem: WeightGradient) -> None:
-    dtype, seating = problem.x.dtype, _Seating(problem.x)
+    dtype, layout = problem.x.dtype, _ThreadLayout(problem.x)
     out_channels, taps, _, in_channels = problem.dw.shape
-    blocks = out_channels * in_channels, ceil_div(taps, _THREAD_TAPS), seating.tiles
+    blocks = out_channels * in_channels, ceil_div(taps, _THREAD_TAPS), layout.tiles
     workload = Workload(
         blocks=math.prod(blocks),
         slots=plan.hardware.multiprocessors * _RESIDENT,
-        step=seating.rows,
+        step=layout.rows,
     )
     for part in sliced(plan, problem, batch_parts(GROUP, problem.x, problem.dy), workload):
         x, dy = (packed(plan, tensor, dtype, GROUP) for tensor in (part.x, part.dy))
@@ -105,7 +106,7 @@ def weight_gradient(plan: Plan, problem: WeightGradient) -> None:
             "DepthwiseWeightGradient",
             window=problem.window.struct(x.pitch(CELL)),
             grid=divisors,
-            seating=seating.struct(),
+            layout=layout.struct(),
             in_channels=divisor(in_channels),
             dy_pitch=np.uint32(dy.pitch(CELL)),
             pixels=np.uint32(dy.pixels),

@@ -1,13 +1,14 @@
-// Plain sums that skip padding, with 64-bit indices and any strides. They serve problems with a
-// handful of channels and those beyond 32 bits. With `repair` set, they recompute only the results
-// that another kernel left as NaN or Inf, which may have come from multiplying its padding.
+// Direct convolution as plain sums that skip the padding, with 64-bit indices and any strides. It
+// serves problems with a handful of channels, and those too large for 32-bit indices. With `repair`
+// set, a kernel recomputes only the results that another left as NaN or Inf, because those may have
+// come from multiplying a non-finite value by the padding's zeros.
 #include "epilogue.cuh"
 
 constexpr int kThreads = 128;
-constexpr int kChannels = 4;  // That one thread takes at once.
-constexpr int kChainPixels = 256;
+constexpr int kChannels = 4;       // The channels that one thread takes at once.
+constexpr int kChainPixels = 256;  // The most terms in one running sum.
 
-// The terms are those of geometry.py.
+// One spatial axis of the problem. geometry.py defines these terms.
 struct DirectAxis {
   i64 source, target, filter, stride, step, tap_step, period;
 };
@@ -43,7 +44,7 @@ struct DirectCorrelation {
   bool repair;
 };
 
-// Adds all that one cell of the target gets from one image and group, for `count` channels.
+// Sums all the terms of one target cell in one image and group, for `count` output channels.
 template <class T>
 DEVICE void sum_taps(float (&sums)[kChannels], i64 count, const T* source, const T* filter,
                      i64 cell, const DirectPhase* phases, const DirectCorrelation& problem) {
@@ -86,12 +87,13 @@ DEVICE void sum_taps(float (&sums)[kChannels], i64 count, const T* source, const
   });
 }
 
-// Forward and data gradient. Threads follow the target's memory, and nothing is packed first.
+// Computes the forward or the data gradient. Threads are numbered in the target's memory order, and
+// no operand needs packing first.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     direct_correlate(const T* __restrict__ source, const T* __restrict__ filter,
-                     const T* __restrict__ typed_bias, const float* __restrict__ single_bias,
-                     T* __restrict__ target, const T* __restrict__ addend,
+                     const T* __restrict__ typed_bias, const float* __restrict__ float_bias,
+                     T* __restrict__ target, const T* __restrict__ residual,
                      const i64* __restrict__ phases,
                      const __grid_constant__ DirectCorrelation problem) {
   const Channels& channels = problem.channels;
@@ -121,8 +123,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   sum_taps(sums, count, source + image * problem.source.outer + group * problem.source.group,
            filter + first * problem.filter.outer + group * problem.filter.group, cell,
            reinterpret_cast<const DirectPhase*>(phases), problem);
-  const auto bias = Bias<T>{typed_bias, single_bias}.from(group * channels.outputs + first);
-  const Epilogue<T> epilogue{target, addend, problem.clamp};
+  const auto bias = Bias<T>{typed_bias, float_bias}.from(group * channels.outputs + first);
+  const Epilogue<T> epilogue{target, residual, problem.clamp};
 #pragma unroll
   for (int k = 0; k < kChannels; ++k) {
     if (wanted >> k & 1) epilogue.store(at + k * strides.channel, sums[k] + bias[k]);
@@ -209,8 +211,8 @@ DEVICE void sum_pixels(float (&totals)[kChannels * kChannels], const T* x, i64 i
   }
 }
 
-// One slice of the weight gradient. A block takes one tap of 4x4 channels, so that eight loads feed
-// sixteen products.
+// Computes one split-K slice of the weight gradient. A block takes one tap of 4x4 channels, so that
+// eight loads feed sixteen products.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     direct_weight_gradient(const T* __restrict__ x, const T* __restrict__ dy,
@@ -225,7 +227,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const i64 first_out = split(index, runs_of(channels.outputs)) * kChannels;
   const i64 group = split(index, channels.groups), slice = index;
 
-  // Every warp looks at all the block's weights, so that they agree on whether to leave.
+  // Every warp tests all the block's weights, so that they agree on returning before the barrier.
   const i64 in = first_in + threadIdx.x % kChannels;
   const i64 out = first_out + threadIdx.x % kWeights / kChannels;
   const bool exists = in < channels.inputs && out < channels.outputs;

@@ -8,7 +8,7 @@ from ortgrad.kernels.cuda.conv.slices import Part, Workload, sliced
 from ortgrad.kernels.cuda.conv.tensor import CHANNEL, OUTER, Tensor, packed
 from ortgrad.kernels.cuda.plan import Kernel, Plan, Struct, ceil_div, cpp_type
 
-# As in direct.cu.
+# These must match direct.cu.
 _THREADS = 128
 _CHANNELS = 4
 

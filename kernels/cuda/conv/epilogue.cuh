@@ -1,4 +1,4 @@
-// The last steps of a forward or data gradient: the bias, the addend, the clamp and the rounding.
+// The epilogue of a forward or data gradient: it adds the bias and the residual, clamps and rounds.
 #pragma once
 
 #include "clamp.cuh"
@@ -8,30 +8,30 @@
 template <class T>
 struct Bias {
   const T* typed;
-  const float* single;
+  const float* float32;
 
   DEVICE float operator[](i64 channel) const {
-    return typed ? widen(typed[channel]) : single ? single[channel] : 0.0f;
+    return typed ? widen(typed[channel]) : float32 ? float32[channel] : 0.0f;
   }
   DEVICE Bias from(i64 channel) const {
-    return {typed ? typed + channel : nullptr, single ? single + channel : nullptr};
+    return {typed ? typed + channel : nullptr, float32 ? float32 + channel : nullptr};
   }
 };
 
-// Where sums go once they have their bias. The addend is null, or laid out as the target is.
+// Stores sums that already include their bias. The residual is null, or laid out like the target.
 template <class T>
 struct Epilogue {
   static constexpr int kSize = kPackSize<T>;
 
   T* target;
-  const T* addend;
+  const T* residual;
   Clamp clamp;
 
   DEVICE void store(i64 at, float sum) const {
-    target[at] = narrow<T>(clamp(addend ? sum + widen(addend[at]) : sum));
+    target[at] = narrow<T>(clamp(residual ? sum + widen(residual[at]) : sum));
   }
 
-  // The first `count` sums, `stride` apart, or all in one access if `whole`.
+  // Stores the first `count` sums `stride` apart, or all of them in one access if `whole` is set.
   DEVICE void store_pack(i64 at, float (&sums)[kSize], bool whole, i64 stride, int count) const {
     if (whole) return store_whole(at, sums);
 #pragma unroll
@@ -42,8 +42,8 @@ struct Epilogue {
 
  private:
   DEVICE void store_whole(i64 at, float (&sums)[kSize]) const {
-    if (addend) {
-      const Words words = *reinterpret_cast<const Words*>(addend + at);
+    if (residual) {
+      const Words words = *reinterpret_cast<const Words*>(residual + at);
 #pragma unroll
       for (int e = 0; e < kSize; ++e) sums[e] += element<T>(words, e);
     }

@@ -1,8 +1,9 @@
-"""All three directions as one pattern: pixels of a target that meet a source through taps.
+"""Describes all three directions alike: each pixel of a target reads a source through taps.
 
-The cells of a target axis fall into phases by their remainder modulo a period. Pixel `p` of a
-phase is target cell `first_target + p * period`. Through its tap `t`, which is tap
-`first_tap + t * tap_step` of the filter, it meets source cell `origin + p * stride + t * step`.
+A cell is a spatial position in a tensor, and a tap is one in the filter. The cells of a target axis
+fall into phases by their remainder modulo a period. Pixel `p` of a phase is target cell
+`first_target + p * period`. Through its tap `t`, which is tap `first_tap + t * tap_step` of the
+filter, it reads source cell `origin + p * stride + t * step`.
 
 The forward has one phase. A data gradient has one for each remainder of the convolution's stride,
 which holds just the taps that reach those cells. The weight gradient uses the forward's pattern.
@@ -60,7 +61,7 @@ class Axis:
         return cls(size, outputs, taps, axis.stride, step, 1, (Phase(0, outputs, origin, 0, taps),))
 
     def transposed(self) -> "Axis":
-        """The data gradient of a forward axis."""
+        """Returns the axis of the data gradient, given that of the forward."""
         common = math.gcd(self.stride, self.step)
         tap_step = self.stride // common
         phases = [
@@ -76,7 +77,7 @@ class Axis:
         return Axis(self.target, self.source, self.filter, 1, step, tap_step, tuple(phases))
 
     def corners(self) -> Iterator[int]:
-        """Source cells, padding included, among which are the lowest and the highest it meets."""
+        """Yields a few source cells, padding included, that bound all those that the axis reads."""
         for phase in self.phases:
             for tap in (0, phase.taps - 1) if phase.taps else ():
                 yield phase.origin + tap * self.step
@@ -96,7 +97,7 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """Always three axes, of which the leading ones may be trivial."""
+    """The spatial axes of a problem. There are always three; leading ones may have size 1."""
 
     axes: tuple[Axis, ...]
 
@@ -118,7 +119,7 @@ class Window:
 
     @property
     def phase_pixels(self) -> int:
-        """In one image, for the first phase. No other has more."""
+        """The pixels that the first phase has in one image. No other phase has more."""
         return math.prod(axis.phases[0].pixels for axis in self.axes)
 
     @property
@@ -127,13 +128,13 @@ class Window:
 
     @property
     def fits_32_bits(self) -> bool:
-        """Whether no cell of the padding equals one of the source modulo 2^32."""
+        """Whether 32-bit coordinates suffice: no padding cell equals a real one modulo 2^32."""
         return all(
             axis.source - 2**32 <= cell < 2**32 for axis in self.axes for cell in axis.corners()
         )
 
     def struct(self, pitch: int) -> Struct:
-        """The `Window` of window.cuh, in its first phase."""
+        """Builds the `Window` of window.cuh, set to its first phase."""
         return Struct(
             "Window",
             axes=[axis.struct(inner) for axis, inner in self._with_inner_taps()],
@@ -142,7 +143,7 @@ class Window:
         )
 
     def phase_table(self, plan: Plan) -> Buffer:
-        """For `Window::enter_phase`."""
+        """Uploads the table that `Window::enter_phase` reads. It is null for a single phase."""
         if self.phases == 1:
             return null(np.uint32)
         phases = [

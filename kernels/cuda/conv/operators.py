@@ -1,15 +1,16 @@
-"""From a node to its computation, and from that to one of three paths."""
+"""Turns a convolution node into a problem, and chooses the GEMM, depthwise or direct path."""
 
 import dataclasses
 import enum
 
-from ortgrad.kernels.cuda.channel_sums import plan_channel_totals
-from ortgrad.kernels.cuda.clamp import clamp_struct
-from ortgrad.kernels.cuda.conv import depthwise, direct, gemm
+from ortgrad.kernels.cuda.batch_norm.channel_sums import plan_channel_totals
+from ortgrad.kernels.cuda.conv import depthwise, direct
+from ortgrad.kernels.cuda.conv.gemm import gemm
+from ortgrad.kernels.cuda.conv.gemm.tiling import Tile, tiles_for
 from ortgrad.kernels.cuda.conv.geometry import Window
 from ortgrad.kernels.cuda.conv.problems import Correlation, WeightGradient, images_per_launch
 from ortgrad.kernels.cuda.conv.tensor import CHANNEL, GROUP, Tensor, spatial_sizes
-from ortgrad.kernels.cuda.conv.tiling import Tile, tiles_for
+from ortgrad.kernels.cuda.include.clamp import clamp_struct
 from ortgrad.kernels.cuda.plan import Buffer, Plan, Request
 from ortgrad.opset.conv_problem import ConvProblem
 
@@ -17,9 +18,9 @@ from ortgrad.opset.conv_problem import ConvProblem
 _THIN_PAIRS = 16
 # With fewer groups than this, a pack of groups is mostly padding.
 _LEAST_PACKED_GROUPS = 4
-# Even if every pack holds one weight, 32 bits index a filter of this size.
+# 32-bit indices suffice for a filter of this size, even if every pack holds only one weight.
 _LARGEST_FILTER = 2**30
-# A block works on one phase, and a stride this large leaves each with hardly any pixels.
+# A block works on one phase, and with more phases than this each has hardly any pixels.
 _MOST_PHASES = 2**14
 
 
@@ -64,7 +65,7 @@ def plan_wgrad(plan: Plan, request: Request) -> None:
 def _operands(
     request: Request, x: Buffer, w: Buffer, y: Buffer
 ) -> tuple[Window, Tensor, Tensor, Tensor]:
-    """Those of the forward convolution, whichever of them the node computes."""
+    """Returns the forward convolution's window, X, W and Y, whichever one the node computes."""
     problem = ConvProblem.of(request.attributes, len(x.shape) - 2)
     groups, last = problem.groups, problem.channels_last
     filter_last = problem.filter_channels_last
@@ -80,9 +81,9 @@ def _correlation(
     request: Request, window: Window, source: Tensor, filters: Tensor, target: Tensor
 ) -> Correlation:
     bias, z = request.inputs.get("B"), request.inputs.get("Z")
-    addend = None if z is None else dataclasses.replace(target, buffer=z)
+    residual = None if z is None else dataclasses.replace(target, buffer=z)
     clamp = clamp_struct(request.attributes)
-    return Correlation(window, source, filters, bias, target, addend, clamp)
+    return Correlation(window, source, filters, bias, target, residual, clamp)
 
 
 def _path(window: Window, source: Tensor, filters: Tensor, target: Tensor) -> _Path:
@@ -102,7 +103,11 @@ def _tiles(plan: Plan, request: Request, data: Tensor) -> list[Tile]:
 
 
 def _needs_repair(request: Request, path: _Path, window: Window) -> bool:
-    """The fast paths multiply their padding, and zero times Inf is a NaN, which no clamp hides."""
+    """Whether non-finite results must be recomputed without the padding.
+
+    The fast paths multiply by the padding's zeros, and zero times Inf is NaN. A clamp passes NaN
+    through, so the repair can still find it.
+    """
     return request.attributes["math"] == "strict" and path != _Path.DIRECT and window.meets_padding
 
 

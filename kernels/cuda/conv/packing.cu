@@ -1,4 +1,5 @@
-// Copies four strided axes into dense rows of whole packs, with zeros after the end of the last.
+// The packing pass. It copies four strided axes into dense rows of whole 128-bit packs, and pads
+// the last axis with zeros.
 #include "tensor.cuh"
 
 constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
@@ -9,12 +10,12 @@ struct Packing {
   Divisor second_axis, last_axis_packs, column_tiles;
   unsigned rows, columns, last_axis;
   unsigned across_bits;  // A block takes 2^across_bits columns, at most 8.
-  bool transposes;       // The source runs along the rows' axes.
-  bool to_tf32;          // The words are float32, and are rounded for the tensor cores.
+  bool transposes;       // Set if the source is contiguous along the rows' axes.
+  bool to_tf32;          // Set if the words are float32 that must be rounded for the tensor cores.
 };
 
-// Fast because a warp reads along whichever axis is contiguous in the source, and the block trades
-// packs through shared memory to write whole lines. Equal types are copied as bits.
+// This is fast because a warp reads along whichever axis is contiguous in the source, and the block
+// exchanges packs through shared memory to write whole cache lines. Equal types are copied as bits.
 template <class From, class To>
 __global__ void __launch_bounds__(kThreads)
     pack_tensor(const From* __restrict__ source, To* __restrict__ target,
@@ -24,8 +25,8 @@ __global__ void __launch_bounds__(kThreads)
   unsigned row_tile = blockIdx.x;
   const unsigned first_column = packing.column_tiles.split(row_tile) * across;
   const unsigned first_row = row_tile * height;
-  Pack<To>* traded = reinterpret_cast<Pack<To>*>(ptx::shared_memory());
-  const auto swizzled = [&](unsigned seat) { return seat ^ (seat / 8 & (across - 1)); };
+  Pack<To>* exchanged = reinterpret_cast<Pack<To>*>(ptx::shared_memory());
+  const auto swizzled = [&](unsigned position) { return position ^ (position / 8 & (across - 1)); };
 
   const unsigned own_row = threadIdx.x >> bits, own_column = threadIdx.x & (across - 1);
   const unsigned row = packing.transposes ? threadIdx.x & (height - 1) : own_row;
@@ -53,11 +54,11 @@ __global__ void __launch_bounds__(kThreads)
         if (packing.to_tf32) pack.items[e] = ptx::round_to_tf32(__uint_as_float(values[e]));
       }
     }
-    traded[swizzled(row * across + column)] = pack;
+    exchanged[swizzled(row * across + column)] = pack;
   }
   __syncthreads();
   if (first_row + own_row < packing.rows && first_column + own_column < packing.columns) {
     const i64 at = static_cast<i64>(first_row + own_row) * packing.columns + first_column;
-    reinterpret_cast<Pack<To>*>(target)[at + own_column] = traded[swizzled(threadIdx.x)];
+    reinterpret_cast<Pack<To>*>(target)[at + own_column] = exchanged[swizzled(threadIdx.x)];
   }
 }

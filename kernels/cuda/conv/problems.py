@@ -18,7 +18,7 @@ LARGEST_INDEX = 2**30
 class Correlation:
     """The forward or the data gradient.
 
-    `target` is `source` seen through `filter`, plus `bias`, plus `addend`, and then clamped.
+    It computes target = clamp(correlate(source, filter) + bias + residual).
     """
 
     window: Window
@@ -26,7 +26,7 @@ class Correlation:
     filter: Tensor
     bias: Buffer | None
     target: Tensor
-    addend: Tensor | None
+    residual: Tensor | None
     clamp: Struct
 
     def images(self, part: range) -> "Correlation":
@@ -34,21 +34,21 @@ class Correlation:
             self,
             source=self.source.images(part),
             target=self.target.images(part),
-            addend=self.addend and self.addend.images(part),
+            residual=self.residual and self.residual.images(part),
         )
 
     def stores_whole_packs(self, axis: int) -> bool:
-        return all(each.has_whole_packs(axis) for each in (self.target, self.addend) if each)
+        return all(each.has_whole_packs(axis) for each in (self.target, self.residual) if each)
 
     def epilogue_arguments(self) -> tuple[Buffer, ...]:
-        """The two pointers of a `Bias`, and the two of an `Epilogue`."""
+        """Returns the two pointers of a `Bias`, and then the two of an `Epilogue`."""
         absent = typed = null(self.target.dtype)
-        single = null(np.float32)
+        float32 = null(np.float32)
         if self.bias is not None:
-            typed, single = (
-                (typed, self.bias) if self.bias.dtype == np.float32 else (self.bias, single)
+            typed, float32 = (
+                (typed, self.bias) if self.bias.dtype == np.float32 else (self.bias, float32)
             )
-        return typed, single, self.target.buffer, self.addend.buffer if self.addend else absent
+        return typed, float32, self.target.buffer, self.residual.buffer if self.residual else absent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class WeightGradient:
 
 
 def images_per_launch(along: int, *tensors: Tensor) -> int:
-    """When they are packed along GROUP or CHANNEL. It is 0 if one image is too large."""
+    """How many images, packed along GROUP or CHANNEL, fit 32-bit indices. It may be 0."""
     return LARGEST_INDEX // max(
         tensor.shape[CELL] * tensor.shape[GROUP + CHANNEL - along] * tensor.packs(along)
         for tensor in tensors
@@ -69,12 +69,12 @@ def images_per_launch(along: int, *tensors: Tensor) -> int:
 
 
 def batch_parts(along: int, *tensors: Tensor) -> list[range]:
-    """The images of each launch."""
+    """Splits the batch evenly into the ranges of images that one launch each can index."""
     images = tensors[0].shape[OUTER]
     each = ceil_div(images, ceil_div(images, images_per_launch(along, *tensors)))
     return [range(first, min(first + each, images)) for first in range(0, images, each)]
 
 
 def flat_grid(*counts: int) -> tuple[list[int], list[Struct]]:
-    """Four nested counts as a grid of one axis, and the divisors for `block_digits`."""
+    """Flattens four nested counts into a 1-D grid, with the divisors for `block_digits`."""
     return [math.prod(counts)], [divisor(count) for count in counts[1:]]

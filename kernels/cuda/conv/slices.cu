@@ -1,4 +1,5 @@
-// Adds up the slices of a weight gradient, in an order that depends only on their number.
+// The split-K reduction: it adds up the slices of a weight gradient, in an order that depends only
+// on their number.
 #include "common.cuh"
 
 // Slices are KRSC. The strides give a tap's and a channel's place in one filter of dW.
@@ -8,8 +9,8 @@ struct Slices {
   unsigned tap_stride, channel_stride;
 };
 
-// Fast because the block's rows share out the slices, so even a small dW keeps many loads in
-// flight.
+// This is fast because the block's rows of threads divide the slices among them, so even a small dW
+// keeps many loads in flight.
 __global__ void sum_slices(const float* __restrict__ partial, float* __restrict__ dw,
                            const __grid_constant__ Slices slices) {
   float* sums = reinterpret_cast<float*>(ptx::shared_memory()) + threadIdx.x;

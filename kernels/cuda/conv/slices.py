@@ -1,4 +1,4 @@
-"""Cuts the weight gradient's sum over pixels into slices, and adds them up in a fixed order."""
+"""Split-K: cuts the weight gradient's sum over pixels into slices, added in a fixed order."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,14 +12,14 @@ from ortgrad.kernels.cuda.plan import Kernel, Plan, Struct, ceil_div, divisor
 _WORKSPACE_BYTES = 256 * 2**20
 _MOST_WAVES = 4
 _THREADS = 256
-_ROW_SLICES = 4  # The fewest that are worth a row of threads.
+_ROW_SLICES = 4  # Each row of threads should have at least this many slices to add.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     """How a kernel's time depends on the number of slices."""
 
-    blocks: int  # For each slice.
+    blocks: int  # The blocks that each slice needs.
     slots: int  # The blocks that the GPU runs at once.
     step: int  # The pixels that a block takes at once.
     overhead: int = 8  # What it costs to start a block and to add up its result, in steps.
@@ -29,7 +29,7 @@ class Workload:
         return waves * (ceil_div(pixels, slices * self.step) + self.overhead)
 
     def slices(self, pixels: int, split_k: int, most: int) -> int:
-        """As many as were asked for, or else the quickest number that fills whole waves."""
+        """Returns `split_k` if it is set, or else the quickest count that fills whole waves."""
         most = max(1, min(most, ceil_div(pixels, self.step)))
         if split_k:
             return min(split_k, most)

@@ -7,12 +7,13 @@
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);
 
-// In elements. For a filter, `outer` steps through a group's output channels and `cell` its taps.
+// A tensor's strides, in elements. For a filter, `outer` steps through a group's output channels,
+// and `cell` through its taps.
 struct Strides {
   i64 outer, cell, group, channel;
 };
 
-// Copied as words, or the compiler would take the elements apart one by one.
+// A pack is copied as four words, or the compiler would split it into single elements.
 using Words = Pack<unsigned>;
 
 template <class T>

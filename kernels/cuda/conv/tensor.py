@@ -102,10 +102,10 @@ class Tensor:
 def packed(
     plan: Plan, tensor: Tensor, dtype: np.dtype[Any], along: int, *, to_tf32: bool = False
 ) -> Tensor:
-    """As `dtype`, aligned, and with GROUP or CHANNEL last and padded with zeros to whole packs.
+    """Returns the tensor as `dtype`, aligned, with GROUP or CHANNEL last and in whole packs.
 
-    A tensor that is so already is copied only to round it. OUTER and CELL come first, and keep
-    their order.
+    That axis is padded with zeros. OUTER and CELL come first, and keep their order. A tensor that
+    already has this form is copied only if it must be rounded to TF32.
     """
     order, shape, strides = _packed_layout(tensor, dtype, along)
     if is_packed(tensor, dtype, along) and not to_tf32:

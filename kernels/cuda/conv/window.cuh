@@ -1,4 +1,5 @@
-// Which cell of the source a pixel meets through a tap, in 32 bits. geometry.py has the terms.
+// The index arithmetic of convolution, in 32 bits: which source cell a pixel reads through a tap.
+// geometry.py defines the terms.
 #pragma once
 
 #include "common.cuh"
@@ -13,13 +14,13 @@ DEVICE Digits digits_of(unsigned index, const Divisor& a, const Divisor& b, cons
   return {index, {first, second, third}};
 }
 
-// Grids are flat, because their y and z end at 65,535.
+// Splits blockIdx.x into four coordinates. Grids are 1-D, because their y and z end at 65,535.
 DEVICE Digits block_digits(const Array<Divisor, 3>& grid) {
   return digits_of(blockIdx.x, grid[0], grid[1], grid[2]);
 }
 
-// A pixel's or a tap's share of a position in the source. The two shares are summed modulo 2^32,
-// which makes a negative coordinate a large one.
+// What a pixel or a tap contributes to a position in the source. The two contributions are summed
+// modulo 2^32, so a negative coordinate becomes a large one and fails the same bounds test.
 struct Place {
   unsigned offset;  // In packs of 16 bytes.
   unsigned cell[3];
@@ -41,7 +42,8 @@ struct Window {
   Array<Phase, 3> phases;
   unsigned pitch;  // Packs from one cell of the source to the next.
 
-  // The table lists the phases of each axis in turn. It is null if there is only the first.
+  // Switches to phase `index`. The table lists the phases of each axis in turn, and is null if
+  // there is only one phase.
   DEVICE void enter_phase(const unsigned* table, unsigned index) {
     if (!table) return;
     const Digits phase = digits_of(index, axes[0].period, axes[1].period, axes[2].period);
@@ -84,7 +86,7 @@ struct Window {
     return place;
   }
 
-  // False in the padding.
+  // Whether this pixel and tap read a cell of the source, and not the padding.
   DEVICE bool holds(const Place& pixel, const Place& tap) const {
     bool inside = true;
 #pragma unroll

@@ -1,4 +1,4 @@
-// The strided copy, in units of 1 to 16 bytes.
+// The strided copy behind the data-movement operators. It moves units of 1 to 16 bytes.
 #include "axes.cuh"
 
 template <int kBytes>
@@ -14,7 +14,7 @@ struct UnitOf<2> {
   using Type = unsigned short;
 };
 
-// Fast because units are as wide as both sides allow, and a warp writes adjacent ones.
+// This is fast because units are as wide as both sides allow, and a warp writes adjacent ones.
 template <class Space, int kBytes>
 __global__ void __launch_bounds__(kThreads)
     copy_units(Space space, const unsigned char* __restrict__ source,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortgrad.kernels.cuda.axes import (
+from ortgrad.kernels.cuda.include.axes import (
     Axis,
     axes_struct,
     ceil_log2,
@@ -15,6 +15,7 @@ from ortgrad.kernels.cuda.axes import (
     index_type,
     merged,
 )
+from ortgrad.kernels.cuda.include.streaming import LOADS, THREADS
 from ortgrad.kernels.cuda.plan import (
     VECTOR_BYTES,
     Buffer,
@@ -24,14 +25,13 @@ from ortgrad.kernels.cuda.plan import (
     ceil_div,
     cpp_type,
 )
-from ortgrad.kernels.cuda.streaming import LOADS, THREADS
 
-_TILE_BITS = 11  # As in transpose.cu.
+_TILE_BITS = 11  # A tile has 2^11 elements, as in transpose.cu.
 _WARP_BITS = 5
 _BANK_BYTES = 4
 # Smaller matrices would leave a tile mostly empty, and a plain copy finds them in the cache.
 _LEAST_TILED = 256
-_LEAST_RANK = 3  # Lower ranks share this one's kernels.
+_LEAST_RANK = 3  # Lower ranks are padded to this one, so that they share its kernels.
 _BYTES = np.dtype(np.uint8)
 
 
@@ -50,7 +50,7 @@ class Move(NamedTuple):
 def plan_moves(
     plan: Plan, tensors: Mapping[int, Buffer], moves: Iterable[Move], filler: int
 ) -> None:
-    """`filler` holds the bits of the element that fills write."""
+    """Plans a launch for each move. `filler` holds the bits of the element that fills write."""
     pattern = None
     for move in moves:
         if 0 in move.shape:
@@ -73,7 +73,7 @@ def plan_moves(
 def _in_units(
     shape: Sequence[int], tensors: Sequence[Buffer], strides: Sequence[Sequence[int]]
 ) -> tuple[int, list[Axis]]:
-    """The bytes of the widest access that suits every tensor, and the axes in such units."""
+    """Returns the bytes of the widest access that suits every tensor, and the axes in that unit."""
     size = tensors[0].dtype.itemsize
     outer = [
         Axis(extent, tuple(size * stride for stride in steps))
@@ -114,7 +114,7 @@ def _copy(plan: Plan, source: Buffer, target: Buffer, unit: int, axes: list[Axis
 
 
 def _transpose(plan: Plan, source: Buffer, target: Buffer, read: Axis, axes: list[Axis]) -> None:
-    """The source runs along `read`, and the target along the first axis."""
+    """Plans a tiled copy. The source is contiguous along `read`, and the target along axes[0]."""
     written, index = axes[0], index_type(axes)
     room = max(_WARP_BITS, _TILE_BITS - ceil_log2(read.extent))
     written_bits = min(ceil_log2(written.extent), room)

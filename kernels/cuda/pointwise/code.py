@@ -1,4 +1,4 @@
-"""Writes a program as C++.
+"""Generates the C++ for a pointwise program.
 
 Constants and scalars are launch arguments, so programs that differ only in them share a kernel.
 """
@@ -30,7 +30,10 @@ class Code:
 
 
 def full_shape(request: Request) -> tuple[int, ...]:
-    """An input counts even if the program does not read it. NumPy stops at 32 axes."""
+    """Broadcasts the shapes of all inputs, even those that the program does not read.
+
+    np.broadcast_shapes would stop at 32 axes.
+    """
     tensors = (request.inputs.get(f"X{index}") for index in range(MOST_INPUTS))
     shapes = [tensor.shape for tensor in tensors if tensor]
     rank = max(map(len, shapes))
@@ -39,7 +42,7 @@ def full_shape(request: Request) -> tuple[int, ...]:
 
 
 def generate(program: Program, results: Sequence[int], request: Request) -> Code:
-    """Only the steps that `results` need are written."""
+    """Generates code for just the steps that `results` need."""
     needed = set(results)
     for place in reversed(range(len(program.steps))):
         if place in needed:

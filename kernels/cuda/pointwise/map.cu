@@ -1,8 +1,9 @@
-// Pointwise. code.py generates the Program.
+// The Pointwise operator: it runs a Program, which code.py generates, on broadcast tensors.
 #include "ports.cuh"
 
-// Fast because every tensor is touched once, in runs of kSize elements, and a thread asks for all
-// its kTurns runs before it uses one. The second bound lets the compiler spend registers on that.
+// This is fast because every tensor is touched once, in runs of kSize elements, and a thread issues
+// the loads of all its kTurns runs before it uses one. The launch bound of one block lets the
+// compiler spend registers on that.
 template <class Program, class Space, int kSize, int kTurns, class... Ports>
 __global__ void __launch_bounds__(kThreads, 1)
     map_runs(Space space, Program program, typename Program::Scalars scalars,

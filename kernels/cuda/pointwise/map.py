@@ -1,10 +1,10 @@
 """Plans Pointwise."""
 
-from ortgrad.kernels.cuda.axes import axes_struct, count_of, index_type
+from ortgrad.kernels.cuda.include.axes import axes_struct, count_of, index_type
+from ortgrad.kernels.cuda.include.streaming import THREADS
 from ortgrad.kernels.cuda.plan import Kernel, Plan, Request, ceil_div
 from ortgrad.kernels.cuda.pointwise.code import generate
 from ortgrad.kernels.cuda.pointwise.walk import walk_of
-from ortgrad.kernels.cuda.streaming import THREADS
 from ortgrad.opset.internal.program import Program
 
 

@@ -1,4 +1,5 @@
-// Noise, as opset/internal/noise.py defines it.
+// The Noise operator: uniform random numbers from a counter-based hash of the key, the stream and
+// the element's index, as opset/internal/noise.py defines it.
 #include "axes.cuh"
 
 DEVICE unsigned mix(unsigned word) {
@@ -9,7 +10,7 @@ DEVICE unsigned mix(unsigned word) {
 
 DEVICE unsigned absorb(unsigned lane, u64 number) { return mix(mix(lane ^ number) ^ number >> 32); }
 
-// The key comes by value, so that a new step uploads nothing.
+// The key is passed by value, so that a new training step needs no upload.
 __global__ void __launch_bounds__(kThreads)
     fill_noise(Extent extent, Array<i64, 2> key, i64 stream, float* __restrict__ y) {
   const auto lane = [&](unsigned start) {

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ortgrad.kernels.cuda.include.streaming import LOADS, THREADS, extent, vector_width
 from ortgrad.kernels.cuda.plan import ByValue, Kernel, Plan, Request, ceil_div
-from ortgrad.kernels.cuda.streaming import LOADS, THREADS, extent, vector_width
 
 
 def plan_noise(plan: Plan, request: Request) -> None:

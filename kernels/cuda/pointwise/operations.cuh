@@ -7,7 +7,7 @@ namespace op {
 
 DEVICE float Add(float a, float b) { return a + b; }
 DEVICE float Sub(float a, float b) { return a - b; }
-// Never fused with an addition, so that arithmetic has the CPU's bits.
+// The product is never fused with an addition, so that results have the same bits as on the CPU.
 DEVICE float Mul(float a, float b) { return __fmul_rn(a, b); }
 DEVICE float Div(float a, float b) { return a / b; }
 DEVICE float Neg(float a) { return -a; }

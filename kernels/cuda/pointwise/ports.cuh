@@ -4,7 +4,7 @@
 #include "axes.cuh"
 #include "operations.cuh"
 
-// kCount adjacent elements, in accesses of up to 128 bits. Offsets count such runs.
+// Holds kCount adjacent elements, moved in accesses of up to 128 bits. Offsets count such runs.
 template <class T, int kCount>
 struct Run {
   static constexpr int kWords = kCount * sizeof(T) / 4;
@@ -82,7 +82,8 @@ struct Run<T, 1> {
   }
 };
 
-// kCount is the kernel's width, or 1 for an input that is broadcast along the innermost axis.
+// An input port. kCount is the kernel's width, or 1 if the input is broadcast along the innermost
+// axis.
 template <class T, int kCount>
 struct In {
   using Element = const T;

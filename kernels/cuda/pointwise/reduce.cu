@@ -1,4 +1,4 @@
-// Reduce. code.py generates the Program.
+// The Reduce operator: a sum or a maximum over the results of a Program, which code.py generates.
 #include "ports.cuh"
 
 struct Sum {
@@ -6,13 +6,14 @@ struct Sum {
   static DEVICE float of(float a, float b) { return a + b; }
 };
 
-struct Largest {
+struct Maximum {
   static DEVICE float identity() { return __uint_as_float(0xff800000u); }
   static DEVICE float of(float a, float b) { return op::Max(a, b); }
 };
 
-// The threads of a team share one result. They differ in `bits` bits of their number, from `shift`
-// on: the lowest if the innermost axis is reduced, and else the highest.
+// A team is the threads of a block that reduce into one result. Their thread numbers differ only in
+// `bits` bits from `shift` on: the lowest bits if the innermost axis is reduced, and otherwise the
+// highest.
 struct Teams {
   unsigned shift, bits;
 
@@ -31,22 +32,22 @@ struct Teams {
     }
     const unsigned warps = mask() & ~31u, step = warps & -warps;
     if (warps == 0) return;
-    float* traded = reinterpret_cast<float*>(ptx::shared_memory()) + threadIdx.x;
+    float* exchanged = reinterpret_cast<float*>(ptx::shared_memory()) + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) traded[i * kThreads] = totals[i];
+    for (int i = 0; i < kCount; ++i) exchanged[i * kThreads] = totals[i];
     __syncthreads();
 #pragma unroll 1
     for (unsigned other = step; member() == 0 && other <= warps; other += step) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        totals[i] = Kind::of(totals[i], traded[i * kThreads + other]);
+        totals[i] = Kind::of(totals[i], exchanged[i * kThreads + other]);
       }
     }
   }
 };
 
-// Fast because a warp's threads read adjacent runs whichever axes are reduced, and the program's
-// result is never stored. Row y of the grid reduces `span` runs, into row y of the result.
+// This is fast because a warp's threads read adjacent runs whichever axes are reduced, and the
+// program's result is never stored. Row y of the grid reduces `span` runs into row y of the result.
 template <class Program, class Kind, class Kept, class Reduced, int kSize, int kTurns, class Result,
           class... Inputs>
 __global__ void __launch_bounds__(kThreads, 1)

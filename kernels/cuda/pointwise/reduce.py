@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortgrad.kernels.cuda.axes import axes_struct, ceil_log2, count_of, index_type
+from ortgrad.kernels.cuda.include.axes import axes_struct, ceil_log2, count_of, index_type
+from ortgrad.kernels.cuda.include.streaming import LOADS, THREADS, WARP
 from ortgrad.kernels.cuda.plan import LARGEST_GRID, Buffer, Kernel, Plan, Request, Struct, ceil_div
 from ortgrad.kernels.cuda.pointwise.code import Code, full_shape, generate
 from ortgrad.kernels.cuda.pointwise.walk import walk_of
-from ortgrad.kernels.cuda.streaming import LOADS, THREADS, WARP
 from ortgrad.opset.internal.program import Program
 
 _BLOCK_BITS, _WARP_BITS = ceil_log2(THREADS), ceil_log2(WARP)
 _ADJACENT_BITS = 3  # Eight threads that read side by side fill a cache line, or at least a sector.
-_BLOCKS_EACH = 4  # For a multiprocessor.
-# Counted in runs for each thread. Up to the first, a second launch would cost more than it saves.
-# The last keeps a float32 total from drifting.
+_BLOCKS_EACH = 4  # The blocks wanted on each multiprocessor.
+# These count the runs that each thread combines. Up to _NEVER_CUT, a second launch would cost more
+# than it saves. _MOST_TERMS limits the rounding error of a float32 total.
 _NEVER_CUT, _LEAST_TERMS, _MOST_TERMS = 64, 16, 256
 
 
@@ -29,7 +29,10 @@ class _Teams:
 
     @classmethod
     def choose(cls, results: int, terms: int, inner_is_reduced: bool) -> "_Teams":
-        """As many members as have a full turn of loads to do, while a warp reads whole lines."""
+        """Picks the largest team whose members each get a full turn of loads.
+
+        A warp must still read whole cache lines.
+        """
         wanted = max(terms // LOADS, 1).bit_length() - 1
         if inner_is_reduced:
             bits = min(max(wanted, min(ceil_log2(terms), _ADJACENT_BITS)), _BLOCK_BITS)
@@ -49,7 +52,7 @@ def plan_reduce(plan: Plan, request: Request) -> None:
     if y.size:
         divisor = math.prod(shape) // y.size if kind == "mean" else 1
         code = generate(program, program.results, request)
-        _reduce(plan, code, shape, y, "Largest" if kind == "max" else "Sum", divisor)
+        _reduce(plan, code, shape, y, "Maximum" if kind == "max" else "Sum", divisor)
 
 
 def _reduce(
@@ -95,7 +98,7 @@ def _reduce(
 
 
 def _parts(plan: Plan, blocks: int, terms: int) -> int:
-    """`terms` is what each thread would have to combine without them."""
+    """Chooses how many parts to cut into. Uncut, each thread would combine `terms` runs."""
     if terms <= _NEVER_CUT:
         return 1
     filling = min(_BLOCKS_EACH * plan.hardware.multiprocessors // blocks, terms // _LEAST_TERMS)

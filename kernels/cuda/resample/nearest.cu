@@ -1,11 +1,12 @@
-// Nearest resize. It only moves bits, so float and f16 stand for every type of their size.
-// `rows` and `columns` hold the offset in a plane of X that each row and column of Y reads.
+// Nearest-neighbour resize, as a gather. It only moves bits, so float and f16 stand for every type
+// of their size. `rows` and `columns` hold the offset in a plane of X that each row and column of Y
+// reads.
 #include "tables.cuh"
 
 constexpr int kRepeats = 2 * kLoads;  // nearest.py has the same.
 
-// For cells of whole vectors, as in NHWC. Fast because a thread finds its source once, by
-// multiply-high division, and copies that vector of kLoads planes.
+// Resizes a tensor whose cells are whole vectors, as in NHWC. It is fast because a thread finds its
+// source once, by multiply-high division, and copies that vector in kLoads planes.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     gather_cells(Resampling resize, const i64* __restrict__ rows, const i64* __restrict__ columns,
@@ -28,8 +29,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// For any cell, as in NCHW. A period is the fewest planes that make whole vectors. Fast because a
-// thread finds the sources of one vector once, and writes that vector of kRepeats periods.
+// Resizes a tensor with cells of any size, as in NCHW. A period is the fewest planes that make
+// whole vectors. It is fast because a thread finds the sources of one vector once, and writes that
+// vector in kRepeats periods.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     gather_elements(Resampling resize, Extent extent, WideDivisor period_vectors, i64 period_planes,

@@ -4,6 +4,16 @@ import math
 
 import numpy as np
 
+from ortgrad.kernels.cuda.include.streaming import (
+    LOADS,
+    THREADS,
+    even_share,
+    extent,
+    launch_flat,
+    threads_for,
+    vector_width,
+    wide_divisor,
+)
 from ortgrad.kernels.cuda.plan import (
     LARGEST_GRID,
     VECTOR_BYTES,
@@ -18,16 +28,6 @@ from ortgrad.kernels.cuda.plan import (
 )
 from ortgrad.kernels.cuda.resample.tables import Axis, Tables
 from ortgrad.kernels.cuda.resample.taps import MOST_TAPS, plan_sums
-from ortgrad.kernels.cuda.streaming import (
-    LOADS,
-    THREADS,
-    even_share,
-    extent,
-    launch_flat,
-    threads_for,
-    vector_width,
-    wide_divisor,
-)
 from ortgrad.opset.nearest_index import source_indices
 from ortgrad.opset.numerics import Array
 
@@ -35,7 +35,7 @@ _FORWARD_FILE, _GRADIENT_FILE = "resample/nearest.cu", "resample/nearest_gradien
 _REPEATS = 2 * LOADS  # The periods for each thread of gather_elements.
 _PAIR_PLANES = 2  # The planes for each thread of sum_pairs.
 _DEEPEST_BLOCK = 64  # CUDA's limit on a block's z.
-_BAND_ELEMENTS = 2048  # Of each plane, for 32 KB in a block.
+_BAND_ELEMENTS = 2048  # A band's elements in each plane, which makes 32 KB for a block.
 
 
 def plan_forward(plan: Plan, request: Request) -> None:

@@ -1,5 +1,5 @@
-// The gradient of nearest resize where cells are too small for the vectors of taps.cu. These too
-// are gathers: each dX has one writer and one order of terms.
+// The gradient of nearest resize, for cells that are too small for the vectors of taps.cu. Both
+// kernels are gathers with no atomics: each dX has one writer and one order of terms.
 //
 // Column c of X is read by the columns of Y from column_bounds[c] up to column_bounds[c + 1].
 // row_bounds likewise gives a range of row_offsets, which tells where those rows of Y start.
@@ -10,8 +10,9 @@ struct Doubling {
   i64 rows, vectors;  // The rows of X, and the vectors in a row of Y.
 };
 
-// For single elements whose columns are doubled, as in NCHW. Fast because the grid has an axis
-// each for vectors, rows and planes, so nothing is divided, and each vector holds whole pairs.
+// Sums dY where cells are single elements and columns were doubled, as in NCHW upsampling by two.
+// It is fast because the grid has an axis each for vectors, rows and planes, so there is no
+// division, and each vector holds whole pairs.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     sum_pairs(Doubling shape, const i64* __restrict__ row_bounds,
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-// Rows of X cut into bands, whose readers are consecutive rows of Y.
+// The rows of X are cut into bands. Each band is read by consecutive rows of Y.
 struct Bands {
   WideDivisor count;
   i64 planes, rows, y_plane;
@@ -74,9 +75,9 @@ struct Bands {
   unsigned slot;  // The elements of shared memory for one plane's band.
 };
 
-// For small cells at any scale. Fast because a band of dY is copied to shared memory in aligned
-// vectors wherever its rows start, and a thread's look at the tables serves kWidth planes. Here
-// the bounds count elements, from the start of a plane or of a row.
+// Sums dY for small cells at any scale. It is fast because a band of dY is copied to shared memory
+// in aligned vectors wherever its rows start, and each table lookup serves kWidth planes. Here the
+// bounds count elements, from the start of a plane or of a row.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     sum_bands(Bands bands, const i64* __restrict__ row_bounds,

@@ -30,8 +30,9 @@ struct PlaneShape {
   }
 };
 
-// X is whichever tensor a kernel reads, and Y the one that it writes.
+// The sizes of one resampling pass. X is whichever tensor the kernel reads, and Y the one it
+// writes.
 struct Resampling {
   PlaneShape shape;
-  i64 planes, x_plane, y_plane;  // The last two in elements.
+  i64 planes, x_plane, y_plane;  // x_plane and y_plane are the elements in a plane.
 };

@@ -1,4 +1,4 @@
-"""Which inputs each output reads, for tensors seen as tables.cuh sees them."""
+"""The tables that say which inputs each output reads. tables.cuh defines their view of a tensor."""
 
 import dataclasses
 import functools
@@ -7,24 +7,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ortgrad.kernels.cuda.include.streaming import vector_width, wide_divisor
 from ortgrad.kernels.cuda.plan import Buffer, Struct
-from ortgrad.kernels.cuda.streaming import vector_width, wide_divisor
 from ortgrad.opset.numerics import Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """A sparse matrix. Its taps are sorted by their index in Y, and then by that in X."""
+    """The resampling of one axis, as a sparse matrix whose nonzero entries are called taps.
 
-    size: int  # In X.
-    out: int  # In Y.
+    The taps are sorted by their index in Y, and then by their index in X.
+    """
+
+    size: int  # The axis's length in X.
+    out: int  # Its length in Y.
     sources: Array
     targets: Array
     weights: Array
 
     @classmethod
     def of(cls, size: int, cells: Array, weights: Array) -> "Axis":
-        """From a row of taps for each index of Y. A tap with no weight is never read."""
+        """Builds the matrix from a row of taps for each index of Y. Zero weights are dropped."""
         used = weights != 0
         return cls(size, len(cells), cells[used], np.nonzero(used)[0], weights[used])
 
@@ -69,7 +72,7 @@ class Axis:
         return np.arange(len(self.targets)) - self.bounds()[self.targets]
 
     def factors(self, most: int) -> tuple["Axis", "Axis"]:
-        """Two steps that make this one, the first with at most that many taps for an index."""
+        """Factors the matrix into two, of which the first has at most `most` taps for an index."""
         starts = self.ranks() % most == 0
         count = int(starts.sum())
         return (
@@ -115,7 +118,7 @@ class Tables:
         return Tables(self.planes, self.rows.transposed(), self.columns.transposed(), self.cell)
 
     def with_planes_as_rows(self, most: int) -> "Tables":
-        """The same map, with up to that many planes made one."""
+        """Returns the same map, with up to `most` planes joined into one."""
         count = max((n for n in range(1, most + 1) if self.planes % n == 0), default=1)
         rows = Axis.copy(count).joined(self.rows)
         return dataclasses.replace(self, planes=self.planes // count, rows=rows)

@@ -1,25 +1,28 @@
-// Pooling, linear resizing and their gradients, and that of nearest resizing. Fast because they
-// divide by multiply-high, and keep kLoads taps in flight. Each result has one order of terms.
+// Pooling, linear resize, their gradients and the gradient of nearest resize, as gathers over
+// tables of taps. They are fast because they divide by multiply-high, and keep the loads of kLoads
+// taps in flight. Each result has one writer and one order of terms.
 #include "taps.cuh"
 
-// For each element of an access, the number of the tap that won its window.
+// Holds one byte for each element of an access: the number of the tap that had its window's
+// maximum.
 template <int kCount>
-struct alignas(kCount) Winners {
+struct alignas(kCount) Argmax {
   unsigned words[kCount / 4];
 
   DEVICE unsigned operator[](int i) const { return words[i / 4] >> i % 4 * 8 & 0xff; }
-  // The byte must still be zero.
+  // Sets element i, which must still be zero.
   DEVICE void fill(int i, unsigned number) { words[i / 4] |= number << i % 4 * 8; }
 };
 
 template <>
-struct Winners<1> {
+struct Argmax<1> {
   unsigned char byte;
 
   DEVICE unsigned operator[](int) const { return byte; }
   DEVICE void fill(int, unsigned number) { byte = number; }
 };
 
+// Computes each result as the weighted sum of its taps.
 template <class T, bool kVectored>
 __global__ void __launch_bounds__(kThreads, 3)
     sum_taps(Resampling map, i64 x_line, const unsigned* __restrict__ rows,
@@ -39,12 +42,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   walk.store(sums, y, unrounded);
 }
 
-// The first maximum wins, and a NaN beats any number. `winners` may be null.
+// Computes max pooling. The first maximum wins, and a NaN beats any number. `argmax` may be null.
 template <class T, bool kVectored>
 __global__ void __launch_bounds__(kThreads, 3)
-    pick_largest(Resampling map, i64 x_line, const unsigned* __restrict__ rows,
-                 const unsigned* __restrict__ columns, const T* __restrict__ x, T* __restrict__ y,
-                 float* __restrict__ unrounded, unsigned char* __restrict__ winners) {
+    max_taps(Resampling map, i64 x_line, const unsigned* __restrict__ rows,
+             const unsigned* __restrict__ columns, const T* __restrict__ x, T* __restrict__ y,
+             float* __restrict__ unrounded, unsigned char* __restrict__ argmax) {
   using Walk = TapWalk<T, kVectored>;
   const Walk walk(map);
   if (!walk.has_plane(0)) return;
@@ -65,44 +68,46 @@ __global__ void __launch_bounds__(kThreads, 3)
              }
            });
   walk.store(best, y, unrounded);
-  if (!winners) return;
+  if (!argmax) return;
   walk.for_each_result([&](int p, i64 at) {
-    Winners<Walk::kCount> packed = {};
+    Argmax<Walk::kCount> packed = {};
 #pragma unroll
     for (int i = 0; i < Walk::kCount; ++i) packed.fill(i, numbers[p][i]);
-    *reinterpret_cast<Winners<Walk::kCount>*>(winners + at) = packed;
+    *reinterpret_cast<Argmax<Walk::kCount>*>(argmax + at) = packed;
   });
 }
 
-// Takes the transposed tables of pick_largest, so its taps are the windows that cover an input.
+// Computes the gradient of max pooling. It takes the transposed tables of max_taps, so the taps of
+// an input are the windows that cover it.
 template <class T, bool kVectored>
 __global__ void __launch_bounds__(kThreads, kVectored ? 3 : 2)
-    sum_winners(Resampling map, i64 dy_line, const unsigned* __restrict__ rows,
-                const unsigned* __restrict__ columns, const T* __restrict__ dy, T* __restrict__ dx,
-                float* __restrict__ unrounded, const unsigned char* __restrict__ winners) {
+    max_taps_gradient(Resampling map, i64 dy_line, const unsigned* __restrict__ rows,
+                      const unsigned* __restrict__ columns, const T* __restrict__ dy,
+                      T* __restrict__ dx, float* __restrict__ unrounded,
+                      const unsigned char* __restrict__ argmax) {
   using Walk = TapWalk<T, kVectored>;
   struct Window {
     typename Walk::Data dy;
-    Winners<Walk::kCount> winners;
+    Argmax<Walk::kCount> argmax;
   };
   const Walk walk(map);
   if (!walk.has_plane(0)) return;
   typename Walk::Results sums = {};
   const auto load = [&](i64 at) {
     return Window{Walk::Data::load(dy + at),
-                  *reinterpret_cast<const Winners<Walk::kCount>*>(winners + at)};
+                  *reinterpret_cast<const Argmax<Walk::kCount>*>(argmax + at)};
   };
   walk.run(dy_line, rows, columns, load,
            [&](int p, const Window& window, unsigned row, unsigned column) {
 #pragma unroll
              for (int i = 0; i < Walk::kCount; ++i) {
-               if (window.winners[i] == row + column) sums[p][i] += window.dy[i];
+               if (window.argmax[i] == row + column) sums[p][i] += window.dy[i];
              }
            });
   walk.store(sums, dx, unrounded);
 }
 
-// Ends a chain of passes.
+// Rounds the float32 results of the last of several passes to T.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     round_results(i64 size, const float* __restrict__ unrounded, T* __restrict__ y) {

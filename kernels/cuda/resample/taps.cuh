@@ -1,18 +1,20 @@
-// A thread's walk over the taps of its results. Each pairs a tap of the row with one of the column.
+// A thread's loop over the taps of its results. Each tap of a result pairs one tap of its row with
+// one of its column.
 #pragma once
 
 #include "tables.cuh"
 
-// A table has a Span for each index of Y, then the first Tap of each, then the second, and so on.
-// So a Span steps through the table by the length of the axis, and neighbours read side by side.
+// The table of an axis has a Span for each index of Y, then the first Tap of every index, then the
+// second, and so on. So a Span steps through the table by the length of the axis, and neighbouring
+// threads read adjacent entries.
 struct alignas(8) Span {
   unsigned first, end;
 };
 struct alignas(8) Tap {
-  unsigned source, weight;  // The bits of a float, or for maxima a number.
+  unsigned source, weight;  // The weight is the bits of a float, or for maxima a tap number.
 };
 
-// One access. A thread has a vector of one plane's cell, as in NHWC.
+// What a thread loads in one access. With kVectored it is a vector of one plane's cell, as in NHWC.
 template <class T, bool kVectored>
 struct Access {
   static constexpr int kCount = kWidth<T>, kPlanes = 1;
@@ -32,7 +34,7 @@ struct Access {
   }
 };
 
-// Single elements are too few bytes in flight, so a thread takes several planes.
+// Single elements would leave too few bytes in flight, so here a thread takes several planes.
 template <class T>
 struct Access<T, false> {
   static constexpr int kCount = 1, kPlanes = kLoads;
@@ -111,7 +113,7 @@ class TapWalk {
     }
   }
 
-  // To whichever is not null, if any.
+  // Stores the results rounded to `y`, and as float32 to `unrounded`. Either may be null.
   DEVICE void store(const Results& results, T* y, float* unrounded) const {
     for_each_result([&](int p, i64 at) {
       if (y) Data::store(y + at, results[p]);

@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ortgrad.kernels.cuda.include.streaming import LOADS, launch_flat, vector_width
 from ortgrad.kernels.cuda.plan import Buffer, Kernel, Plan, ceil_div, cpp_type, null
 from ortgrad.kernels.cuda.resample.tables import Axis, Tables
-from ortgrad.kernels.cuda.streaming import LOADS, launch_flat, vector_width
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
 
-# More take several passes, which keeps a sum accurate and gives the GPU enough threads.
+# A result with more taps than this takes several passes, which keeps its sum accurate and gives the
+# GPU enough threads.
 MOST_TAPS = 64
-_WORTHWHILE_TAPS = 8  # A pass over fewer writes nearly as much as it reads.
+_WORTHWHILE_TAPS = 8  # A pass over fewer taps writes nearly as much as it reads.
 
 _FILE = "resample/taps.cu"
-_WINNER = np.dtype(np.uint8)
+_ARGMAX = np.dtype(np.uint8)
 
 
 def plan_sums(plan: Plan, axes: Sequence[Axis], x: Buffer, y: Buffer) -> None:
@@ -28,22 +29,25 @@ def plan_sums(plan: Plan, axes: Sequence[Axis], x: Buffer, y: Buffer) -> None:
 
 def plan_maxima(plan: Plan, axes: Sequence[Axis], x: Buffer, y: Buffer) -> None:
     passes = _passes_of_maxima(axes)
-    _plan_chain(plan, "pick_largest", passes, x, y, [null(_WINNER)] * len(passes))
+    _plan_chain(plan, "max_taps", passes, x, y, [null(_ARGMAX)] * len(passes))
 
 
 def plan_maxima_gradient(
     plan: Plan, axes: Sequence[Axis], x: Buffer, dy: Buffer, dx: Buffer
 ) -> None:
-    """Notes which tap wins each window, and then lets each input collect from those it won."""
+    """Records the argmax of each window, and then sums dY over the windows that each input won."""
     passes = _passes_of_maxima(axes)
-    winners = [plan.workspace([each.planes, each.y_plane], _WINNER) for each in passes]
-    _plan_chain(plan, "pick_largest", passes, x, null(x.dtype), winners)
+    argmax = [plan.workspace([each.planes, each.y_plane], _ARGMAX) for each in passes]
+    _plan_chain(plan, "max_taps", passes, x, null(x.dtype), argmax)
     backwards = [each.transposed() for each in reversed(passes)]
-    _plan_chain(plan, "sum_winners", backwards, dy, dx, winners[::-1])
+    _plan_chain(plan, "max_taps_gradient", backwards, dy, dx, argmax[::-1])
 
 
 def _passes(axes: Sequence[Axis], choose: Callable[[list[int]], int]) -> list[Tables]:
-    """`choose` is given the most taps of each axis, and says which to shorten next."""
+    """Splits a map into passes of at most MOST_TAPS taps.
+
+    `choose` is given the largest number of taps on each axis, and says which axis to shorten next.
+    """
     axes, passes = list(axes), []
     while math.prod(taps := [axis.most_taps() for axis in axes]) > MOST_TAPS:
         chosen, this_pass = choose(taps), [Axis.copy(axis.size) for axis in axes]
@@ -53,13 +57,13 @@ def _passes(axes: Sequence[Axis], choose: Callable[[list[int]], int]) -> list[Ta
 
 
 def _passes_of_maxima(axes: Sequence[Axis]) -> list[Tables]:
-    """Inner axes go first, so the first maximum of each pass is the first in memory."""
+    """Splits max pooling with inner axes first, so a pass's first maximum is first in memory."""
     passes = _passes(axes, lambda taps: max(i for i, count in enumerate(taps) if count > 1))
     return list(map(_numbered, passes))
 
 
 def _numbered(tables: Tables) -> Tables:
-    """In place of weights, two numbers whose sum tells the taps of a window apart."""
+    """Replaces the weights with numbers, so that a row's plus a column's identifies a tap."""
     rows, columns = tables.rows, tables.columns
     return dataclasses.replace(
         tables,
@@ -74,9 +78,9 @@ def _plan_chain(
     passes: Sequence[Tables],
     x: Buffer,
     y: Buffer,
-    winners: Sequence[Buffer] = (),
+    argmax: Sequence[Buffer] = (),
 ) -> None:
-    """What lies between the passes is float32, so the result is rounded once."""
+    """Plans the passes in order. Intermediate results are float32, so Y is rounded only once."""
     for index, tables in enumerate(passes):
         last = index == len(passes) - 1
         if last and y.slot is None:
@@ -85,7 +89,7 @@ def _plan_chain(
             result = y
         else:
             result = plan.workspace([tables.planes, tables.y_plane], np.float32)
-        _plan_pass(plan, name, tables, x, result, *winners[index : index + 1])
+        _plan_pass(plan, name, tables, x, result, *argmax[index : index + 1])
         x = result
     if y.slot not in (None, x.slot):
         kernel = Kernel(_FILE, f"round_results<{cpp_type(y.dtype)}>")
@@ -93,7 +97,7 @@ def _plan_chain(
 
 
 def _plan_pass(
-    plan: Plan, name: str, tables: Tables, x: Buffer, y: Buffer, *winners: Buffer
+    plan: Plan, name: str, tables: Tables, x: Buffer, y: Buffer, *argmax: Buffer
 ) -> None:
     vectored = tables.has_vector_cells(x, y)
     width, planes = (vector_width(x), 1) if vectored else (1, LOADS)
@@ -107,12 +111,12 @@ def _plan_pass(
         plan.constant(_table(tables.columns)),
         x,
         *((y, null(np.float32)) if y.dtype == x.dtype else (null(x.dtype), y)),
-        *winners,
+        *argmax,
     )
 
 
 def _table(axis: Axis) -> Array:
-    """As taps.cuh describes it."""
+    """Lays out an axis as the table of Spans and Taps that taps.cuh describes."""
     depth = 1 + axis.most_taps()
     fits = max(axis.size, (depth + LOADS) * axis.out) < 2**32
     require(fits, f"an axis from {axis.size} to {axis.out} elements is too long for the GPU")

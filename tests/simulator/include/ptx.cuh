@@ -1,5 +1,5 @@
-// The host twin of kernels/cuda/ptx.cuh. The conversions use integer arithmetic: the host flushes
-// subnormal floats while a kernel runs, and these instructions do not.
+// The host twin of kernels/cuda/include/ptx.cuh. The conversions use integer arithmetic: the host
+// flushes subnormal floats while a kernel runs, and these instructions do not.
 #pragma once
 
 #include "builtins.h"
@@ -42,8 +42,8 @@ SIMULATOR_MMA(mma_f16, kF16)
 SIMULATOR_MMA(mma_tf32, kTf32)
 #undef SIMULATOR_MMA
 
-__forceinline__ void publish_shared() { simulator::publish_shared(); }
-__forceinline__ void begin_products(SIMULATOR_CALLER) { simulator::begin_products(line); }
+__forceinline__ void fence_proxy_async() { simulator::fence_proxy_async(); }
+__forceinline__ void wgmma_fence(SIMULATOR_CALLER) { simulator::wgmma_fence(line); }
 
 #define SIMULATOR_WGMMA(name, type)                                                                \
   template <bool kTransposed, int kEighths>                                                        \
@@ -56,11 +56,11 @@ SIMULATOR_WGMMA(wgmma_bf16, kBf16)
 SIMULATOR_WGMMA(wgmma_f16, kF16)
 #undef SIMULATOR_WGMMA
 
-__forceinline__ void commit_products(SIMULATOR_CALLER) { simulator::commit_products(line); }
+__forceinline__ void wgmma_commit(SIMULATOR_CALLER) { simulator::wgmma_commit(line); }
 
 template <int kPending>
-__forceinline__ void wait_for_products(SIMULATOR_CALLER) {
-  simulator::wait_for_products(kPending, line);
+__forceinline__ void wgmma_wait(SIMULATOR_CALLER) {
+  simulator::wgmma_wait(kPending, line);
 }
 
 __forceinline__ void pin(float&) {}

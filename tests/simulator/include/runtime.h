@@ -18,7 +18,7 @@ char* shared_memory();
 void copy_async(unsigned to, const void* from, bool valid);
 void commit_copies();
 void wait_for_copies(int pending);
-void publish_shared();
+void fence_proxy_async();
 
 // Threads must reach each of these together, from the same `line` of the source.
 void sync_block(int line);
@@ -38,10 +38,10 @@ struct Product {
   bool operator==(const Product&) const = default;
 };
 
-void begin_products(int line);
+void wgmma_fence(int line);
 void start_product(Product product, float* sums, int line);
-void commit_products(int line);
-void wait_for_products(int pending, int line);
+void wgmma_commit(int line);
+void wgmma_wait(int pending, int line);
 
 }  // namespace simulator
 #pragma GCC visibility pop

@@ -1,18 +1,18 @@
 // wgmma by itself, and the descriptors that the convolution gives it. Each kernel holds all its
 // cases, so that it is compiled once.
-#include "conv/warpgroups.cuh"
+#include "conv/gemm/warpgroups.cuh"
 
 template <class T, bool kTransposed, int kColumns>
 DEVICE void multiply(const u64* descriptors, float* out) {
   float sums[kColumns / 8][4] = {};
-  ptx::begin_products();
+  ptx::wgmma_fence();
   for (int half = 0; half < 2; ++half) {
     const u64 a = descriptors[half], b = descriptors[2 + half];
     if constexpr (kSame<T, bf16>) ptx::wgmma_bf16<kTransposed>(sums, a, b);
     if constexpr (kSame<T, f16>) ptx::wgmma_f16<kTransposed>(sums, a, b);
   }
-  ptx::commit_products();
-  ptx::wait_for_products<0>();
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
   for (int i = 0; i < kColumns / 2; ++i) out[threadIdx.x * kColumns / 2 + i] = sums[i / 4][i % 4];
 }
 
@@ -23,7 +23,7 @@ __global__ void multiply_image(const unsigned* image, unsigned packs, const u64*
   for (unsigned i = threadIdx.x; i < packs; i += blockDim.x) {
     shared_at<Words>(ptx::shared_memory() + 16 * i) = reinterpret_cast<const Words*>(image)[i];
   }
-  ptx::publish_shared();
+  ptx::fence_proxy_async();
   __syncthreads();
   const auto run = [&]<class T, bool kTransposed>() {
     ((columns == kColumns ? multiply<T, kTransposed, kColumns>(descriptors, out) : void()), ...);

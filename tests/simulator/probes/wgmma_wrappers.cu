@@ -44,14 +44,14 @@ __global__ void wgmma(Pack<float>* results, u64 a, u64 b) {
       cute::warpgroup_commit_batch();
     } else {
       const u64 left = kSide == kOurs ? a : b, right = kSide == kOurs ? b : a;
-      ptx::begin_products();
+      ptx::wgmma_fence();
       if constexpr (kSame<T, bf16>) ptx::wgmma_bf16<kTransposed>(sums, left, right);
       if constexpr (kSame<T, f16>) ptx::wgmma_f16<kTransposed>(sums, left, right);
-      ptx::commit_products();
+      ptx::wgmma_commit();
     }
   }
-  kSide == kNvidia ? cute::warpgroup_wait<1>() : ptx::wait_for_products<1>();
-  kSide == kNvidia ? cute::warpgroup_wait<0>() : ptx::wait_for_products<0>();
+  kSide == kNvidia ? cute::warpgroup_wait<1>() : ptx::wgmma_wait<1>();
+  kSide == kNvidia ? cute::warpgroup_wait<0>() : ptx::wgmma_wait<0>();
   pin();
 #pragma unroll
   for (int j = 0; j < kColumns / 8; ++j) {
@@ -60,10 +60,10 @@ __global__ void wgmma(Pack<float>* results, u64 a, u64 b) {
 }
 
 template <Side kSide>
-__global__ void publish_shared(int value) {
+__global__ void fence_proxy_async(int value) {
   reinterpret_cast<volatile int*>(ptx::shared_memory())[threadIdx.x] = value;
   if (kSide == kNvidia) cutlass::arch::fence_view_async_shared();
-  if (kSide == kOurs) ptx::publish_shared();
+  if (kSide == kOurs) ptx::fence_proxy_async();
   __syncthreads();
-  if (kSide == kSwapped) ptx::publish_shared();
+  if (kSide == kSwapped) ptx::fence_proxy_async();
 }

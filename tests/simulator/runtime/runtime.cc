@@ -149,7 +149,7 @@ void wait_for_copies(int pending) {
   in_flight.erase(in_flight.begin(), copy);
 }
 
-void publish_shared() { async_proxy.fence(); }
+void fence_proxy_async() { async_proxy.fence(); }
 
 void sync_block(int line) {
   threads.meet_block({"__syncthreads", line}, CALLER, [] {});
@@ -196,7 +196,7 @@ Floats multiply_matrices(Operand type, Floats sums, Words a, unsigned b0, unsign
   return tensor_core.take(threads.lane());
 }
 
-void begin_products(int line) {
+void wgmma_fence(int line) {
   accumulators[threads.index()].fence();
   threads.meet_warp({"wgmma.fence", line}, CALLER, [] {});
 }
@@ -210,12 +210,12 @@ void start_product(Product product, float* sums, int line) {
   });
 }
 
-void commit_products(int line) {
+void wgmma_commit(int line) {
   accumulators[threads.index()].commit();
   threads.meet_warp({"wgmma.commit_group", line}, CALLER, [] { warpgroups.commit(); });
 }
 
-void wait_for_products(int pending, int line) {
+void wgmma_wait(int pending, int line) {
   const void* place = CALLER;
   accumulators[threads.index()].wait(pending);
   threads.meet_warp({"wgmma.wait_group", line}, place, [=] { warpgroups.wait(pending, place); });

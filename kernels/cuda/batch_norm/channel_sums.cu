@@ -1,0 +1,133 @@
+// Reduces a tensor, in one pass, to a few partial sums for each channel, laid out as [channels,
+// parts].
+//
+// With Sums = Moments only x is read. GradientSums reads dy, and also x and its mean unless those
+// are null. If y is given, dy first goes through y's activation mask, and if masked_dy is given,
+// the result is stored there.
+#include "channel_sums.cuh"
+#include "channel_walks.cuh"
+
+template <class T>
+struct Operands {
+  const T *x, *dy, *y;
+  T* masked_dy;
+  Clamp clamp;
+};
+
+// The vectors that a thread loads together in one turn of its loop.
+template <class T, class Sums>
+struct Batch {
+  Spot spots[kLoads];
+  Vector<T> x[kLoads] = {}, dy[kLoads] = {};
+
+  DEVICE void load(const Extent& extent, const Operands<T>& from) {
+    if constexpr (Sums::kReadsDy) {
+      extent.load(from.dy, spots, dy);
+      if (from.y) {
+        extent.load(from.y, spots, x);
+#pragma unroll
+        for (int k = 0; k < kLoads; ++k)
+          dy[k] = apply_activation_mask(dy[k], x[k], from.clamp), x[k] = {};
+      }
+    }
+    if (!Sums::kReadsDy || from.x) extent.load(from.x, spots, x);
+    if (Sums::kReadsDy && from.masked_dy) {
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) extent.store(from.masked_dy, spots[k], dy[k]);
+    }
+  }
+
+  DEVICE bool whole() const {
+    unsigned mask = kWhole<T>;
+#pragma unroll
+    for (const Spot& spot : spots) mask &= spot.mask;
+    return mask == kWhole<T>;
+  }
+
+  template <bool kMasked>
+  DEVICE void add_all(Sums& sums, float mean) const {
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      add_vector(sums, x[k], dy[k], mean, kMasked ? spots[k].mask : kWhole<T>);
+    }
+  }
+
+  template <bool kMasked>
+  DEVICE void add_by_column(Sums (&sums)[kWidth<T>], const float (&means)[kWidth<T>]) const {
+#pragma unroll
+    for (int i = 0; i < kWidth<T>; ++i) {
+      Sample samples[kLoads];
+#pragma unroll
+      for (int k = 0; k < kLoads; ++k) {
+        samples[k] = {x[k][i] - means[i], dy[k][i], !kMasked || spots[k].has(i)};
+      }
+      sums[i].add(samples);
+    }
+  }
+};
+
+// Sums a tensor with long planes, such as NCHW. It is fast because planes of any length and
+// alignment are read as aligned vectors, kLoads at a time.
+template <class T, class Sums>
+__global__ void __launch_bounds__(kThreads, kPlaneBlocks)
+    sum_planes(Planes planes, const T* __restrict__ x, const T* __restrict__ dy,
+               const T* __restrict__ y, T* __restrict__ masked_dy, Clamp clamp,
+               const float* __restrict__ means, float* __restrict__ partials) {
+  const float mean = Sums::kReadsDy && x ? means[blockIdx.x] : 0;
+  const unsigned step = blockDim.x * kLoads;
+  const unsigned share = ((planes.vectors - 1) / (step * gridDim.y) + 1) * step;
+  const unsigned end = min(planes.vectors, (blockIdx.y + 1) * share);
+  Sums sums = {};
+  for (unsigned first = blockIdx.y * share; first < end; first += step) {
+    Batch<T, Sums> batch;
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      batch.spots[k] = planes.spot<T>(first + k * blockDim.x + threadIdx.x);
+    }
+    batch.load(planes.extent, {x, dy, y, masked_dy, clamp});
+    if (__all_sync(~0u, batch.whole())) {
+      batch.template add_all<false>(sums, mean);
+    } else {
+      batch.template add_all<true>(sums, mean);
+    }
+  }
+  sums = merge_block(sums);
+  if (threadIdx.x == 0) {
+    reinterpret_cast<Sums*>(partials)[static_cast<i64>(blockIdx.x) * gridDim.y + blockIdx.y] = sums;
+  }
+}
+
+// Sums a tensor with short planes or none, such as NHWC. It is fast because each element of a
+// thread's vectors keeps one channel, whose sums stay in registers.
+template <class T, class Sums>
+__global__ void __launch_bounds__(kThreads, kColumnBlocks)
+    sum_columns(Columns columns, const T* __restrict__ x, const T* __restrict__ dy,
+                const T* __restrict__ y, T* __restrict__ masked_dy, Clamp clamp,
+                const float* __restrict__ means, float* __restrict__ partials) {
+  const unsigned column = columns.first_column<T>();
+  const bool inside = column < columns.period;
+  float mean[kWidth<T>];
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; ++i) {
+    mean[i] = Sums::kReadsDy && x ? means[columns.channel(column + i)] : 0;
+  }
+  Sums sums[kWidth<T>] = {};
+  for (i64 turn = blockIdx.y; inside && turn < columns.turns; turn += gridDim.y) {
+    Batch<T, Sums> batch;
+    columns.find<T>(turn, batch.spots);
+    batch.load(columns.extent, {x, dy, y, masked_dy, clamp});
+    if (batch.whole()) {
+      batch.template add_by_column<false>(sums, mean);
+    } else {
+      batch.template add_by_column<true>(sums, mean);
+    }
+  }
+  merge_rows(sums, columns.lanes);
+  if (!inside || threadIdx.x >= columns.lanes) return;
+  const i64 per_channel = columns.channels.divide(columns.period);
+#pragma unroll
+  for (int i = 0; i < kWidth<T>; ++i) {
+    const i64 slice = static_cast<i64>(columns.channel(column + i)) * gridDim.y + blockIdx.y;
+    reinterpret_cast<Sums*>(partials)[slice * per_channel + columns.rank(column + i)] = sums[i];
+  }
+}

@@ -1,0 +1,183 @@
+"""Plans batch norm and its gradient, fused or not.
+
+Training reads its inputs twice, for the sums and then for the output, unless a block can keep a
+whole channel in shared memory. Frozen statistics need no sums. The first pass applies a fused
+clamp's activation mask to dY, and stores the result for the second in dZ, or else in dX.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ortgrad.kernels.cuda.batch_norm.channel_sums import (
+    SUMS_BYTES,
+    ActivationMask,
+    Partials,
+    plan_gradient_sums,
+    plan_moments,
+)
+from ortgrad.kernels.cuda.batch_norm.channel_walks import (
+    ChannelShape,
+    channel_vectors,
+    has_planes,
+    walk_columns,
+    walk_planes,
+)
+from ortgrad.kernels.cuda.include.clamp import clamp_struct
+from ortgrad.kernels.cuda.include.streaming import (
+    LOADS,
+    THREADS,
+    extent,
+    threads_for,
+    vector_width,
+    wide_divisor,
+)
+from ortgrad.kernels.cuda.plan import (
+    VECTOR_BYTES,
+    Argument,
+    Buffer,
+    Kernel,
+    Plan,
+    Request,
+    Struct,
+    ceil_div,
+    cpp_type,
+    null,
+)
+
+_FILE = "batch_norm/apply.cu"
+_AFFINE_FLOATS = 4
+_RESIDENT_THREADS = 512
+_DRIVER_SHARED_BYTES = 1024  # CUDA reserves this for each block, on top of what it asks for.
+
+
+def plan_forward(plan: Plan, request: Request) -> None:
+    x, y = request.inputs["X"], request.outputs["Y"]
+    z, clamp = request.inputs.get("Z", null(x.dtype)), clamp_struct(request.attributes)
+    shape = ChannelShape.of(x.shape, request.attributes["channels_last"])
+    learns = request.attributes["training_mode"] and x.size > 0
+    parameters: tuple[Argument, ...] = (
+        Struct(
+            "ForwardSettings",
+            count=np.int64(shape.per_channel if learns else 0),
+            epsilon=np.float32(request.attributes["epsilon"]),
+            momentum=np.float32(request.attributes["momentum"]),
+        ),
+        *(request.inputs[name] for name in ("scale", "B", "mean", "var")),
+        *_optional(request, "running_mean", "running_var", "saved_mean", "saved_inv_std"),
+    )
+    if learns and _plan_resident(
+        plan, "resident_forward", shape, [x, z], [y], (clamp, *parameters)
+    ):
+        return
+    partials = plan_moments(plan, shape, x) if learns else Partials(shape.channels)
+    affines = _plan_affines(plan, "finalize_forward", partials, parameters)
+    _plan_map(plan, shape, affines, clamp, x, z, y)
+
+
+def plan_gradient(plan: Plan, request: Request) -> None:
+    x, dy, absent = request.inputs["X"], request.inputs["dY"], null(request.inputs["X"].dtype)
+    y, clamp = request.inputs.get("Y", absent), clamp_struct(request.attributes)
+    dx, dz = (request.outputs.get(name, absent) for name in ("dX", "dZ"))
+    shape = ChannelShape.of(x.shape, request.attributes["channels_last"])
+    through_batch = request.attributes["training_mode"] and dx is not absent and x.size > 0
+    parameters: tuple[Argument, ...] = (
+        np.int64(shape.per_channel if through_batch else 0),
+        *(request.inputs[name] for name in ("scale", "saved_mean", "saved_inv_std")),
+        *_optional(request, "dscale", "dB"),
+    )
+    if through_batch and _plan_resident(
+        plan, "resident_gradient", shape, [x, dy, y], [dx, dz], (clamp, *parameters)
+    ):
+        return
+    masked_dy = dx if dz is absent and y is not absent else dz
+    reads_x = through_batch or "dscale" in request.outputs
+    partials = Partials(shape.channels)
+    if x.size > 0 and (reads_x or "dB" in request.outputs or masked_dy is not absent):
+        activation_mask, mean = ActivationMask(y, masked_dy, clamp), request.inputs["saved_mean"]
+        partials = plan_gradient_sums(
+            plan, shape, x if reads_x else absent, dy, activation_mask, mean
+        )
+    affines = _plan_affines(plan, "finalize_gradient", partials, parameters)
+    if dx is not absent:
+        incoming = dy if masked_dy is absent else masked_dy
+        first, second = (x, incoming) if through_batch else (incoming, absent)
+        _plan_map(plan, shape, affines, clamp_struct({}), first, second, dx)
+
+
+def _optional(request: Request, *names: str) -> list[Buffer]:
+    return [request.outputs.get(name, null(np.float32)) for name in names]
+
+
+def _plan_resident(
+    plan: Plan,
+    name: str,
+    shape: ChannelShape,
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    parameters: Sequence[Argument],
+) -> bool:
+    """Plans the single launch if it suits the problem, and says whether it did."""
+    out, kept = outputs[0], sum(data.slot is not None for data in inputs)
+    whole_vectors = out.size % vector_width(out) == 0 and all(data.aligned for data in inputs)
+    if not whole_vectors or not has_planes(shape, out):
+        return False
+    vectors = channel_vectors(shape, out)
+    threads = threads_for(ceil_div(vectors, LOADS), _RESIDENT_THREADS)
+    shared_bytes = threads * SUMS_BYTES + (1 + kept * vectors) * VECTOR_BYTES
+    # Two blocks must fit on a multiprocessor, so that one loads while the other computes.
+    fits = 2 * shared_bytes + _DRIVER_SHARED_BYTES <= plan.hardware.shared_bytes
+    # There is one block for each channel, so few channels leave multiprocessors idle. That is
+    # acceptable only for a tensor that is too small to fill the GPU anyway.
+    fills = shape.channels >= plan.hardware.multiprocessors or vectors <= threads * LOADS
+    if not (fits and fills):
+        return False
+    plan.launch(
+        Kernel("batch_norm/resident.cu", f"{name}<{cpp_type(out.dtype)}>"),
+        [shape.channels],
+        [threads],
+        walk_planes(plan.hardware, shape, *outputs).struct,
+        *inputs,
+        *outputs,
+        *parameters,
+        shared_bytes=shared_bytes,
+    )
+    return True
+
+
+def _plan_affines(
+    plan: Plan, name: str, partials: Partials, parameters: Sequence[Argument]
+) -> Buffer:
+    affines = plan.workspace((partials.channels, _AFFINE_FLOATS), np.float32)
+    partials.finalize(plan, Kernel("batch_norm/finalize.cu", name), *parameters, affines)
+    return affines
+
+
+def _plan_map(
+    plan: Plan,
+    shape: ChannelShape,
+    affines: Buffer,
+    clamp: Struct,
+    x: Buffer,
+    dy: Buffer,
+    out: Buffer,
+) -> None:
+    if out.size == 0:
+        return
+    element, tensors = cpp_type(out.dtype), (x, dy, out)
+    if has_planes(shape, out):
+        plan.launch(
+            Kernel(_FILE, f"map_planes<{element}>"),
+            [ceil_div(out.size, THREADS * LOADS * vector_width(out))],
+            [THREADS],
+            extent(*tensors),
+            wide_divisor(shape.inner),
+            wide_divisor(shape.channels),
+            affines,
+            clamp,
+            *tensors,
+        )
+    else:
+        walk = walk_columns(plan.hardware, shape, *tensors)
+        kernel = Kernel(_FILE, f"map_columns<{element}>")
+        plan.launch(kernel, walk.grid, [walk.threads], walk.struct, affines, clamp, *tensors)
