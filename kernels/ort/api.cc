@@ -61,13 +61,12 @@ void check(OrtStatus* status) {
   if (owned) fail(api().GetErrorMessage(status));
 }
 
-OrtStatus* make_error(std::string_view subject, const std::exception& error) noexcept {
+OrtStatus* make_error(std::string_view label, const std::exception& error) noexcept {
   const bool memory =
       dynamic_cast<const std::bad_alloc*>(&error) || dynamic_cast<const std::length_error*>(&error);
-  char message[2048];  // Not on the heap, which may be what has failed.
-  std::snprintf(message, sizeof message, "%.*s: %s",
-                static_cast<int>(subject.substr(0, 512).size()), subject.data(),
-                memory ? "out of memory" : error.what());
+  char message[2048];  // This is on the stack, because the heap may be what has failed.
+  std::snprintf(message, sizeof message, "%.*s: %s", static_cast<int>(label.substr(0, 512).size()),
+                label.data(), memory ? "out of memory" : error.what());
   return api().CreateStatus(abi::ErrorCode::kFail, message);
 }
 

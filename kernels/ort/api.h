@@ -10,7 +10,8 @@
 
 namespace ortgrad::ort {
 
-// Returns a status if that ORT is too old. Nothing else here may be used before it succeeds.
+// Reads ORT's function tables, and returns an error status if that ORT is too old. Nothing else
+// here may be used until it has succeeded.
 OrtStatus* bind_api(const abi::ApiBase& base) noexcept;
 const abi::Api& api();
 const abi::ProviderApi& provider_api();
@@ -31,7 +32,7 @@ struct Releaser {
 template <class T>
 using Handle = std::unique_ptr<T, Releaser>;
 
-// Takes over a status, and throws if it is an error.
+// Takes ownership of a status, and throws if it is an error.
 void check(OrtStatus* status);
 
 // Reads a string through a function that first reports its size: `get(buffer, &size)`.
@@ -45,16 +46,16 @@ std::string read_string(Getter get) {
   return text;
 }
 
-OrtStatus* make_error(std::string_view subject, const std::exception& error) noexcept;
+OrtStatus* make_error(std::string_view label, const std::exception& error) noexcept;
 
-// Runs `body` for a caller in C. An exception becomes a status that starts with `subject`.
+// Runs `body` for a caller in C. An exception becomes a status that starts with `label`.
 template <class Body>
-OrtStatus* guarded(std::string_view subject, Body body) noexcept {
+OrtStatus* guarded(std::string_view label, Body body) noexcept {
   try {
     body();
     return nullptr;
   } catch (const std::exception& error) {
-    return make_error(subject, error);
+    return make_error(label, error);
   }
 }
 

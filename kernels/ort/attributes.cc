@@ -88,7 +88,8 @@ int Attributes::find_word(const char* name, std::initializer_list<const char*> w
     add_field(name) += '"' + given + '"';
     return static_cast<int>(i);
   }
-  for (char& letter : given) {  // Hosts decode the message as UTF-8.
+  // Make the word printable, since callers decode the message as UTF-8.
+  for (char& letter : given) {
     if (letter < ' ' || letter > '~') letter = '?';
   }
   fail(name, " must be one of ", std::vector<const char*>(words), ", not '", given, "'");

@@ -17,24 +17,25 @@ class Attributes {
   float real(const char* name, float fallback);
   bool flag(const char* name);
   Shape integers(const char* name);
-  // For a standard operator, whose attribute types ORT has checked. The list may be empty.
+  // Reads a list that may be empty. It is for standard operators, whose attribute types ORT has
+  // already checked.
   Shape any_integers(const char* name);
 
-  // `words` are in the order of the enumeration, and the first is the default.
+  // Reads a string as an enumerator. `words` are in the enum's order, and the first is the default.
   template <class Enum>
   Enum choice(const char* name, std::initializer_list<const char*> words) {
     return static_cast<Enum>(find_word(name, words));
   }
 
-  // True for an initializer that no run can override.
+  // Whether this input is an initializer that no run can override.
   bool input_is_constant(size_t index) const;
 
-  // Those that have been read, as a JSON object.
+  // Returns the attributes that have been read so far, as a JSON object.
   std::string json() const { return '{' + fields_ + '}'; }
 
  private:
   std::string& add_field(const char* name);
-  // Takes over the status of a read. False means that the node has no such attribute.
+  // Takes ownership of the status of a read, and returns false if the node has no such attribute.
   bool found(OrtStatus* status, const char* name, const char* kind) const;
   int find_word(const char* name, std::initializer_list<const char*> words);
 

@@ -75,7 +75,8 @@ void Call::allocate_outputs(OrtKernelContext* context, const Kernel& kernel, Pla
   }
 }
 
-// Inputs may share their memory, so only the largest counts.
+// Returns a lower bound on the memory of the run's tensors. Inputs may share their memory, so only
+// the largest counts.
 double Call::least_bytes(const Kernel& kernel, const std::vector<Shape>& outputs) const {
   const auto bytes_of = [](const Shape& shape, DType type) {
     return static_cast<double>(element_count(shape)) * element_bytes(type);

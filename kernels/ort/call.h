@@ -5,7 +5,7 @@
 
 namespace ortgrad::ort {
 
-// A null value gives a tensor that converts to false.
+// Returns a view of an ORT tensor. A null value gives a tensor that converts to false.
 Tensor view_of(const OrtValue* value);
 
 class Call {
@@ -17,14 +17,14 @@ class Call {
   const Tensor& input(size_t index) const { return inputs_[index]; }
   const Tensor& output(size_t index) const { return outputs_[index]; }
 
-  // One for each port.
+  // These arrays have one tensor for each port.
   const Tensor* inputs() const { return inputs_.data(); }
   const Tensor* outputs() const { return outputs_.data(); }
 
   // Fails if the input is present with another shape.
   void expect_shape(size_t index, const Shape& shape) const;
 
-  // The values of a one-dimensional input on the host. An omitted one has none.
+  // Returns the values of a one-dimensional input on the host, or none if it is omitted.
   template <class T>
   std::vector<T> list(size_t index) const {
     const int64_t count = list_length(index);

@@ -47,18 +47,19 @@ class OrtRuntime final : public cpu::Runtime {
   OrtAllocator* allocator_;
 };
 
-// One operator with one T. Only its first input is typed for ORT: that settles the output types,
-// and leaves it to Call to name any other input of a wrong type.
+// One operator, registered for one element type T. ORT is told only the type of its first input:
+// that settles the output types, and leaves it to Call to name any other input of a wrong type.
 struct Variant : abi::CustomOp {
   const Operator& op;
   DType data_type;  // kAny if the operator has no T.
 
-  // ORT derives the type of an output from the inputs, unless the outputs are one variadic list of
-  // mixed types. Those it takes from the model.
+  // Whether the model must declare the output types. ORT derives them from the inputs, unless the
+  // outputs are one variadic list of mixed types, so such outputs are registered that way.
   bool has_results() const { return op.outputs[0].type == PortType::kResult; }
 };
 
-// The presence of a variadic port, and the callbacks that describe a variadic output.
+// ORT's value for a variadic port, and the slots of the two callbacks that describe a variadic
+// output.
 constexpr auto kVariadic = static_cast<abi::Presence>(2);
 constexpr int kLeastOutputsSlot = 2, kOutputsAlikeSlot = 3;
 
@@ -77,7 +78,7 @@ OrtStatus* create_node(const abi::CustomOp* custom_op, const OrtApi*, const OrtK
 
 OrtStatus* run_node(void* state, OrtKernelContext* context) {
   const CpuNode& cpu_node = *static_cast<const CpuNode*>(state);
-  return guarded(cpu_node.node.subject, [&] {
+  return guarded(cpu_node.node.label, [&] {
     OrtRuntime runtime(cpu_node, context);
     cpu_node.node.kernel->run_on_cpu(runtime, Call(cpu_node.node, context, Call::kHost));
     runtime.check_guards();
@@ -116,7 +117,8 @@ abi::CustomOp callbacks() {
   return table;
 }
 
-// Never freed: sessions may be destroyed after this library's static objects.
+// Builds a domain with all its operators. It is never freed, because sessions may be destroyed
+// after this library's static objects.
 OrtCustomOpDomain* build_domain(const char* name) {
   OrtCustomOpDomain* domain = nullptr;
   check(api().CreateCustomOpDomain(name, &domain));

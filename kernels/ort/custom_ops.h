@@ -6,7 +6,8 @@
 
 namespace ortgrad::ort {
 
-// The domain ai.ortgrad with every operator in it. It lives as long as the process.
+// Returns the public and the internal domain, with their operators. They live as long as the
+// process.
 std::array<OrtCustomOpDomain*, 2> custom_op_domains();
 
 }  // namespace ortgrad::ort

@@ -48,7 +48,8 @@ ORTGRAD_EXPORT double ortgrad_memory_limit(const char* process) noexcept {
   return memory_limit(process);
 }
 
-// Null if ORTGRAD_ISA names a set that this CPU cannot run.
+// Returns the name of the selected instruction set, or null if ORTGRAD_ISA names one that this CPU
+// cannot run.
 ORTGRAD_EXPORT const char* ortgrad_instruction_set() noexcept {
   try {
     return cpu::select_microkernels().name;

@@ -1,4 +1,4 @@
-// Numbers as JSON, whatever locale the host has set.
+// Writes numbers as JSON, whatever locale the host program has set.
 #pragma once
 
 #include <charconv>

@@ -19,19 +19,18 @@ const std::vector<Operator>& operators() {
   return *table;
 }
 
-std::string subject_of(const char* op_type, const OrtKernelInfo* info) {
+std::string label_of(const char* op_type, const OrtKernelInfo* info) {
   const std::string name = read_string(
       [&](char* buffer, size_t* size) { return api().KernelInfo_GetNodeName(info, buffer, size); });
   return std::string(op_type) + " node '" + name + "'";
 }
 
-Node::Node(const Operator& op, const OrtKernelInfo* info)
-    : op(op), subject(subject_of(op.name, info)) {
+Node::Node(const Operator& op, const OrtKernelInfo* info) : op(op), label(label_of(op.name, info)) {
   Attributes attributes(info);
   try {
     kernel = op.create(attributes);
   } catch (const Error& error) {
-    fail(subject, ": ", error.what());
+    fail(label, ": ", error.what());
   }
   attributes_json = attributes.json();
 }

@@ -7,15 +7,15 @@ namespace ortgrad::ort {
 
 const std::vector<Operator>& operators();
 
-// How errors name a node.
-std::string subject_of(const char* op_type, const OrtKernelInfo* info);
+// Returns the words that name a node in an error message.
+std::string label_of(const char* op_type, const OrtKernelInfo* info);
 
 struct Node {
   // Fails, naming the node, if an attribute is wrong.
   Node(const Operator& op, const OrtKernelInfo* info);
 
   const Operator& op;
-  std::string subject;
+  std::string label;
   std::string attributes_json;
   std::unique_ptr<Kernel> kernel;
 };

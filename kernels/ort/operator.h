@@ -1,4 +1,4 @@
-// What an operator tells the library about itself.
+// The interface that each operator implements: its ports, and a kernel for each of its nodes.
 #pragma once
 
 #include <memory>
@@ -22,9 +22,9 @@ enum class PortType {
   kAny,      // An input of a float type, bool, int32 or int64.
   kResult,   // An output of the kernel's `result_type`, which the model must declare.
   kSizes,    // A list of int64 on the host, from which shapes follow.
-  kScales,   // The same in float32.
+  kScales,   // Like kSizes, but of float32.
   kScalars,  // A list of float32 on the host. Its values may change without changing a plan.
-  kKey,      // The same in int64.
+  kKey,      // Like kScalars, but of int64.
 };
 
 struct Port {
@@ -40,7 +40,8 @@ struct Port {
 
 constexpr abi::Presence kOptional = abi::Presence::kOptional;
 
-// One node. Its constructor checks the attributes. Several threads may use it at once.
+// The kernel of one node. Its constructor checks the attributes. Several threads may run it at
+// once.
 class Kernel {
  public:
   virtual ~Kernel() = default;

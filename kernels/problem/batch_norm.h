@@ -1,4 +1,4 @@
-// A tensor as batch norm sees it, whatever its rank and layout.
+// The attributes of batch norm, and its view of a tensor of any rank and layout.
 #pragma once
 
 #include "problem/clamp.h"

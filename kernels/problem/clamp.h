@@ -8,7 +8,8 @@
 
 namespace ortgrad {
 
-// An absent bound is infinite. It has no member functions, so that inner loops may hold one.
+// An absent bound is infinite. The struct has no member functions, so that code compiled for any
+// instruction set may use it without sharing an inline function.
 struct Clamp {
   static constexpr float kUnbounded = std::numeric_limits<float>::infinity();
 

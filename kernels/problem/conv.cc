@@ -8,7 +8,7 @@
 namespace ortgrad {
 namespace {
 
-// Keeps the product of any two attribute values inside 64 bits.
+// The largest attribute value. It keeps the product of any two inside 64 bits.
 constexpr int64_t kMaxAttribute = std::numeric_limits<int32_t>::max();
 
 void check_range(const char* name, const Shape& values, int64_t least) {

@@ -12,7 +12,7 @@ constexpr int kSpatialAxes = 3;
 enum class AutoPad { kNotSet, kValid, kSameUpper, kSameLower };
 enum class Math { kFast, kStrict, kTf32 };
 
-// An empty list stands for the default.
+// A node's attributes as given. An empty list stands for the default.
 struct ConvAttributes {
   Shape strides, pads, dilations, kernel_shape;
   AutoPad auto_pad = AutoPad::kNotSet;
@@ -25,7 +25,7 @@ struct ConvAttributes {
   void check() const;
 };
 
-// Output `o` meets input `o * stride + tap * dilation - pad`.
+// One spatial axis. Output `o` reads input `o * stride + tap * dilation - pad`.
 struct ConvAxis {
   int64_t input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, pad = 0;
 
@@ -44,11 +44,11 @@ struct ConvProblem {
   Shape y_shape() const;
 };
 
-// `x_name` is what the node calls the shape of X.
+// Checks the shapes and resolves the padding. `x_name` is what errors call the shape of X.
 ConvProblem make_conv_problem(const ConvAttributes& attributes, const char* x_name, const Shape& x,
                               const Shape& w);
 
-// The shape of dW, which a weight gradient has to work out from dY, X and `kernel_shape`.
+// Returns the shape of dW, which follows from dY, X and `kernel_shape`.
 Shape filter_shape(const ConvAttributes& attributes, const Shape& dy, const Shape& x);
 
 }  // namespace ortgrad

@@ -8,7 +8,8 @@
 namespace ortgrad {
 namespace {
 
-// The output is written in order, while `walk` goes through the input.
+// Builds one move that writes the output in order, while `from` steps through the input with the
+// shape `walk`.
 Movement gather(const Shape& y, const Shape& walk, View from) {
   check_shape("the output's shape", y);
   return {{y}, {{0, 0, walk, std::move(from), dense_view(walk)}}};
@@ -25,7 +26,7 @@ void check_blocks(const Shape& x, int64_t block) {
   check_shape("the block", {block, block});
 }
 
-// The first place and the number of places, by the clamping rules of Slice.
+// Returns the first index and the length of a slice, by the clamping rules of ONNX Slice.
 std::pair<int64_t, int64_t> span(int64_t size, int64_t start, int64_t end, int64_t step) {
   if (size == 0) return {0, 0};
   const int64_t backwards = step < 0;

@@ -6,7 +6,7 @@
 
 namespace ortgrad {
 
-// Where the elements of a walk lie in a tensor. Both count elements.
+// A strided view of a tensor. The offset and the strides count elements.
 struct View {
   int64_t offset;
   Shape strides;
@@ -15,24 +15,24 @@ struct View {
 constexpr int kFill = -1;
 
 struct Move {
-  int input, output;  // The input may be kFill.
+  int input, output;  // The input is kFill for a move that writes a constant.
   Shape shape;
   View from, to;
 };
 
-// The moves write each element of each output once.
+// The outputs of a node and the moves that fill them, which write each element exactly once.
 struct Movement {
   std::vector<Shape> outputs;
   std::vector<Move> moves;
 };
 
 View dense_view(const Shape& shape);
-// From 0 to rank - 1. A negative one counts from the end.
+// Returns the axis as a number from 0 to rank - 1. A negative axis counts from the end.
 size_t checked_axis(int64_t axis, size_t rank);
-// The same for several, which must differ. None means the first `count`.
+// Does the same for several axes, which must differ. An empty list means the first `count` axes.
 std::vector<size_t> checked_axes(const Shape& axes, size_t rank, size_t count);
 
-// In reshaping.cc: these keep the order of the elements.
+// These keep the order of the elements. They are in reshaping.cc.
 Movement reshape(const Shape& x, Shape target, bool allow_zero);
 Movement flatten(const Shape& x, int64_t axis);
 Movement squeeze(const Shape& x, const Shape& axes);
@@ -46,7 +46,7 @@ Movement tile(const Shape& x, const Shape& repeats);
 Movement slice(const Shape& x, const Shape& starts, const Shape& ends, const Shape& axes,
                const Shape& steps);
 Movement concat(const std::vector<Shape>& parts, int64_t axis);
-// Without `sizes`, the parts are equal, but for a shorter last one if `ragged`.
+// Without `sizes` the parts are equal, except that `ragged` allows a shorter last one.
 Movement split(const Shape& x, int64_t axis, Shape sizes, int64_t count, bool ragged);
 
 // In padding.cc.

@@ -1,3 +1,4 @@
+// Describes Pad as strided copies and fills, one for each region of the output.
 #include <algorithm>
 
 #include "problem/error.h"
@@ -6,13 +7,14 @@
 namespace ortgrad {
 namespace {
 
-// Adjacent places of the output along one axis, which read the input at an even pace.
+// Adjacent positions along one axis of the output, which read the input with a constant step.
 struct Run {
   int64_t length, first, step;
   bool fills;
 };
 
-// The run that starts `place` cells after the first of `size` kept ones, and ends by `end`.
+// Returns the run that starts at `place` and stops by `end`. Both are relative to the first of the
+// `size` input cells that are kept.
 Run run_at(int64_t place, int64_t end, int64_t size, PadMode mode) {
   if (0 <= place && place < size) return {std::min(size, end) - place, place, 1, false};
   const int64_t left = (place < 0 ? std::min<int64_t>(end, 0) : end) - place;
@@ -27,7 +29,7 @@ Run run_at(int64_t place, int64_t end, int64_t size, PadMode mode) {
   return {std::min(left, period - phase + 1), period - phase, -1, false};
 }
 
-// A negative pad cuts cells off first.
+// Splits one axis of the output into runs. A negative pad first cuts cells off the input.
 std::vector<Run> runs_along(int64_t size, int64_t before, int64_t after, PadMode mode) {
   const int64_t cut = std::max<int64_t>(-before, 0);
   const int64_t kept = std::max<int64_t>(size - cut + std::min<int64_t>(after, 0), 0);
@@ -40,7 +42,8 @@ std::vector<Run> runs_along(int64_t size, int64_t before, int64_t after, PadMode
   return runs;
 }
 
-// Adds a move for each choice of runs along the axes from `axis` on. A fill takes them whole.
+// Adds a move for each combination of runs along the axes from `axis` on. A fill covers the
+// remaining axes whole.
 void add_moves(const std::vector<std::vector<Run>>& runs, size_t axis, const Move& outer,
                std::vector<Move>& moves) {
   if (axis == runs.size() || outer.input == kFill) return moves.push_back(outer);

@@ -11,7 +11,7 @@ bool pads_to_same(AutoPad mode) {
   return mode == AutoPad::kSameUpper || mode == AutoPad::kSameLower;
 }
 
-// An axis with all that the attributes alone say of it.
+// Returns an axis with the fields that follow from the attributes alone.
 PoolAxis attributed_axis(const ConvAttributes& window, size_t index) {
   const size_t rank = window.kernel_shape.size();
   const auto item = [](const char* name, const Shape& values, size_t count, size_t i,

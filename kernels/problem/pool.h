@@ -9,7 +9,7 @@ enum class PoolKind { kMax, kAverage };
 
 struct PoolAttributes {
   PoolKind kind = PoolKind::kMax;
-  ConvAttributes window;  // The kernel, its placement and the layout mean what they do there.
+  ConvAttributes window;  // The kernel, its placement and the layout are as in convolution.
   bool ceil_mode = false, count_include_pad = false;
 
   // Checks all that can be checked before shapes are known.
@@ -24,7 +24,7 @@ struct PoolWindow {
 struct PoolAxis : ConvAxis {
   int64_t pad_end = 0;
 
-  // No window is empty.
+  // Returns the taps of output `index` that fall on the input. There is always at least one.
   PoolWindow window(int64_t index) const;
   // How many taps fall on the input or its padding. A last window may overhang both.
   int64_t padded_taps(int64_t index) const;

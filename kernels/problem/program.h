@@ -14,9 +14,9 @@ constexpr int kMostSteps = 256;
 
 struct Step {
   Opcode opcode;
-  int arity;                    // Zero for a leaf.
+  int arity;                    // This is zero for an input, a scalar or a constant.
   std::array<int, 3> operands;  // Earlier steps. Those beyond the arity repeat the first.
-  uint32_t literal;             // Which input or scalar, or the bits of a constant.
+  uint32_t literal;             // The number of an input or a scalar, or the bits of a constant.
 };
 
 struct Program {
@@ -28,11 +28,11 @@ struct Program {
   std::vector<DType> types;
 };
 
-// What a program runs on.
+// The tensors and scalars that a program runs on.
 struct ProgramInputs {
-  const Tensor* tensors;  // kMostInputs of them, of which some are omitted.
+  const Tensor* tensors;  // An array of kMostInputs, in which some may be omitted.
   const float* scalars;
-  Shape shape;  // To which they all broadcast.
+  Shape shape;  // The shape to which they all broadcast.
 };
 
 // Fails if the program reads what is missing, or if the tensors do not broadcast.

@@ -1,3 +1,4 @@
+// The movement operators that change a tensor's shape, and keep the order of its elements.
 #include <algorithm>
 
 #include "problem/error.h"

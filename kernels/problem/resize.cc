@@ -10,7 +10,8 @@ namespace {
 
 constexpr float kTieWidth = 1e-6f;
 
-// Every step rounds to float32, as it does in ORT's Resize.
+// Maps an output index to a position in the input. Every step rounds to float32, as it does in
+// ORT's Resize.
 float coordinate(CoordinateMode mode, float index, float scale, float input, float output) {
   switch (mode) {
     case CoordinateMode::kAsymmetric:

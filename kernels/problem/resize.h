@@ -19,10 +19,10 @@ enum class NearestMode { kRoundPreferFloor, kRoundPreferCeil, kFloor, kCeil };
 
 struct ResizeAttributes {
   CoordinateMode coordinates = CoordinateMode::kHalfPixel;
-  std::optional<NearestMode> rounding;  // A linear resize has none.
+  std::optional<NearestMode> rounding;  // This is empty for a linear resize.
 };
 
-// An output lies this far beyond an input, towards the next. A nearest resize gives zero.
+// An output lies at input `index` plus the fraction `beyond`, which is zero for a nearest resize.
 struct ResizeSource {
   int64_t index;
   float beyond;
@@ -40,7 +40,7 @@ struct ResizeProblem {
 
 ResizeProblem resize_from_scales(ResizeAttributes attributes, const Shape& x,
                                  const std::vector<float>& scales);
-// `y_name` is what the node calls the resized shape.
+// `y_name` is what errors call the resized shape.
 ResizeProblem resize_from_sizes(ResizeAttributes attributes, const Shape& x, const char* y_name,
                                 const Shape& y);
 

@@ -61,8 +61,8 @@ OrtEpDevice* make_device(Factory& factory, const OrtHardwareDevice* hardware, in
   return device;
 }
 
-// CuPy decides which GPUs exist. ORT's own discovery misses them in containers and numbers them
-// differently, so each hangs on the CPU's hardware entry.
+// Lists the GPUs that CuPy sees. ORT's own discovery misses GPUs in containers and numbers them
+// differently, so each is attached to the CPU's hardware entry instead.
 OrtStatus* list_devices(abi::Factory* self, const OrtHardwareDevice* const* hardware,
                         size_t hardware_count, OrtEpDevice** devices, size_t room, size_t* count) {
   return guarded(kProviderName, [&] {

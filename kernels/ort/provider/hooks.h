@@ -1,5 +1,5 @@
-// The device, as functions that Python supplies. kernels/cuda/provider.py declares the same
-// structs.
+// The provider's access to a GPU, as callbacks that Python supplies.
+// kernels/cuda/runtime/provider.py declares the same structs.
 #pragma once
 
 #include <atomic>
@@ -30,10 +30,11 @@ struct Hooks {
   int32_t device_count;
 };
 
-// Null withdraws them, as Python must before it exits, and waits for the calls in progress.
+// Installs the hooks. Null withdraws them and waits for the calls in progress; Python must do that
+// before it exits.
 void set_hooks(const Hooks* hooks);
 
-// Keeps the hooks from being withdrawn.
+// While a lease exists, set_hooks waits before it withdraws the hooks.
 class HookLease {
  public:
   HookLease();
@@ -46,7 +47,7 @@ class HookLease {
   const Hooks* hooks_;
 };
 
-// Throws the hook's message if it fails.
+// Calls a hook, and throws its message if it fails.
 template <class Hook, class... Arguments>
 void call_hook(Hook Hooks::* hook, int32_t device, Arguments... arguments) {
   const HookLease lease;

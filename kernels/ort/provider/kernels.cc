@@ -13,11 +13,12 @@
 namespace ortgrad::ort {
 namespace {
 
-// ORT takes INT_MAX to mean that a kernel fits only the version that it starts at.
+// Stands for every later opset version. ORT would take INT_MAX to mean that a kernel fits only the
+// version that it starts at.
 constexpr int kAnyLaterVersion = 1 << 30;
 
 struct Runnable {
-  std::string subject;
+  std::string label;
   std::function<void(OrtKernelContext*)> run;
 };
 
@@ -68,19 +69,19 @@ Runnable make_size(const OrtKernelInfo*) {
 
 Runnable make_ours(const Operator& op, int32_t device, const OrtKernelInfo* info) {
   const auto node = std::make_shared<const Node>(op, info);
-  return {node->subject,
+  return {node->label,
           [node, device](OrtKernelContext* context) { compute_on_device(*node, device, context); }};
 }
 
 Runnable make_movement(const MovementOp& op, int32_t device, const OrtKernelInfo* info) {
   Attributes attributes(info);
-  const std::string subject = subject_of(op.op_type, info);
+  const std::string label = label_of(op.op_type, info);
   try {
-    return {subject, [&op, device, rule = op.read(attributes)](OrtKernelContext* context) {
+    return {label, [&op, device, rule = op.read(attributes)](OrtKernelContext* context) {
               move_on_device(op, rule, device, context);
             }};
   } catch (const Error& error) {
-    fail(subject, ": ", error.what());
+    fail(label, ": ", error.what());
   }
 }
 
@@ -91,7 +92,7 @@ struct ProviderKernels::Entry {
   std::vector<size_t> host_inputs;
   bool host_output;
   std::function<Runnable(const OrtKernelInfo*)> make;
-  bool aliases = false;  // The output may have the memory of the first input.
+  bool aliases = false;  // Set if the output may share the memory of the first input.
 
   static OrtStatus* create(void* entry, const OrtKernelInfo* info, abi::ProviderKernel** result) {
     return guarded(kProviderName, [&] {
@@ -99,7 +100,7 @@ struct ProviderKernels::Entry {
       kernel->version = abi::kVersion;
       kernel->compute = [](abi::ProviderKernel* self, OrtKernelContext* context) {
         const Runnable& runnable = static_cast<RegisteredKernel*>(self)->runnable;
-        return guarded(runnable.subject, [&] { runnable.run(context); });
+        return guarded(runnable.label, [&] { runnable.run(context); });
       };
       kernel->release = [](abi::ProviderKernel* self) {
         delete static_cast<RegisteredKernel*>(self);
@@ -114,7 +115,8 @@ ProviderKernels::ProviderKernels(int32_t device) {
   check(provider_api().CreateKernelRegistry(&registry));
   registry_.reset(registry);
 
-  // Without these two, ORT would hand a host pointer to a device node that follows a CPU node.
+  // Register the copies between host and device. Without them, ORT would hand a host pointer to a
+  // device node that follows a CPU node.
   add({"", "MemcpyFromHost", {0}, false, make_copy});
   add({"", "MemcpyToHost", {}, true, make_copy});
   add({"", "Shape", {}, true, make_shape});
@@ -132,7 +134,7 @@ ProviderKernels::ProviderKernels(int32_t device) {
     std::iota(host_inputs.begin(), host_inputs.end(), 1);
     add({"", op.op_type, host_inputs, false,
          [&op, device](const OrtKernelInfo* info) { return make_movement(op, device, info); },
-         op.kind == MovementOp::kRenames});
+         op.kind == MovementOp::kView});
   }
 }
 

@@ -13,7 +13,7 @@ struct DeviceAllocator : abi::Allocator {
 
 void* allocate(abi::Allocator* self, size_t bytes) {
   void* memory = nullptr;
-  // ORT does not check for null, and expects an exception here.
+  // A failure throws, as ORT expects. It does not check the result for null.
   if (bytes > 0) {
     call_hook(&Hooks::allocate, static_cast<DeviceAllocator*>(self)->device, bytes, &memory);
   }
@@ -24,7 +24,7 @@ void release(abi::Allocator* self, void* memory) noexcept {
   try {
     if (memory) call_hook(&Hooks::release, static_cast<DeviceAllocator*>(self)->device, memory);
   } catch (const std::exception&) {
-    // Sessions outlive the interpreter, and by then its memory is gone anyway.
+    // A session may outlive the interpreter, and by then its memory is gone anyway.
   }
 }
 

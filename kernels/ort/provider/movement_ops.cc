@@ -86,20 +86,20 @@ Shape MovementCall::list(size_t input, const Shape& attribute) const {
 const std::vector<MovementOp>& movement_ops() {
   // Never freed: sessions may be destroyed after this library's static objects.
   static const auto* const table = new std::vector<MovementOp>{
-      {"Concat", MovementOp::kCopies, 0, read_concat},
-      {"DepthToSpace", MovementOp::kCopies, 0, read_blocks<depth_to_space>},
-      {"Expand", MovementOp::kRepeats, 1, read_list<expand>},
-      {"Flatten", MovementOp::kRenames, 0, read_flatten},
-      {"Identity", MovementOp::kRenames, 0, read_identity},
-      {"Pad", MovementOp::kCopies, 3, read_pad, 11},
-      {"Reshape", MovementOp::kRenames, 1, read_reshape, 5},
-      {"Slice", MovementOp::kCopies, 4, read_slice},
-      {"SpaceToDepth", MovementOp::kCopies, 0, read_blocks<space_to_depth>},
-      {"Split", MovementOp::kCopies, 1, read_split},
-      {"Squeeze", MovementOp::kRenames, 1, read_axes<squeeze>},
-      {"Tile", MovementOp::kRepeats, 1, read_list<tile>, 6},
-      {"Transpose", MovementOp::kCopies, 0, read_transpose},
-      {"Unsqueeze", MovementOp::kRenames, 1, read_axes<unsqueeze>},
+      {"Concat", MovementOp::kCopy, 0, read_concat},
+      {"DepthToSpace", MovementOp::kCopy, 0, read_blocks<depth_to_space>},
+      {"Expand", MovementOp::kRepeat, 1, read_list<expand>},
+      {"Flatten", MovementOp::kView, 0, read_flatten},
+      {"Identity", MovementOp::kView, 0, read_identity},
+      {"Pad", MovementOp::kCopy, 3, read_pad, 11},
+      {"Reshape", MovementOp::kView, 1, read_reshape, 5},
+      {"Slice", MovementOp::kCopy, 4, read_slice},
+      {"SpaceToDepth", MovementOp::kCopy, 0, read_blocks<space_to_depth>},
+      {"Split", MovementOp::kCopy, 1, read_split},
+      {"Squeeze", MovementOp::kView, 1, read_axes<squeeze>},
+      {"Tile", MovementOp::kRepeat, 1, read_list<tile>, 6},
+      {"Transpose", MovementOp::kCopy, 0, read_transpose},
+      {"Unsqueeze", MovementOp::kView, 1, read_axes<unsqueeze>},
   };
   return *table;
 }

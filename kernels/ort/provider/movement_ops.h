@@ -9,25 +9,26 @@
 
 namespace ortgrad::ort {
 
-// What one run of a node is given.
+// The inputs and the number of outputs of one run of a node.
 struct MovementCall {
   std::vector<Tensor> inputs;
   size_t output_count;
 
   const Shape& x() const { return inputs[0].shape; }
   bool has(size_t input) const { return input < inputs.size() && inputs[input]; }
-  // The integers of an input on the host, or else those of the attribute that it replaced.
+  // Returns the integers of a host input. If it is absent, returns `attribute`, which is where
+  // older opsets keep them.
   Shape list(size_t input, const Shape& attribute = {}) const;
 };
 
 using MovementRule = std::function<Movement(const MovementCall&)>;
 
 struct MovementOp {
-  enum Kind { kRenames, kCopies, kRepeats };
+  enum Kind { kView, kCopy, kRepeat };
 
   const char* op_type;
   Kind kind;
-  size_t settings;  // The inputs after the first that stay on the host.
+  size_t settings;  // How many inputs after the first stay on the host.
   MovementRule (*read)(Attributes&);
   int first_version = 1;
 

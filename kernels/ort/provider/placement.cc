@@ -75,16 +75,16 @@ struct Candidate {
   const Operator* ours = nullptr;
   const MovementOp* movement = nullptr;
   bool measures, claimed;
-  bool from_host = false;  // It moves what a CPU node has computed, and makes no more of it.
+  bool from_host = false;  // Set if it only moves a CPU node's result, without repeating it.
   Names data, settings, outputs;
 };
 
-// Data that is on the device moves there.
+// Claims each movement node whose data is already on the device.
 void follow_producers(std::vector<Candidate>& nodes) {
   NameSet on_device, on_host;
   for (Candidate& each : nodes) {
     each.claimed |= each.movement && on_device.has_any(each.data);
-    const bool repeats = each.movement && each.movement->kind == MovementOp::kRepeats;
+    const bool repeats = each.movement && each.movement->kind == MovementOp::kRepeat;
     each.from_host = on_host.has_any(each.data) && !repeats;
     if (each.claimed) {
       on_device.add(each.outputs);
@@ -94,7 +94,8 @@ void follow_producers(std::vector<Candidate>& nodes) {
   }
 }
 
-// Feeds and weights that are bound for the device go up first, as does whatever is then repeated.
+// Claims each movement node whose result only the device needs. So feeds and weights are uploaded
+// before they are moved, and any tensor is uploaded before it is repeated.
 void follow_consumers(std::vector<Candidate>& nodes) {
   NameSet for_device, for_host;
   for (auto each = nodes.rbegin(); each != nodes.rend(); ++each) {
@@ -106,7 +107,8 @@ void follow_consumers(std::vector<Candidate>& nodes) {
   }
 }
 
-// On the CPU, Shape and Size would download a whole tensor, or keep a feed from staying up.
+// Claims Shape and Size nodes that read a device tensor. On the CPU they would download the whole
+// tensor, or keep a feed from staying on the device.
 void measure_in_place(std::vector<Candidate>& nodes) {
   NameSet on_device;
   for (const Candidate& each : nodes) {

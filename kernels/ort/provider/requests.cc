@@ -11,7 +11,8 @@ namespace ortgrad::ort {
 namespace {
 
 constexpr uintptr_t kVectorBytes = 16;
-constexpr size_t kFillerInput = 2;  // Of Pad, the only operator that fills.
+// The input of Pad that holds the fill value. No other operator fills.
+constexpr size_t kFillerInput = 2;
 
 class Request {
  public:
@@ -19,7 +20,8 @@ class Request {
     json_.append("[\"").append(name).append("\",").append(attributes);
   }
 
-  // Null, or [type, shape, aligned]. A list that shapes follow from has its values in third place.
+  // Appends a tensor as null, or as [type, shape, aligned]. A list that decides shapes has its
+  // values in place of `aligned`.
   void add(const Tensor& tensor, PortType type = PortType::kAny) {
     addresses_.push_back(tensor.data);
     if (!tensor) {
@@ -72,7 +74,8 @@ uint64_t filler_bits(const MovementOp& op, const MovementCall& call) {
   return bits;
 }
 
-// In the order of the fields of Move in kernels/cuda/movement/moves.py.
+// Appends a move as a JSON list, in the order of the fields of Move in
+// kernels/cuda/movement/moves.py.
 void append_move(std::string& json, const Move& move, int first_output) {
   append_json(json += json.back() == '[' ? "[" : ",[", move.input);
   append_json(json += ',', first_output + move.output);
@@ -108,8 +111,8 @@ void move_on_device(const MovementOp& op, const MovementRule& rule, int32_t devi
     check(api().KernelContext_GetOutput(context, i, shape.data(), shape.size(), &value));
     tensors.push_back(view_of(value));
   }
-  // ORT gives the output the input's memory, unless the graph returns it.
-  if (op.kind == MovementOp::kRenames && tensors[0].data == tensors[1].data) return;
+  // A view needs no copy: ORT gives its output the input's memory, unless the graph returns it.
+  if (op.kind == MovementOp::kView && tensors[0].data == tensors[1].data) return;
 
   std::string attributes = "{\"moves\":[";
   for (const Move& move : movement.moves) {

@@ -1,6 +1,6 @@
 // Describes one run of a node to Python, which launches the kernels.
 //
-// Everything but the addresses goes into one JSON string, which Python looks its plan up by.
+// Everything but the addresses goes into one JSON string, which is the key of Python's plan cache.
 #pragma once
 
 #include "ort/node.h"

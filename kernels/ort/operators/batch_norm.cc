@@ -1,10 +1,11 @@
+// Binds batch norm and its gradient to ORT: their ports, attributes and shape checks.
 #include "cpu/batch_norm.h"
 #include "ort/call.h"
 
 namespace ortgrad::ort {
 namespace {
 
-// The inputs of the public operators. A fused one has one more, with the shape of X.
+// The public operators have this many inputs. A fused one has one more, with the shape of X.
 constexpr size_t kInputs = 5;
 
 // Each class serves a public operator and its fused form.
@@ -17,7 +18,7 @@ class BatchNormKernel : public Kernel {
   }
 
  protected:
-  // The shape of the per-channel inputs, once all that follow X are checked.
+  // Checks the shapes of all the inputs that follow X, and returns that of the per-channel ones.
   Shape checked_parameter_shape(const Call& call, size_t x_index) const {
     const Shape& x = call.input(x_index).shape;
     const Shape shape{channel_layout(x, attributes_.channels_last).channels};

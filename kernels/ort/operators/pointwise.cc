@@ -1,3 +1,4 @@
+// Binds Pointwise and Reduce to ORT: their ports, their program and their shape checks.
 #include "cpu/pointwise.h"
 #include "ort/call.h"
 #include "problem/error.h"
@@ -74,7 +75,7 @@ class Reduce final : public ProgramKernel {
   const int64_t keepdims_;
 };
 
-// All but the first are optional.
+// Makes ports of one type, of which all but the first are optional.
 std::vector<Port> numbered_ports(std::initializer_list<const char*> names, PortType type) {
   std::vector<Port> ports;
   for (const char* name : names) ports.push_back({name, type, kOptional});

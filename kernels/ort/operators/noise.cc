@@ -1,3 +1,4 @@
+// Binds Noise, the source of dropout's random numbers, to ORT.
 #include "cpu/pointwise.h"
 #include "ort/call.h"
 #include "problem/error.h"

@@ -1,3 +1,4 @@
+// Binds the three directions of convolution to ORT: their ports, attributes and shape checks.
 #include "cpu/conv.h"
 #include "ort/call.h"
 #include "problem/error.h"
@@ -28,7 +29,8 @@ class ConvKernel : public Kernel {
   ConvAttributes attributes_;
 };
 
-// The source and W come first. B is input `bias_index`, and Z follows it.
+// The base of the forward and the data gradient. Their first inputs are the source and W. B is
+// input `bias_index`, and the residual Z follows it.
 class CorrelateKernel : public ConvKernel {
  protected:
   CorrelateKernel(Attributes& node, bool fused, size_t bias_index)
@@ -44,11 +46,11 @@ class CorrelateKernel : public ConvKernel {
   }
 
   cpu::CorrelateOperands operands_of(const Call& call) const {
-    const Tensor& addend = fused_ ? call.input(bias_index_ + 1) : absent_;
+    const Tensor& residual = fused_ ? call.input(bias_index_ + 1) : absent_;
     return {call.input(0),
             call.input(1),
             call.output(0),
-            {call.input(bias_index_), addend, clamp_},
+            {call.input(bias_index_), residual, clamp_},
             cache_.get()};
   }
 

@@ -1,3 +1,4 @@
+// Binds nearest and linear resize and their gradients to ORT: their ports, attributes and shapes.
 #include "cpu/resize.h"
 #include "ort/call.h"
 #include "problem/error.h"

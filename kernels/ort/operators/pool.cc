@@ -1,3 +1,4 @@
+// Binds pooling and its gradient to ORT: their ports, attributes and shape checks.
 #include "cpu/pool.h"
 #include "ort/call.h"
 
