@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.files import ModelSource, to_proto
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.loading import load_model
 from ortgrad.graphs.mapping.apply import OLDEST_OPSET, LeftToOrt, map_operators
-from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset, standard_opset
+from ortgrad.graphs.onnx_tools import raise_opset, standard_opset
 from ortgrad.graphs.precision import set_precision
 from ortgrad.opset.conv import MATH
 from ortgrad.opset.errors import ConversionWarning, require
@@ -59,7 +60,7 @@ def finish_conversion(conversion: Conversion, precision: str | None) -> Conversi
     insert_casts(model)
     if standard_opset(model) == 0 or _has_standard_bf16(model):
         model = raise_opset(model, _FIRST_OPSET_WITH_BF16)
-    infer_shapes(model)
+    infer_shapes(model, check_types=True)
     return dataclasses.replace(conversion, model=model)
 
 
@@ -81,13 +82,9 @@ def map_model(
     model = load_model(source)
     if raise_old and 0 < standard_opset(model) < OLDEST_OPSET:
         model = raise_opset(model, OLDEST_OPSET)
+        infer_shapes(model)
     op_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
-    declared = {value: value.shape for node in model.graph.all_nodes() for value in node.outputs}
-    infer_shapes(model)
     left_to_ort = map_operators(model)
-    # ORT trusts the shapes in a file, so those downstream of our nodes must come from our rules.
-    for value, shape in declared.items():
-        value.shape = shape
 
     if math is not None:
         _set_math(model, math)

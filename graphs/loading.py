@@ -4,15 +4,16 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgrad.graphs.files import ModelSource, malformed, read_model
-from ortgrad.graphs.stale_shapes import drop_stale_shapes
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import DOMAIN, DOMAINS, VERSION
+from ortgrad.opset.schema import register_schemas
 from ortgrad.opset.table import check_node, describe
 
 
 def load_model(source: ModelSource | ir.Model) -> ir.Model:
-    """No functions, nodes in order and uniquely named, ours well formed, and no stale shapes.
+    """Inlines functions, sorts and names the nodes, checks ours, and infers types and shapes.
 
     An `ir.Model` is used up.
     """
@@ -40,7 +41,8 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
             if node.domain in DOMAINS:
                 model.opset_imports[node.domain] = VERSION
                 check_node(node)
-    drop_stale_shapes(model)
+    register_schemas()
+    infer_shapes(model, check_types=True)
     return model
 
 

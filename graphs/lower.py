@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.files import ModelSource, to_proto
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.loading import load_model
-from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
+from ortgrad.graphs.onnx_tools import raise_opset
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import InputError, blame
 from ortgrad.opset.numerics import FLOAT32

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.constants import constant_list
+from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.kernels.library import onnxruntime_version
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import shape_of
@@ -182,7 +182,7 @@ def _source(value: ir.Value | None) -> ir.Value | None:
 
 def _constant(value: ir.Value | None) -> Array | None:
     source = _source(value)
-    return None if source is None else constant_list(source)
+    return None if source is None else fold_value(source)
 
 
 def _input(node: ir.Node, index: int) -> ir.Value | None:

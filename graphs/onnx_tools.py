@@ -1,20 +1,18 @@
-"""ONNX's shape inference and version converter, run without the weights that they do not need."""
+"""ONNX's schemas, and its version converter, which is run without the weights."""
 
-import collections
 import os
 import re
 
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.ceil_mode import overcounted_pools, pools_rounding_down
 from ortgrad.graphs.files import initializers, malformed, tensor_array
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.operator import DOMAIN
-from ortgrad.opset.schema import register_schemas
 from ortgrad.opset.table import attributes_of, describe
 
 _LARGEST_KEPT = 1024  # Bytes. Sizes, axes and scales are smaller.
+_FIRST_OPSET_WITH_BOOLEAN_MASK = 10
 _ONNX_ERRORS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
@@ -56,62 +54,6 @@ def is_well_formed(node: ir.Node, opset: int) -> bool:
     )
 
 
-def infer_shapes(model: ir.Model) -> None:
-    """Fill in what can be inferred. Our own nodes are checked on the way."""
-    infer_once(model)
-    while _settle_types(model):
-        infer_once(model)
-
-
-def _settle_types(model: ir.Model) -> bool:
-    """Inference stops at operators that ONNX does not know, but their users may tell the type.
-
-    Returns whether any type was found, in which case inference can go further.
-    """
-    found = False
-    for node in model.graph.all_nodes():
-        if all(value.type for value in (*node.inputs, *node.outputs) if value and value.name):
-            continue
-        for values in _tied_values(node, standard_opset(model)):
-            known = next((value.type for value in values if value.type), None)
-            for value in values:
-                if value.type is None and isinstance(known, ir.TensorType):
-                    value.type, found = ir.TensorType(known.dtype), True
-    return found
-
-
-def _tied_values(node: ir.Node, opset: int) -> list[list[ir.Value]]:
-    """Groups of a standard node's inputs and first output that its schema gives one type."""
-    if node.domain != "" or not onnx.defs.has(node.op_type, opset):
-        return []
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    groups = collections.defaultdict(list)
-    # Later outputs are left to inference: Dropout's mask changes its type with the opset.
-    for ports, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs[:1])):
-        for index, value in enumerate(values if ports else ()):
-            port = ports[min(index, len(ports) - 1)]  # The last may be variadic.
-            if value and value.name and port.is_homogeneous:
-                groups[port.type_str].append(value)
-    return list(groups.values())
-
-
-def infer_once(model: ir.Model, *, follow_lists: bool = True) -> None:
-    register_schemas()
-    try:
-        with pools_rounding_down(model):
-            skeleton = _skeleton(model)
-        proto = onnx.shape_inference.infer_shapes(skeleton, data_prop=follow_lists)
-    except _ONNX_ERRORS as error:
-        raise InputError(_in_our_words(str(error))) from error
-    inferred = ir.serde.deserialize_model(proto)
-    for graph, twin in zip(model.graphs(), inferred.graphs(), strict=True):
-        for node, node_twin in zip(graph, twin, strict=True):
-            for value, found in zip(node.outputs, node_twin.outputs, strict=False):
-                value.type = value.type or found.type
-                if value.shape is None or (found.shape is not None and not value.is_graph_output()):
-                    value.shape = found.shape
-
-
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
     """The same model at `version` or later. The argument is used up."""
     if standard_opset(model) >= version:
@@ -120,8 +62,11 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
         model.opset_imports[""] = version
         return _with_ir_version(model)
     old_resizes = _old_resizes(model)
-    if overcounted_pools(model):  # Or the converter would write its own wrong shapes.
-        infer_shapes(model)
+    if standard_opset(model) < _FIRST_OPSET_WITH_BOOLEAN_MASK:
+        for node in model.graph.all_nodes():
+            for mask in node.outputs[1:] if node.op_type == "Dropout" else ():
+                if not mask.uses() and not mask.is_graph_output():
+                    mask.type = mask.shape = None
     weights = [value.const_value for value in initializers(model)]
     try:
         proto = onnx.version_converter.convert_version(_skeleton(model), version)

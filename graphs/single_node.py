@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import VERSION, Attributes, Operator
-from ortgrad.opset.shapes import Known
+from ortgrad.opset.shapes import Known, declarable
 
 STANDARD_OPSET = 21
 IR_VERSION = 10
@@ -52,4 +52,6 @@ def by_port(operator: Operator, inputs: Sequence[Array | None]) -> dict[str, Arr
 
 
 def _value(name: str, known: Known) -> ir.Value:
-    return ir.val(name, known.dtype, None if known.shape is None else ir.Shape(known.shape))
+    return ir.val(
+        name, known.dtype, None if known.shape is None else ir.Shape(declarable(known.shape))
+    )

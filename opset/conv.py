@@ -48,7 +48,7 @@ def _data_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
     if isinstance(per_group := problem.for_filter.split("W", w)[1], int):
         channels = per_group * problem.groups
     expect_shape("B", node.get("B"), (channels,))
-    return [problem.join(firmer(problem.split("dY", dy)[0], batch), channels, sizes)]
+    return [problem.join(firmer(batch, problem.split("dY", dy)[0]), channels, sizes)]
 
 
 def _weight_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:

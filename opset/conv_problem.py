@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import Attributes
 from ortgrad.opset.shapes import Dim, Shape, agree, firmer, show
+from ortgrad.opset.sizes import Integer, Size
 
 SAME_MODES = ("SAME_UPPER", "SAME_LOWER")
 
@@ -37,6 +38,8 @@ class ConvAxis:
             margin = sum(self.pads) - self.reach(kernel) + 1
         else:
             return None
+        if isinstance(size, Size):
+            return (size + margin - 1) // self.stride + 1
         if not isinstance(size, int):
             return size if margin == 0 and self.stride == 1 else None
         padded = size + sum(self.pads)
@@ -143,3 +146,16 @@ def spatial_rank(attributes: Attributes, *shapes: Sequence[object] | None) -> in
         if attributes.get(name):
             return len(attributes[name]) // per_axis
     return None
+
+
+def count_windows(
+    size: Integer, reach: int, stride: int, pads: Sequence[int], auto_pad: str, ceil_mode: bool
+) -> Integer:
+    """Counts the windows along an axis. None starts in the padding behind it.
+
+    ORT also pools a lone window that overhangs the axis. The count is then 1 where this gives 0.
+    """
+    if auto_pad in SAME_MODES:
+        return (size - 1) // stride + 1
+    end = min(pads[1] + stride - 1, reach - 1) if ceil_mode else pads[1]
+    return (size + pads[0] + end - reach) // stride + 1

@@ -16,6 +16,7 @@ from ortgrad.opset.nearest_index import (
 from ortgrad.opset.numerics import Array, widen
 from ortgrad.opset.operator import Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.shapes import Dim, Known, Shape, expect_shape, shape_of, show
+from ortgrad.opset.sizes import Size, function
 from ortgrad.opset.sums import roundoff_of_sums
 from ortgrad.opset.traits import Trait
 
@@ -27,10 +28,14 @@ _SCALES = Port("scales", Role.FLOAT32, optional=True)
 _LARGEST_SIZE = 2**56
 
 
-def _scaled(size: Dim, scale: float | None) -> Dim:
-    if scale is None:
+def scaled_dim(size: Dim, scale: float | Size | None) -> Dim:
+    if scale is None or isinstance(scale, Size):
         return None
     require(math.isfinite(scale) and scale > 0, f"scales must be positive and finite, not {scale}")
+    if isinstance(size, Size):
+        # The product is rounded to float32. For these scales that is exact up to 2**24 cells.
+        above, below = scale.as_integer_ratio()
+        return size * above // below if 1 in (above, below) else function("scaled", size, scale)
     if not isinstance(size, int):
         return size if scale == 1 else None
     require(size * scale <= _LARGEST_SIZE, f"a scale of {scale} makes Y too large")
@@ -42,7 +47,7 @@ def _scaled_shape(x: Shape | None, scales: tuple[float | None, ...] | None) -> S
         return None if x is None else (None,) * len(x)
     x = (None,) * len(scales) if x is None else x
     require(len(scales) == len(x), f"scales must have one value for each axis of X {show(x)}")
-    return tuple(map(_scaled, x, scales))
+    return tuple(map(scaled_dim, x, scales))
 
 
 def _check_sizes(x: Shape | None, name: str, y: Shape | None) -> None:

@@ -13,7 +13,7 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.internal.program import RESULT_TYPES
 from ortgrad.opset.numerics import DATA_TYPES
 from ortgrad.opset.operator import READABLE_TYPES, VERSION, Attribute, Operator, Port, Role
-from ortgrad.opset.shapes import Known, Shape
+from ortgrad.opset.shapes import Known, Shape, declarable
 from ortgrad.opset.table import ALL_OPERATORS
 
 _TYPE_VARIABLES = {
@@ -91,7 +91,8 @@ def _infer(operator: Operator, context: Any) -> None:
         raise onnx.shape_inference.InferenceError(message) from error
     for index, output in enumerate(outputs[: context.get_num_outputs()]):
         if output.dtype is not None:
-            proto = onnx.helper.make_tensor_type_proto(output.dtype, output.shape)
+            shape = None if output.shape is None else declarable(output.shape)
+            proto = onnx.helper.make_tensor_type_proto(output.dtype, shape)
             context.set_output_type(index, proto)
 
 

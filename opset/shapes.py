@@ -1,15 +1,19 @@
 """What is known of a tensor before it exists, and checks that pass on whatever is unknown."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.sizes import Integer, Size, broadcast_pair
 
-Dim = int | str | None
+# A size is a number, a formula from shape analysis, a name in a file, or unknown.
+Dim = int | Size | str | None
 Shape = tuple[Dim, ...]
 
 # Longer tensors are data, not lists of sizes or scales.
@@ -18,6 +22,8 @@ LONGEST_LIST = 64
 
 @dataclasses.dataclass(frozen=True)
 class Known:
+    """`values` holds the elements of a short tensor in order. Each may be a `Size`, or None."""
+
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     values: tuple[Any, ...] | None = None
@@ -34,6 +40,14 @@ class Known:
     @classmethod
     def of_value(cls, value: ir.Value) -> "Known":
         return cls(value.dtype, shape_of(value))
+
+    def as_array(self) -> Array | None:
+        """Returns the elements, if they are followed. Unless all are numbers, they are objects."""
+        if self.values is None or self.dtype is None:
+            return None
+        dynamic = any(each is None or isinstance(each, Size) for each in self.values)
+        shape: Any = self.shape
+        return np.array(self.values, object if dynamic else self.dtype.numpy()).reshape(shape)
 
     def as_list(self, name: str) -> tuple[Any, ...] | None:
         """The items of a one-dimensional input: None for each unknown one, or for all."""
@@ -64,6 +78,11 @@ def shape_of(value: ir.Value) -> Shape | None:
     )
 
 
+def declarable(shape: Iterable[Dim]) -> list[int | str | None]:
+    """Returns a shape in the terms of a file, which has no formulas."""
+    return [None if isinstance(size, Size) else size for size in shape]
+
+
 def show(shape: Sequence[Any]) -> str:
     return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
 
@@ -75,6 +94,47 @@ def agree(first: Dim, second: Dim) -> bool:
 def firmer(first: Dim, second: Dim) -> Dim:
     """The better-known of two descriptions of one size."""
     return second if first is None or isinstance(second, int) else first
+
+
+def broadcast(shapes: Iterable[Shape | None]) -> Shape | None:
+    """Returns the shape that all broadcast to, or None if a rank is unknown or they cannot fit."""
+    result: Shape = ()
+    for shape in shapes:
+        if shape is None:
+            return None
+        if shape and shape != result:
+            pairs = list(itertools.zip_longest(result[::-1], shape[::-1], fillvalue=1))[::-1]
+            if not all(1 in pair or agree(*pair) for pair in pairs):
+                return None
+            result = tuple(itertools.starmap(_broadcast_size, pairs))
+    return result
+
+
+def _broadcast_size(first: Dim, second: Dim) -> Dim:
+    if first == second or 1 in (first, second):
+        return second if first == 1 else first
+    if isinstance(first, Size) and isinstance(second, Size):
+        return broadcast_pair(first, second)
+    return next((size for size in (first, second) if isinstance(size, int)), None)
+
+
+def element_count(shape: Iterable[Dim]) -> Integer | None:
+    count: Integer = 1
+    for size in shape:
+        if not isinstance(size, Integer):
+            return None
+        count = count * size
+    return count
+
+
+def is_single(shape: Shape | None) -> bool:
+    return shape is not None and all(size == 1 for size in shape)
+
+
+def moves_nothing(shape: Shape, order: Iterable[int]) -> bool:
+    """Whether a Transpose leaves every element where it is in memory."""
+    moved = [axis for axis in order if shape[axis] != 1]
+    return moved == sorted(moved)
 
 
 def expect_shape(name: str, given: Known | None, wanted: Shape | None) -> None:

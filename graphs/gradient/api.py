@@ -11,13 +11,14 @@ from ortgrad.graphs.gradient.backward import AppliedRule, add_backward, apply_ru
 from ortgrad.graphs.gradient.prepare import prepare
 from ortgrad.graphs.gradient.rule import Rule
 from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.ir.analysis import ShapeAnalysis
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.onnx_tools import infer_shapes
 from ortgrad.graphs.parameters import trainable
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import INTERNAL_DOMAIN
-from ortgrad.opset.shapes import shape_of
+from ortgrad.opset.shapes import declarable, shape_of
 
 
 def gradient(
@@ -92,9 +93,9 @@ def _seeded(
     _check_names(model, outputs, variables)
 
     names = [gradient_name(value.name) for value in outputs]
-    _isolate_doubtful_sizes(model, outputs)
+    analysis = ShapeAnalysis(model)
     seeds = {
-        value: ir.Value(name=name, type=value.type, shape=value.shape)
+        value: ir.Value(name=name, type=value.type, shape=_seed_shape(graph, analysis, value))
         for value, name in zip(outputs, names, strict=True)
     }
     graph.inputs.extend(seeds.values())
@@ -123,36 +124,24 @@ def _variables(model: ir.Model, wrt: Iterable[str] | None) -> list[ir.Value]:
     return list(variables.values())
 
 
-def _isolate_doubtful_sizes(model: ir.Model, outputs: list[ir.Value]) -> None:
-    """Put an Identity between these values and any output size name that inference cannot confirm.
+def _seed_shape(graph: ir.Graph, analysis: ShapeAnalysis, output: ir.Value) -> ir.Shape | None:
+    """Returns the output's declared shape, less any name of an input's axis that is not proved.
 
-    Users name the height of an output like that of the input even if it is twice as large. If that
-    name spread through the backward pass, ORT would reuse buffers of the wrong size.
+    Users name the height of an output like that of the input even if it is twice as large.
     """
-    symbols = {dim for value in model.graph.inputs for dim in shape_of(value) or ()}
-    symbols = {dim for dim in symbols if isinstance(dim, str)}
-    declared = {
-        value: (value.shape, dims)
-        for value in outputs
-        if value.producer() and (dims := shape_of(value)) and symbols.intersection(dims[1:])
+    declared, proved = shape_of(output), analysis.shape(output)
+    if declared is None or proved is None:
+        return output.shape
+    axes = {
+        pair
+        for value in graph.inputs
+        for pair in zip(shape_of(value) or (), analysis.shape(value) or (), strict=False)
     }
-    if not declared:
-        return
-    for value in declared:
-        value.shape = None
-    infer_shapes(model)
-    names, graph = Names(model), model.graph
-    for value, (shape, dims) in declared.items():
-        found = shape_of(value) or ()
-        found = found if len(found) == len(dims) else (None,) * len(dims)
-        trusted = [new if old in symbols else old for old, new in zip(dims, found, strict=True)]
-        value.shape = ir.Shape(trusted)
-        if tuple(trusted) != dims:
-            copy = ir.Value(name=value.name, type=value.type, shape=shape)
-            graph.outputs[:] = [copy if each is value else each for each in graph.outputs]
-            value.name = names.fresh(f"{copy.name}/inner")
-            name = names.fresh(f"{copy.name}/Identity")
-            graph.append(ir.node("Identity", [value], outputs=[copy], name=name))
+    names = {name for name, _ in axes if isinstance(name, str)}
+    pairs = zip(declared, proved, strict=True)
+    return ir.Shape(
+        declarable(n if n not in names or (n, size) in axes else None for n, size in pairs)
+    )
 
 
 def _check_names(model: ir.Model, outputs: list[ir.Value], variables: list[ir.Value]) -> None:

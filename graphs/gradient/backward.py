@@ -7,10 +7,10 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.gradient.emitter import Emitter
-from ortgrad.graphs.gradient.facts import Facts
 from ortgrad.graphs.gradient.rule import Forward, Gradients
 from ortgrad.graphs.gradient.rules.table import rule_for
-from ortgrad.graphs.onnx_tools import check_attributes, infer_shapes
+from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.onnx_tools import check_attributes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import blame, require
 from ortgrad.opset.numerics import NARROW_TYPES
@@ -59,9 +59,9 @@ class _Walk:
     """`active` values depend on `wrt`, and `activations` on the model's inputs."""
 
     def __init__(self, model: ir.Model, wrt: Sequence[ir.Value]) -> None:
-        infer_shapes(model)
+        analysis = infer_shapes(model, variables=wrt)
         self._forward = list(model.graph)
-        self._op = Emitter(model, Names(model), Facts(model, wrt))
+        self._op = Emitter(model, Names(model), analysis)
         data = {v for v in model.graph.inputs if not v.is_initializer() and not _is_discrete(v)}
         self._active = _downstream(self._forward, wrt)
         self._activations = _downstream(self._forward, data)

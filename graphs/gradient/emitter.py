@@ -1,10 +1,10 @@
 """The builder that gradient rules get. It adds types and the undoing of broadcasts."""
 
-from typing import Any, cast
+from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.graphs.gradient.facts import Dynamic, Facts, Sizes
+from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.opset.builder import Builder, Names, Operand
 from ortgrad.opset.errors import require
 from ortgrad.opset.internal.pointwise import port_inputs
@@ -22,21 +22,21 @@ class Emitter(Builder):
     A new value has a type only if it is narrow or was cast. Inference finds the others.
     """
 
-    def __init__(self, model: ir.Model, names: Names, facts: Facts) -> None:
+    def __init__(self, model: ir.Model, names: Names, analysis: ShapeAnalysis) -> None:
         super().__init__(model.graph, names)
-        self.facts, self.opset, self._model = facts, model.opset_imports[""], model
-        self._result_sizes: Sizes | None = None
+        self.analysis, self.opset, self._model = analysis, model.opset_imports[""], model
+        self._result_sizes: Shape | None = None
 
     def known(self, value: ir.Value) -> Known:
-        return Known(value.dtype, cast(Shape, self.facts.sizes(value)))
+        return self.analysis.info(value)
 
     def contents(self, value: ir.Value) -> Array | None:
-        return self.facts.constant(value)
+        return self.analysis.constant(value)
 
     def turn_to(self, value: ir.Value) -> None:
         """The nodes that follow serve the gradient of this value, or of the node that gives it."""
         self.stem = f"{(value.producer() or value).name}/grad"
-        self._result_sizes = self.facts.sizes(value)
+        self._result_sizes = self.analysis.shape(value)
         self.float_type = ir.DataType.DOUBLE if value.dtype == ir.DataType.DOUBLE else FLOAT32
 
     def several(
@@ -63,10 +63,10 @@ class Emitter(Builder):
 
     def sum_to(self, gradient: ir.Value, like: ir.Value) -> ir.Value:
         """Undo broadcasting: sum a tensor shaped like the node's output to the shape of `like`."""
-        return self.unbroadcast(gradient, self._result_sizes, like, self.facts.sizes(like))
+        return self.unbroadcast(gradient, self._result_sizes, like, self.analysis.shape(like))
 
     def unbroadcast(
-        self, gradient: ir.Value, full: Sizes | None, like: ir.Value, sizes: Sizes | None
+        self, gradient: ir.Value, full: Shape | None, like: ir.Value, sizes: Shape | None
     ) -> ir.Value:
         """`full` are the gradient's sizes, and `sizes` those of `like`."""
         if sizes is not None and all(size == 1 for size in sizes) and sizes != full:
@@ -75,7 +75,7 @@ class Emitter(Builder):
             return self._sum_to_shape(gradient, self.shape(like))
         added = len(full) - len(sizes)
         differing = [axis for axis, size in enumerate(sizes) if size != full[added + axis]]
-        if any(isinstance(sizes[axis], Dynamic) for axis in differing):
+        if any(not isinstance(sizes[axis], int) for axis in differing):
             return self._sum_to_shape(gradient, self.shape(like))
         stretched = [added + axis for axis in differing if sizes[axis] == 1]
         if not stretched:

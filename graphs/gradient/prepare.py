@@ -5,9 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.gradient.facts import Facts
+from ortgrad.graphs.ir.analysis import ShapeAnalysis
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.lower import LOWERED_OPSET
-from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
+from ortgrad.graphs.onnx_tools import raise_opset
 from ortgrad.graphs.parameters import origin
 from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
 from ortgrad.opset.builder import Builder, Names
@@ -77,12 +78,12 @@ def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
     dropouts = [node for node in model.graph if _is_dropout(node)]
     if not dropouts:
         return
-    names, facts = Names(model), Facts(model, ())
+    names, analysis = Names(model), ShapeAnalysis(model)
     for number, node in enumerate(dropouts):
         op = Builder(node, names)
         x, ratio, training = (*node.inputs, None, None)[:3]
         assert x is not None
-        fixed = training and facts.constant(training)
+        fixed = training and analysis.constant(training)
         if noise is None or training is None or (fixed is not None and not fixed):
             results = [op("Identity", x), op("Expand", np.array(True), op("Shape", x))]
         else:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.constants import constant_list
+from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.graphs.mapping.rule import Declined, Replacement, Source, decline_if
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.nearest import NEAREST_INTERP
@@ -54,7 +54,7 @@ def _map_old_resize(source: Source) -> Replacement:
     """These round up on an axis that shrinks, and down on one that grows. Upsample only grows."""
     rounding = "floor"
     if source.node.op_type == "Resize":
-        scales = constant_list(source.input(1))
+        scales = fold_value(source.input(1))
         if scales is None:
             raise Declined("at opset 10 its rounding depends on scales that are not constant")
         if (scales < 1).any():

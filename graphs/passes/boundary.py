@@ -7,6 +7,7 @@ import dataclasses
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.annotation import SizeNames
 from ortgrad.graphs.passes.editor import (
     Editor,
     inner_nodes,
@@ -59,10 +60,12 @@ class Boundary:
                 del graph.initializers[value.name or ""]
         for node in graph:
             _omit_unused_outputs(node)
+        names = SizeNames(graph, editor.analysis)
+        for node in graph.all_nodes():
             for value in node.outputs:
                 if not value.is_graph_output() and isinstance(value.type, ir.TensorType):
                     shape = editor.shape(value)
-                    value.shape = None if shape is None else ir.Shape(shape)
+                    value.shape = None if shape is None else names.declare(shape)
         self._name_after_origins()
 
     def _declare_captures(self, node: ir.Node) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.ir.analysis import ShapeAnalysis, is_short
 from ortgrad.graphs.onnx_tools import standard_opset
-from ortgrad.graphs.passes.inference import STEP, infer
 from ortgrad.graphs.passes.originals import CHANNELS_LAST
-from ortgrad.graphs.passes.sizes import Sizes, is_single
 from ortgrad.opset.builder import Names
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import FLOAT32, Array
-from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, shape_of
+from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, is_single
 from ortgrad.opset.table import attributes_of, subgraphs_of
 
 _ORIGINS = "ortgrad.origins"
@@ -90,8 +90,8 @@ def constant(value: ir.Value | None) -> Array | None:
 class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.graph, self.opset = model.graph, standard_opset(model)
-        self.names, self.sizes = Names(model), Sizes()
-        self.known: dict[ir.Value, Known] = {}
+        self.names, self.analysis = Names(model), ShapeAnalysis(model)
+        self.known = self.analysis.known
         # Made from constants, shapes and fed scalars alone. Such arithmetic stays standard ONNX.
         self.on_host: set[ir.Value] = set()
         # One strict convolution forbids every rewrite that would change a rounding.
@@ -114,11 +114,7 @@ class Editor:
                     rule(self, node)
 
     def infer(self, node: ir.Node) -> None:
-        found = infer(node, self.known_of(node.inputs), self.sizes, self.opset)
-        for index, value in enumerate(node.outputs):
-            self.known[value] = known = found[index] if index < len(found) else Known()
-            if value.type is None and known.dtype is not None:
-                value.dtype = known.dtype
+        self.analysis.infer(node)
         if self._stays_on_host(node):
             self.on_host.update(node.outputs)
 
@@ -192,7 +188,7 @@ class Editor:
         for node in self.graph:
             if all(
                 value in self.on_host
-                and (value.dtype == ir.DataType.INT64 or _is_short(self.shape(value)))
+                and (value.dtype == ir.DataType.INT64 or is_short(self.shape(value)))
                 for value in node.outputs
             ):
                 node.metadata_props[_HOST_ARITHMETIC] = ""
@@ -205,24 +201,16 @@ class Editor:
         inputs = operands(node)
         if not is_deterministic(node) or node.op_type in ("Shape", "Size"):
             return is_standard(node, "Shape", "Size")
-        if node.op_type in _GENERATORS and not _is_short(self.shape(node.outputs[0])):
+        if node.op_type in _GENERATORS and not is_short(self.shape(node.outputs[0])):
             return False
         return self.on_host.issuperset(inputs)
 
     def _note_constant(self, value: ir.Value) -> None:
-        assert value.const_value is not None
-        shape = tuple(value.const_value.shape.numpy())
-        array = constant(value) if len(shape) <= 1 and _is_short(shape) else None
-        values = None if array is None else tuple(array.ravel().tolist())
-        self.known[value] = Known(value.const_value.dtype, shape, values)
+        self.analysis.info(value)
         self.on_host.add(value)
 
     def _note_input(self, value: ir.Value) -> None:
-        is_tensor, shape = isinstance(value.type, ir.TensorType), shape_of(value)
-        if shape is not None:
-            shape = self.sizes.named(size if isinstance(size, int) else None for size in shape)
-        self.known[value] = Known(value.dtype, shape) if is_tensor else Known()
-        if self.known[value] == Known(FLOAT32, ()):
+        if self.analysis.info(value) == Known(FLOAT32, ()):
             self.on_host.add(value)
 
 
@@ -234,9 +222,3 @@ def _released(node: ir.Node) -> Sequence[ir.Value]:
     values = operands(node)
     node.resize_inputs(0)
     return values
-
-
-def _is_short(shape: Shape | None) -> bool:
-    if shape is None or not all(isinstance(size, int) for size in shape):
-        return False
-    return bool(np.prod(np.array(shape, np.float64)) <= LONGEST_LIST)

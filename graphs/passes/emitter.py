@@ -5,9 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.folding import can_fold, fold
 from ortgrad.graphs.passes.editor import Editor, constant, is_constant, set_origins
-from ortgrad.graphs.passes.folding import FOLDS, fold
-from ortgrad.graphs.passes.sizes import split_sizes
 from ortgrad.opset.builder import Builder, Operand
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import Program
@@ -38,7 +37,7 @@ class Emitter(Builder):
 
     def __call__(self, op_type: str, /, *inputs: Operand | None, **attributes: Any) -> ir.Value:
         values = [None if item is None else self.value(item) for item in inputs]
-        if op_type in FOLDS and all(value and is_constant(value) for value in values):
+        if can_fold(op_type) and all(value and is_constant(value) for value in values):
             result = fold(op_type, attributes, list(map(constant, values)))
             if result is not None:
                 return self.add_constant(result)
@@ -60,8 +59,7 @@ class Emitter(Builder):
 
 def is_spellable(shape: Shape) -> bool:
     """Whether a constant can ask Reshape for this shape, at every opset."""
-    fixed, names = split_sizes(shape)
-    return fixed > 0 and len(names) <= 1
+    return 0 not in shape and sum(not isinstance(size, int) for size in shape) <= 1
 
 
 def set_attributes(node: ir.Node, **attributes: Any) -> None:

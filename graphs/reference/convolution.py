@@ -4,6 +4,7 @@ They follow ONNX's definitions and share nothing with the mapping onto our opera
 """
 
 import math
+import typing
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ def _conv(call: Call) -> list[Array]:
     x, w, axes, groups = call.x, call.input(1), _axes(call), call.attributes["group"]
     geometry = list(zip(axes, x.shape[2:], w.shape[2:], strict=True))
     pads = [axis.padding(size, taps) for axis, size, taps in geometry]
-    outs = [int(axis.output(size, taps) or 0) for axis, size, taps in geometry]
+    outs = [typing.cast(int, axis.output(size, taps)) for axis, size, taps in geometry]
     padded = np.pad(x, [(0, 0), (0, 0), *pads])
     y = np.zeros((len(x), groups, len(w) // groups, math.prod(outs)))
     for matrices, cells in _taps(w, groups, axes, outs):

@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.constants import constant_list
-from ortgrad.graphs.onnx_tools import infer_shapes
+from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array
-from ortgrad.opset.shapes import Shape, shape_of
+from ortgrad.opset.shapes import Shape, declarable, shape_of
 from ortgrad.opset.table import attributes_of
 
 BATCH = "batch"
@@ -21,7 +21,7 @@ def constant_sizes(node: ir.Node) -> tuple[int, Array | None]:
     port = (
         node.inputs[index] if index < len(node.inputs) and "axes" not in node.attributes else None
     )
-    return index, None if port is None else constant_list(port)
+    return index, None if port is None else fold_value(port)
 
 
 def fixed_batch(model: ir.Model) -> int | None:
@@ -58,7 +58,9 @@ def free_batch(model: ir.Model) -> bool:
     _shapes_at(model, BATCH)
     for value, shape in zip(model.graph.outputs, declared, strict=True):
         if shape is not None:
-            value.shape = ir.Shape([BATCH, *shape[1:]] if shape and value in before else shape)
+            value.shape = ir.Shape(
+                declarable([BATCH, *shape[1:]] if shape and value in before else shape)
+            )
     return True
 
 
@@ -109,7 +111,7 @@ def _resize_by_scales(node: ir.Node, index: int, sizes: Array, op: Builder) -> N
 
 def _shapes_at(model: ir.Model, batch: int | str) -> dict[ir.Value, Shape | None]:
     for value in _data_inputs(model):
-        value.shape = ir.Shape([batch, *(shape_of(value) or ())[1:]])
+        value.shape = ir.Shape(declarable([batch, *(shape_of(value) or ())[1:]]))
     for node in model.graph.all_nodes():
         for value in node.outputs:
             value.shape = None

@@ -7,8 +7,9 @@ import onnx_ir as ir
 from ortgrad.graphs.casts import is_tensor
 from ortgrad.graphs.convert import convert_model, map_model
 from ortgrad.graphs.gradient.prepare import replace_dropout
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.lower import LOWERED_OPSET
-from ortgrad.graphs.onnx_tools import infer_shapes, raise_opset
+from ortgrad.graphs.onnx_tools import raise_opset
 from ortgrad.graphs.precision import set_precision
 from ortgrad.graphs.training.batch_axis import fixed_batch, free_batch
 from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, make_masters

@@ -6,13 +6,13 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.onnx_tools import infer_shapes
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.training.batch_axis import constant_sizes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array
-from ortgrad.opset.shapes import shape_of
+from ortgrad.opset.shapes import Shape, declarable, shape_of
 from ortgrad.opset.table import attributes_of, describe
 
 # What may stand between the last layer and the output: none of it depends on the class count.
@@ -155,8 +155,8 @@ def _resize_constant_shape(
 
 
 def _new_shape(
-    declared: tuple[int | str | None, ...] | None,
-    inferred: tuple[int | str | None, ...] | None,
+    declared: Shape | None,
+    inferred: Shape | None,
     old: int,
     classes: int,
 ) -> ir.Shape | None:
@@ -166,4 +166,6 @@ def _new_shape(
     inferred = inferred if inferred and len(inferred) == len(declared) else (None,) * len(declared)
     candidates = [axis for axis, size in enumerate(declared) if axis and size == old]
     axis = next((axis for axis in candidates if inferred[axis] in (classes, None)), None)
-    return ir.Shape([classes if index == axis else size for index, size in enumerate(declared)])
+    return ir.Shape(
+        [classes if index == axis else size for index, size in enumerate(declarable(declared))]
+    )

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.shapes import Dim
+from ortgrad.opset.shapes import Dim, declarable
 
 StateShapes = dict[str, tuple[int, ...]]
 
@@ -70,4 +70,4 @@ class StepWriter:
         free = self.names.fresh(name) == name
         require(free, f"training needs the name {name!r}, which the model already uses")
         value.name, value.type = name, ir.TensorType(dtype)
-        value.shape = None if shape is None else ir.Shape(shape)
+        value.shape = None if shape is None else ir.Shape(declarable(shape))

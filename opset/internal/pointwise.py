@@ -1,6 +1,5 @@
 """Pointwise and Reduce: a program over broadcast inputs, and the same followed by a reduction."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -23,7 +22,7 @@ from ortgrad.opset.operator import (
     Port,
     Role,
 )
-from ortgrad.opset.shapes import Dim, Known, Shape, agree, expect_shape, show
+from ortgrad.opset.shapes import Known, Shape, agree, broadcast, expect_shape, show
 from ortgrad.opset.sums import roundoff_of_sums
 
 _INPUTS = (
@@ -49,13 +48,6 @@ def _unpack(node: Operands[Item]) -> tuple[Program, dict[int, Item], Item | None
     return Program.of(node.attributes), tensors, node.get("scalars")
 
 
-def _broadcast_size(sizes: Sequence[Dim]) -> Dim:
-    """A symbolic size may be 1, so only a fixed size or a single name settles the result."""
-    others = set(sizes) - {1}
-    fixed = [size for size in others if isinstance(size, int)]
-    return fixed[0] if fixed else None if len(others) > 1 else next(iter(others), 1)
-
-
 def _broadcast_shape(node: Operands[Known]) -> Shape | None:
     program, tensors, scalars = _unpack(node)
     read = program.reads("Input")
@@ -70,10 +62,9 @@ def _broadcast_shape(node: Operands[Known]) -> Shape | None:
     # ONNX's inference presents an omitted input as one of which nothing is known.
     shapes = [each.shape for i, each in tensors.items() if each != Known() or i in {0, *read}]
     known = [shape for shape in shapes if shape is not None]
-    axes = list(itertools.zip_longest(*(shape[::-1] for shape in known), fillvalue=1))[::-1]
-    fits = all(len({size for size in sizes if isinstance(size, int)} - {1}) < 2 for sizes in axes)
-    require(fits, f"the shapes {', '.join(map(show, known))} do not broadcast")
-    return None if None in shapes else tuple(map(_broadcast_size, axes))
+    result = broadcast(known)
+    require(result is not None, f"the shapes {', '.join(map(show, known))} do not broadcast")
+    return None if None in shapes else result
 
 
 def _pointwise_shapes(node: Operands[Known]) -> list[Shape | None]:

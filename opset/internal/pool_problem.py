@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from ortgrad.opset.conv_problem import SAME_MODES, ConvAxis
+from ortgrad.opset.conv_problem import SAME_MODES, ConvAxis, count_windows
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import Attributes
 from ortgrad.opset.shapes import Dim, Shape, show
+from ortgrad.opset.sizes import Size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +16,10 @@ class PoolAxis(ConvAxis):
     ceil_mode: bool
 
     def windows(self, size: Dim) -> Dim:
+        if isinstance(size, Size):
+            return count_windows(
+                size, self.reach(self.kernel), self.stride, self.pads, self.auto_pad, self.ceil_mode
+            )
         if not isinstance(size, int):
             keeps = self.auto_pad in SAME_MODES or sum(self.pads) == self.reach(self.kernel) - 1
             return size if keeps and self.stride == 1 else None

@@ -1,5 +1,6 @@
 """Activation functions, and Dropout."""
 
+from ortgrad.opset.standard import mixing, shape_rules
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.traits import Trait
 
@@ -20,6 +21,6 @@ RECORDS = (
     Record("Clip", Trait.ELEMENTWISE | Trait.SELECTS),
     Record("Relu", Trait.ELEMENTWISE | Trait.SELECTS),
     Record("ThresholdedRelu", Trait.ELEMENTWISE | Trait.SELECTS),
-    Record("PRelu", Trait.ELEMENTWISE, parameters={1: "slope"}),
-    Record("Dropout", Trait.RANDOM, data=1),
+    Record("PRelu", Trait.ELEMENTWISE, parameters={1: "slope"}, shape_rule=shape_rules.like_input),
+    Record("Dropout", Trait.RANDOM, data=1, mixes=mixing.nothing),
 )

@@ -3,6 +3,9 @@
 import dataclasses
 from collections.abc import Mapping
 
+from ortgrad.opset.standard.folds import Fold
+from ortgrad.opset.standard.mixing import MixingRule
+from ortgrad.opset.standard.shape_rules import ShapeRule
 from ortgrad.opset.traits import Trait
 
 
@@ -21,3 +24,9 @@ class Record:
     reads: int | None = None
     # The built-in loss that applies this activation itself, and so takes it off a model's end.
     loss: str | None = None
+    # Without a shape rule, an elementwise operator broadcasts, and any other gets ONNX's inference.
+    shape_rule: ShapeRule | None = None
+    # Computes the operator as the model loads, if its inputs are constants or lists of sizes.
+    fold: Fold | None = None
+    # Tells the axes that it mixes. Without this, the traits may; else it is taken to mix them all.
+    mixes: MixingRule | None = None

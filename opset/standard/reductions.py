@@ -1,5 +1,6 @@
 """Operators that combine the elements along some axes."""
 
+from ortgrad.opset.standard import folds, mixing
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.traits import Trait
 
@@ -9,7 +10,7 @@ RECORDS = (
     Record("ReduceL2", Trait.REDUCES | Trait.STAYS_WIDE, data=1),
     Record("ReduceLogSum", Trait.REDUCES | Trait.STAYS_WIDE, data=1),
     Record("ReduceLogSumExp", Trait.REDUCES | Trait.STAYS_WIDE, data=1),
-    Record("ReduceProd", Trait.REDUCES | Trait.STAYS_WIDE, data=1),
+    Record("ReduceProd", Trait.REDUCES | Trait.STAYS_WIDE, data=1, fold=folds.product),
     Record("ReduceSumSquare", Trait.REDUCES | Trait.STAYS_WIDE, data=1),
     Record("ReduceMean", Trait.REDUCES, data=1),
     Record("ReduceMax", Trait.REDUCES | Trait.SELECTS, data=1),
@@ -19,5 +20,5 @@ RECORDS = (
     Record("GlobalAveragePool", Trait.REDUCES | Trait.POOLS),
     Record("GlobalLpPool", Trait.REDUCES | Trait.POOLS),
     Record("GlobalMaxPool", Trait.REDUCES | Trait.POOLS | Trait.SELECTS),
-    Record("CumSum", Trait.STAYS_WIDE, data=1),
+    Record("CumSum", Trait.STAYS_WIDE, data=1, mixes=mixing.cumulative),
 )

@@ -1,5 +1,6 @@
 """Operators that make a tensor from shapes, attributes or chance."""
 
+from ortgrad.opset.standard import folds, mixing, shape_rules
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.traits import Trait
 
@@ -8,8 +9,14 @@ RECORDS = (
     Record("Shape", Trait.RUNS_NARROW, reads=0),
     Record("Size", reads=0),
     Record("EyeLike", reads=0),
-    Record("ConstantOfShape", Trait.GENERATES),
-    Record("Range", Trait.GENERATES),
+    Record(
+        "ConstantOfShape",
+        Trait.GENERATES,
+        shape_rule=shape_rules.filled,
+        fold=folds.filled,
+        mixes=mixing.nothing,
+    ),
+    Record("Range", Trait.GENERATES, shape_rule=shape_rules.arange, fold=folds.arange),
     Record("Bernoulli", Trait.RANDOM),
     Record("Multinomial", Trait.RANDOM),
     Record("RandomNormal", Trait.RANDOM),

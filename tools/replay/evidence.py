@@ -10,7 +10,7 @@ from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.evaluate import declare
 from ortgrad.graphs.files import tensor_array, to_proto
 from ortgrad.graphs.footprint import reads
-from ortgrad.graphs.onnx_tools import infer_shapes
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.tools.replay.walk import Finding
 from ortgrad.tools.report import Evidence

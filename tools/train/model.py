@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from ortgrad.graphs.onnx_tools import infer_shapes
+from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.training.targets import TensorInfo
 from ortgrad.opset.numerics import is_float
-from ortgrad.opset.shapes import Dim, shape_of
+from ortgrad.opset.shapes import Dim, declarable, shape_of
 from ortgrad.tools.train.pictures import PictureFormat, Size
 from ortgrad.tools.train.recipe import Recipe
 
@@ -59,7 +59,10 @@ def set_picture_size(model: ir.Model, value: ir.Value, form: PictureFormat) -> N
     ]
     if tuple(shape) == declared:
         return
-    value.shape, before = ir.Shape(shape), [shape_of(output) for output in model.graph.outputs]
+    value.shape, before = (
+        ir.Shape(declarable(shape)),
+        [shape_of(output) for output in model.graph.outputs],
+    )
     for node in model.graph.all_nodes():
         for output in node.outputs:
             output.shape = None
@@ -67,7 +70,7 @@ def set_picture_size(model: ir.Model, value: ir.Value, form: PictureFormat) -> N
     for output, old in zip(model.graph.outputs, before, strict=True):
         if old is not None:
             new = shape_of(output) or (None,) * len(old)
-            output.shape = ir.Shape(map(_resized_dim, range(len(old)), old, new))
+            output.shape = ir.Shape(declarable(map(_resized_dim, range(len(old)), old, new)))
 
 
 def _resized_dim(axis: int, old: Dim, new: Dim) -> Dim:

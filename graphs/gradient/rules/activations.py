@@ -60,7 +60,7 @@ def _clip(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
 
 
 def _survives_rounding(op: Emitter, bound: ir.Value) -> bool:
-    value = op.facts.constant(bound)
+    value = op.analysis.constant(bound)
     return value is not None and all(
         abs(number) <= 2**15 and float(dtype.numpy().type(number)) == number
         for number in value.astype(float).ravel()

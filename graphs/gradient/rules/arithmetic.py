@@ -34,7 +34,7 @@ def _div(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
 def _pow(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     """As in PyTorch, a zero exponent or base gives zero where the formula would give NaN."""
     base, exponent = node.x, op.cast(node.input(1), op.float_type)
-    fixed = op.facts.constant(node.input(1))
+    fixed = op.analysis.constant(node.input(1))
     if fixed is not None and fixed.ndim == 0 and fixed != 0:
         power = float(fixed)
         slope = (base if power == 2 else op("Pow", base, power - 1)) * power

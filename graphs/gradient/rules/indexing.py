@@ -49,13 +49,13 @@ def _listed(op: Emitter, value: ir.Value | None, default: Sequence[int]) -> list
 
 def _slice(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     starts, ends = op.integers(node.input(1)), op.integers(node.input(2))
-    listed = op.facts.sizes(node.input(1))
+    listed = op.analysis.shape(node.input(1))
     count = listed[0] if listed and isinstance(listed[0], int) else len(starts or ())
     axes = _listed(op, node.optional(3), range(count))
     if not axes or _listed(op, node.optional(4), [1] * count) != [1] * len(axes):
         return _scatter_back(op, node, dy)
 
-    known = op.facts.sizes(node.x)
+    known = op.analysis.shape(node.x)
     static = [size for axis in axes if known and isinstance(size := known[axis], int)]
     if starts and ends and len(static) == len(axes):
         spans = [range(size)[a:b] for size, a, b in zip(static, starts, ends, strict=True)]

@@ -5,8 +5,9 @@ from typing import Any, cast
 import onnx_ir as ir
 
 from ortgrad.graphs.gradient.emitter import Emitter
-from ortgrad.graphs.gradient.facts import broadcast
 from ortgrad.graphs.gradient.rule import Forward, Gradients, Rule
+from ortgrad.opset.errors import require
+from ortgrad.opset.shapes import broadcast
 
 
 def _gemm(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
@@ -48,6 +49,8 @@ def _matmul(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
         return [da, op("Gemm", op("Flatten", a, axis=-1), op("Flatten", dy, axis=-1), transA=1)]
     db = op("MatMul", _transposed(op, a, len(a_sizes)), dy)
     batch = broadcast([a_sizes[:-2], b_sizes[:-2]])
+    require(batch is not None, "its leading axes do not broadcast")
+    assert batch is not None
     return [
         op.unbroadcast(da, batch + a_sizes[-2:], a, a_sizes),
         op.unbroadcast(db, batch + b_sizes[-2:], b, b_sizes),

@@ -42,7 +42,7 @@ def _transpose(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
 
 def _concat(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:
     axis, parts = node.attributes["axis"], node.operands()
-    known = [sizes[axis] for part in parts if (sizes := op.facts.sizes(part))]
+    known = [sizes[axis] for part in parts if (sizes := op.analysis.shape(part))]
     static = [size for size in known if isinstance(size, int)]
     if len(static) == len(parts):
         return op.several(len(parts), "Split", dy, static, axis=axis)

@@ -22,7 +22,7 @@ def _pool(kind: str) -> Rule:
 
 def _scales(op: Emitter, node: Forward, index: int) -> ir.Value | None:
     scales = node.optional(index)
-    return None if scales is None or op.facts.sizes(scales) == (0,) else op.widen(scales)
+    return None if scales is None or op.analysis.shape(scales) == (0,) else op.widen(scales)
 
 
 def _nearest(op: Emitter, node: Forward, dy: ir.Value) -> Gradients:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.passes.editor import Editor, is_standard, operand, operands
 from ortgrad.graphs.passes.emitter import Emitter
-from ortgrad.graphs.passes.inference import STEP
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.shapes import Known
 

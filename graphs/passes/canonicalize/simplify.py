@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 
-import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.folding import can_fold, fold
 from ortgrad.graphs.passes.editor import (
     Editor,
     constant,
@@ -17,9 +17,7 @@ from ortgrad.graphs.passes.editor import (
     optional,
 )
 from ortgrad.graphs.passes.emitter import Emitter, is_spellable
-from ortgrad.graphs.passes.folding import FOLDS, fold
-from ortgrad.graphs.passes.sizes import moves_nothing, split_sizes
-from ortgrad.opset.shapes import LONGEST_LIST
+from ortgrad.opset.shapes import LONGEST_LIST, element_count, moves_nothing
 from ortgrad.opset.table import attributes_of, operator_of
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -37,9 +35,9 @@ def fold_constants(editor: Editor, node: ir.Node) -> None:
     if node.op_type == "Constant":
         if "sparse_value" not in node.attributes:
             _hoist(editor, node)
-    elif known.values is not None and all(isinstance(size, int) for size in known.values):
-        result = np.array(known.values, np.int64).reshape((-1,) if known.shape else ())
-    elif node.op_type in FOLDS and all(map(is_constant, operands(node))):
+    elif (short := editor.analysis.constant(node.outputs[0])) is not None:
+        result = short
+    elif can_fold(node.op_type) and all(map(is_constant, operands(node))):
         result = fold(node.op_type, attributes_of(node), list(map(constant, node.inputs)))
     if result is not None and known.dtype not in (None, ir.DataType.STRING):
         editor.replace(node, editor.add_constant(result))
@@ -87,7 +85,7 @@ def _reshape(editor: Editor, node: ir.Node) -> ir.Value | None:
     source = x.producer()
     root = operand(source, 0) if source and is_standard(source, *_RESHAPES) else x
     before = editor.shape(root)
-    if shape is None or before is None or split_sizes(shape) != split_sizes(before):
+    if shape is None or before is None or element_count(shape) != element_count(before):
         return None
     if shape == before:
         return root

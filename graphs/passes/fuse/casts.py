@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from ortgrad.graphs.passes.editor import Editor, has_one_use, is_step, operand
 from ortgrad.graphs.passes.emitter import set_attributes
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.opset.internal.linear import LINEAR_INTERP
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.pool import POOL
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.operator import Role
 from ortgrad.opset.shapes import Known

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.editor import Editor, operands
 from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, is_scalar, write_program
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.graphs.passes.schedule import schedule
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, Program
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.shapes import Shape
 from ortgrad.opset.table import attributes_of, operator_of
 

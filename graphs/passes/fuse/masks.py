@@ -17,9 +17,9 @@ from ortgrad.graphs.passes.editor import (
 )
 from ortgrad.graphs.passes.emitter import Emitter, set_attributes
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM_GRAD
 from ortgrad.opset.internal.pool import POOL, POOL_GRAD
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.shapes import Known
 from ortgrad.opset.table import attributes_of, operator_of
 

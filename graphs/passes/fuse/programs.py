@@ -4,13 +4,12 @@ import onnx_ir as ir
 
 from ortgrad.graphs.passes.editor import Editor, operand, operands, optional, set_origins
 from ortgrad.graphs.passes.emitter import Emitter
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.graphs.passes.select.reductions import SHAPE_PORT
-from ortgrad.graphs.passes.sizes import is_single
 from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE, port_inputs
 from ortgrad.opset.internal.program import MOST_STEPS, ProgramBuilder
-from ortgrad.opset.internal.program_operations import OPERATIONS
+from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
 from ortgrad.opset.numerics import FLOAT32
+from ortgrad.opset.shapes import is_single
 from ortgrad.opset.table import attributes_of
 
 # A member adds at most three leaves, its operation and a rounding.

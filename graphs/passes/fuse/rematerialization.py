@@ -4,9 +4,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.passes.editor import Editor, is_step, operands
 from ortgrad.graphs.passes.emitter import Emitter
-from ortgrad.graphs.passes.inference import STEP
-from ortgrad.graphs.passes.sizes import is_single
 from ortgrad.opset.internal.pointwise import REDUCE
+from ortgrad.opset.internal.program_operations import STEP
+from ortgrad.opset.shapes import is_single
 from ortgrad.opset.table import operator_of
 
 _MOST_COPIES = 8

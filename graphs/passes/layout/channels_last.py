@@ -13,8 +13,7 @@ from ortgrad.graphs.passes.emitter import Emitter, is_spellable, set_attributes
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
 from ortgrad.graphs.passes.originals import CHANNELS_LAST
-from ortgrad.graphs.passes.sizes import moves_nothing
-from ortgrad.opset.shapes import Shape
+from ortgrad.opset.shapes import Shape, moves_nothing
 from ortgrad.opset.table import attributes_of
 
 # In the other layout, a kernel transposes each of its operands piece by piece and in cache. That

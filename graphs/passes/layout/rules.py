@@ -7,11 +7,11 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.graphs.passes.editor import Editor, constant, operand, optional
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.graphs.passes.select.reductions import SHAPE_PORT
-from ortgrad.graphs.passes.sizes import is_single
 from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.operator import Operator, Role
+from ortgrad.opset.shapes import is_single
 from ortgrad.opset.table import attributes_of, operator_of
 
 _RANKS = range(3, 6)

@@ -14,7 +14,7 @@ from ortgrad.graphs.passes.editor import is_constant, is_standard, operand
 from ortgrad.graphs.passes.emitter import Emitter, is_spellable
 from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.shapes import Known, Shape, agree
+from ortgrad.opset.shapes import Known, Shape, agree, broadcast
 
 _FIRST_OPSET_WITH_ALLOWZERO = 14
 
@@ -76,7 +76,7 @@ def _gemm(op: Emitter, source: Source) -> ir.Value:
     c = source.optional(2) if beta != 0 else None
     if c is not None:
         shape, given = op.editor.shape(source.node.outputs[0]), op.editor.shape(c)
-        fits = shape is not None and op.editor.sizes.broadcast([shape, given]) == shape
+        fits = shape is not None and broadcast([shape, given]) == shape
         decline_if(c.dtype != FLOAT32 or not fits, "C may not broadcast")
         if shape and given == shape[1:] and alpha == beta == 1:
             return _product(op, source, c)

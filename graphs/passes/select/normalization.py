@@ -8,6 +8,7 @@ from ortgrad.graphs.mapping.rule import Source, decline_if
 from ortgrad.graphs.passes.editor import operands
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.opset.numerics import FLOAT32
+from ortgrad.opset.shapes import broadcast
 
 
 def _normalized(
@@ -39,7 +40,7 @@ def _layer(op: Emitter, source: Source) -> ir.Value:
     decline_if(any(value.dtype != FLOAT32 for value in inputs), "not float32")
     decline_if(any(value.uses() for value in source.node.outputs[1:]), "its statistics are used")
     shape, axis = op.editor.shape(x) or (), source.attributes.get("axis", -1)
-    fits = op.editor.sizes.broadcast(map(op.editor.shape, inputs)) == shape
+    fits = broadcast(map(op.editor.shape, inputs)) == shape
     decline_if(not fits or not -len(shape) <= axis < len(shape), "the shapes may not fit")
     return _normalized(op, source, range(axis % len(shape), len(shape)), parameters)
 

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from ortgrad.graphs.mapping.rule import Declined, Source
 from ortgrad.graphs.passes.editor import Editor, operands
 from ortgrad.graphs.passes.emitter import Emitter
-from ortgrad.graphs.passes.inference import STEP
 from ortgrad.graphs.passes.select import elementwise, matmul, normalization, reductions, spatial
+from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.table import attributes_of, operator_of
 

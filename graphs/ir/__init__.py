@@ -1,0 +1,1 @@
+"""The core of the graph layer: shape analysis, constant folding and editing."""

@@ -1,0 +1,83 @@
+"""Which axes an operator mixes: along them, a result depends on other positions than its own.
+
+A rule is given a node's attributes, what is known of its inputs, and the index of one input. It
+returns the mixed axes of that input, which may count from the end. A rule need not name an axis
+whose size the operator changes, because shape analysis shows that.
+"""
+
+from collections.abc import Callable, Collection
+
+from ortgrad.opset.operator import Attributes
+from ortgrad.opset.standard.shape_rules import Inputs, listed, slice_settings
+
+MixingRule = Callable[[Attributes, Inputs, int], Collection[int]]
+
+
+def _from(first: int, inputs: Inputs, index: int) -> range:
+    return range(len(inputs[index].shape))[first:]
+
+
+def nothing(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    return ()
+
+
+def all_but_batch(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    """The rule of a layer that takes a batch of images, and weights."""
+    return _from(1 if index == 0 else 0, inputs, index)
+
+
+def all_but_shared_batch(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    """The rule of an operator whose inputs all have the batch as their first axis."""
+    return _from(1 if len({each.shape[0] for each in inputs}) == 1 else 0, inputs, index)
+
+
+def one_axis(default: int) -> MixingRule:
+    """Returns the rule of an operator that works along the attribute `axis` of its first input."""
+    return lambda attributes, inputs, index: () if index else [attributes.get("axis", default)]
+
+
+def trailing_axes(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    return _from(0 if index else attributes.get("axis", -1), inputs, index)
+
+
+def matrices(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    return _from(0 if index else -2, inputs, index)
+
+
+def matmul(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    return _from(-2 if index else -1, inputs, index)[:1]
+
+
+def gemm(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    inner = [0 if attributes.get("transA") else 1, 1 if attributes.get("transB") else 0]
+    return inner[index : index + 1]
+
+
+def einsum(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    terms, _, result = attributes["equation"].replace(" ", "").partition("->")
+    term = terms.split(",")[index]
+    before, _, after = term.partition("...")
+    letters = [*enumerate(before), *enumerate(after, -len(after))]
+    return [axis for axis, letter in letters if letter not in result or term.count(letter) > 1]
+
+
+def cumulative(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    axis = inputs[1].values
+    return axis if index == 0 and axis and isinstance(axis[0], int) else _from(0, inputs, index)
+
+
+def sliced(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    """A backward slice can reverse a whole axis."""
+    _, _, axes, steps = slice_settings(attributes, inputs)
+    if index or axes is None or None in axes:
+        return _from(0, inputs, index)
+    return [axis for axis, step in zip(axes, steps, strict=True) if step != 1]
+
+
+def padded(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    """Pads of opposite signs shift an axis."""
+    pads, every = listed(attributes, "pads", inputs, 1), _from(0, inputs, index)
+    axes = listed(attributes, "axes", inputs, 3)
+    if index or pads is None or axes is None or None in axes:
+        return every
+    return [axis for axis, begin in zip(axes or every, pads, strict=False) if begin != 0]
