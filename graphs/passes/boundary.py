@@ -8,14 +8,16 @@ import dataclasses
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.annotation import SizeNames
-from ortgrad.graphs.passes.editor import (
-    Editor,
+from ortgrad.graphs.ir.editing import (
     inner_nodes,
-    is_constant,
+    omit_unused_outputs,
     operand,
     operands,
-    origins,
+    remove_unused_constants,
+    set_input,
 )
+from ortgrad.graphs.ir.provenance import Original, origins, set_original
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.table import operator_of
 
 _MOST_NAMED_ORIGINS = 4
@@ -32,9 +34,9 @@ class Boundary:
     def __init__(self, editor: Editor) -> None:
         self._editor, graph = editor, editor.graph
         self._outputs = [_Output(each.name or "", each.type, each.shape) for each in graph.outputs]
-        # One for each output, because the IR copies all of a node's inputs to change one.
+        # Each output has its own sink, because onnx-ir copies all of a node's inputs to change one.
         self._sinks = [
-            ir.Node("ai.ortgrad.sink", "Output", [value], outputs=[], name="output")
+            ir.Node("ai.ortgrad.sink", "Output", [value], outputs=[], name=value.name)
             for value in graph.outputs
         ]
         self._own_names = {node.name for node in graph}
@@ -55,11 +57,8 @@ class Boundary:
             if node.graph is not None:
                 node.resize_inputs(count)
         graph.outputs.extend(outputs)
-        for value in list(graph.initializers.values()):
-            if is_constant(value) and not value.uses() and not value.is_graph_output():
-                del graph.initializers[value.name or ""]
-        for node in graph:
-            _omit_unused_outputs(node)
+        remove_unused_constants(graph.initializers.values())
+        omit_unused_outputs(graph)
         names = SizeNames(graph, editor.analysis)
         for node in graph.all_nodes():
             for value in node.outputs:
@@ -74,7 +73,7 @@ class Boundary:
         if captured:
             self._input_counts[node] = len(node.inputs)
         for value in captured:
-            self._editor.set_input(node, len(node.inputs), value)
+            set_input(node, len(node.inputs), value)
 
     def _named_outputs(self) -> list[ir.Value]:
         by_name: dict[str, ir.Value] = {}
@@ -87,6 +86,7 @@ class Boundary:
                 if value.producer() is None or value in taken:
                     value = self._copy(value)
                 value.name, value.type, value.shape = output.name, output.type, output.shape
+                set_original(value, Original(output.name))
                 by_name[output.name] = value
                 taken.add(value)
         return [by_name[output.name] for output in self._outputs]
@@ -98,7 +98,7 @@ class Boundary:
         return node.outputs[0]
 
     def _name_after_origins(self) -> None:
-        """So that an error in one of our new nodes names the user's."""
+        """Names our new nodes after the user's, so that an error in one of them names those."""
         graph = self._editor.graph
         taken = {node.name for node in graph}
         for node in graph:
@@ -108,10 +108,3 @@ class Boundary:
                     name = self._editor.names.fresh(stem)
                 node.name = name
                 taken.add(name)
-
-
-def _omit_unused_outputs(node: ir.Node) -> None:
-    operator = operator_of(node)
-    for port, value in zip(operator.outputs if operator else (), node.outputs, strict=False):
-        if port.optional and not value.uses() and not value.is_graph_output():
-            value.name = ""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 def components(
     nodes: Sequence[ir.Node], edges: Iterable[tuple[ir.Node, ir.Node]]
 ) -> list[list[ir.Node]]:
-    """Each set keeps the order of `nodes`."""
+    """Returns the connected components, by union-find. Each keeps the order of `nodes`."""
     leaders = {node: node for node in nodes}
 
     def leader(node: ir.Node) -> ir.Node:

@@ -5,8 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import constant, is_constant
 from ortgrad.graphs.ir.folding import can_fold, fold
-from ortgrad.graphs.passes.editor import Editor, constant, is_constant, set_origins
+from ortgrad.graphs.ir.provenance import set_origins
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.builder import Builder, Operand
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import Program
@@ -60,8 +62,3 @@ class Emitter(Builder):
 def is_spellable(shape: Shape) -> bool:
     """Whether a constant can ask Reshape for this shape, at every opset."""
     return 0 not in shape and sum(not isinstance(size, int) for size in shape) <= 1
-
-
-def set_attributes(node: ir.Node, **attributes: Any) -> None:
-    for attribute in ir.convenience.convert_attributes(attributes):
-        node.attributes.add(attribute)

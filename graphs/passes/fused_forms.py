@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.emitter import set_attributes
+from ortgrad.graphs.ir.editing import set_attributes
 from ortgrad.opset.operator import Operator
 from ortgrad.opset.table import INTERNAL_OPERATORS, operator_of
 
@@ -15,7 +15,7 @@ def fused_form(node: ir.Node | None) -> Operator | None:
 
 
 def make_fused(node: ir.Node) -> None:
-    """The node computes the same afterwards."""
+    """Turns the node into its fused form, if it has one. It computes the same afterwards."""
     operator = fused_form(node)
     if operator is None or operator is operator_of(node):
         return

@@ -1,72 +1,101 @@
-"""Rewrites a converted model for speed as a session loads. The result is never saved.
+"""Rewrites a converted model for speed as a session loads. docs/passes.md describes each pass.
 
-Only the main graph changes. Elementwise nodes are first split into steps, the single operations of
-a program, so that the passes between see one small vocabulary. The last pass groups them again.
+Only the main graph changes. Kernel selection splits elementwise nodes into steps, which are the
+single operations of a program, so that the later passes see one small vocabulary. Elementwise
+fusion groups the steps into nodes again.
 """
+
+import functools
+from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.provenance import mark_originals
 from ortgrad.graphs.mapping.apply import OLDEST_OPSET
 from ortgrad.graphs.onnx_tools import is_well_formed, raise_opset, standard_opset
+from ortgrad.graphs.passes.base import Outcome, Pass
 from ortgrad.graphs.passes.boundary import Boundary
-from ortgrad.graphs.passes.canonicalize.expand import delay_expand, widen_expand
-from ortgrad.graphs.passes.canonicalize.simplify import (
-    RemoveDuplicates,
-    fold_constants,
-    remove_dead,
-    remove_identities,
+from ortgrad.graphs.passes.canonicalize.constants import ConstantFolding
+from ortgrad.graphs.passes.canonicalize.expand import ExpandSinking, ExpandWidening
+from ortgrad.graphs.passes.canonicalize.identities import IdentityElimination
+from ortgrad.graphs.passes.canonicalize.reduce_axes import ReduceAxesResolution
+from ortgrad.graphs.passes.canonicalize.redundancy import (
+    CommonSubexpressionElimination,
+    DeadCodeElimination,
 )
-from ortgrad.graphs.passes.canonicalize.size_lists import RebuildSizeLists
+from ortgrad.graphs.passes.canonicalize.size_lists import ShapeHoisting
+from ortgrad.graphs.passes.dump import Dump
 from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.fuse.batch_norm import fold_batch_norm
-from ortgrad.graphs.passes.fuse.casts import absorb_casts
-from ortgrad.graphs.passes.fuse.concat import convolve_parts
-from ortgrad.graphs.passes.fuse.elementwise import group_steps
-from ortgrad.graphs.passes.fuse.epilogues import FuseEpilogues
-from ortgrad.graphs.passes.fuse.masks import FuseGates, GateBeforePooling
-from ortgrad.graphs.passes.fuse.rematerialization import recompute_broadcasts
-from ortgrad.graphs.passes.fuse.upsampling import convolve_before_upsampling
-from ortgrad.graphs.passes.layout.channels_last import choose_layout
-from ortgrad.graphs.passes.select.reductions import resolve_axes
-from ortgrad.graphs.passes.select.selection import MoveOntoOurs
+from ortgrad.graphs.passes.fuse.batch_norm import BatchNormFolding
+from ortgrad.graphs.passes.fuse.casts import CastFusion
+from ortgrad.graphs.passes.fuse.concat import ConcatFusion
+from ortgrad.graphs.passes.fuse.elementwise import ElementwiseFusion
+from ortgrad.graphs.passes.fuse.epilogues import EpilogueFusion
+from ortgrad.graphs.passes.fuse.masks import MaskFusion, MaskHoisting
+from ortgrad.graphs.passes.fuse.rematerialization import Rematerialization
+from ortgrad.graphs.passes.fuse.upsampling import UpsamplingFusion
+from ortgrad.graphs.passes.layout.channels_last import LayoutAssignment
+from ortgrad.graphs.passes.schedule import Scheduling
+from ortgrad.graphs.passes.select.selection import KernelSelection
 from ortgrad.opset.operator import DOMAINS, VERSION
 from ortgrad.opset.table import operator_of
 
 
+def pipeline(*, everything: bool) -> list[Callable[[Editor], Pass]]:
+    """Returns the passes in order. With `everything`, ORT keeps no node that we can run."""
+    return [
+        # Simplify the graph as it was written.
+        DeadCodeElimination,
+        ConstantFolding,
+        IdentityElimination,
+        # Move it onto our operators.
+        ReduceAxesResolution,
+        functools.partial(KernelSelection, everything=everything),
+        DeadCodeElimination,
+        CommonSubexpressionElimination,
+        # Clear what stands between the nodes that could fuse.
+        ExpandSinking,
+        CastFusion,
+        ShapeHoisting,
+        # Rewrite filters, while all tensors are still channels-first.
+        BatchNormFolding,
+        ConcatFusion,
+        UpsamplingFusion,
+        # Choose the layouts, and tidy up after that.
+        LayoutAssignment,
+        DeadCodeElimination,
+        ShapeHoisting,
+        IdentityElimination,
+        ExpandWidening,
+        # Fuse steps into the heavy operators, and the remaining ones with each other.
+        EpilogueFusion,
+        MaskHoisting,
+        MaskFusion,
+        Rematerialization,
+        ElementwiseFusion,
+        # Finish.
+        Scheduling,
+        IdentityElimination,
+        CommonSubexpressionElimination,
+    ]
+
+
 def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
-    """The same function, with the same inputs and outputs. The argument is used up."""
+    """Returns the same function, with the same inputs and outputs. The argument is used up."""
     everything, opset = gpu or training, standard_opset(model)
-    if opset < OLDEST_OPSET or not (everything or any(map(operator_of, model.graph))):
+    has_work = opset >= OLDEST_OPSET and (everything or any(map(operator_of, model.graph)))
+    # A malformed node is left as it is, and ORT will say what is wrong with it.
+    if not has_work or not all(is_well_formed(n, opset) for n in model.graph if n.domain == ""):
+        mark_originals(model.graph)
         return model
-    if not all(is_well_formed(node, opset) for node in model.graph if node.domain == ""):
-        return model  # ORT will say what is wrong with it.
     model = raise_opset(model, opset)
     model.opset_imports.update(dict.fromkeys(DOMAINS, VERSION))
+    mark_originals(model.graph)
     editor = Editor(model)
-    boundary = Boundary(editor)
-    _run_passes(editor, everything)
+    boundary, dump = Boundary(editor), Dump(editor)
+    dump.write(Outcome("input"))
+    for make_pass in pipeline(everything=everything):
+        dump.write(make_pass(editor).run())
     boundary.close()
     editor.mark_host_arithmetic()
     return model
-
-
-def _run_passes(editor: Editor, everything: bool) -> None:
-    remove_dead(editor)
-    select = MoveOntoOurs(everything=everything)
-    editor.apply(fold_constants, remove_identities, RemoveDuplicates(), resolve_axes, select)
-    remove_dead(editor)
-    editor.apply(delay_expand)
-    editor.apply(absorb_casts)
-    editor.apply(RebuildSizeLists(editor))
-    editor.apply(fold_batch_norm)
-    editor.apply(convolve_parts)
-    editor.apply(convolve_before_upsampling)
-    choose_layout(editor)
-    remove_dead(editor)
-    editor.apply(RebuildSizeLists(editor), remove_identities, widen_expand)
-    editor.apply(FuseEpilogues(editor))
-    editor.apply(GateBeforePooling())
-    editor.apply(FuseGates(editor))
-    recompute_broadcasts(editor)
-    group_steps(editor)
-    editor.apply(remove_identities, RemoveDuplicates())

@@ -1,39 +1,49 @@
-"""Orders the nodes so that tensors die early. ORT's priority-based order follows the result."""
+"""Scheduling: orders the nodes so that tensors die early. ORT's priority-based order follows it.
+
+The order stays, except that weight gradients, updates and losses run as soon as they can. They end
+the life of an activation or a gradient, and nothing large comes of them.
+"""
 
 import heapq
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, operands
+from ortgrad.graphs.ir.editing import operands
+from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.operator import Role
 from ortgrad.opset.table import operator_of
 
 
-def schedule(editor: Editor) -> None:
-    """Keep the order, except that weight gradients, updates and losses run as soon as they can.
+class Scheduling(Pass):
+    """Visits the nodes in their new order, and moves each to the end of the graph."""
 
-    They end the life of an activation or a gradient, and nothing large comes of them.
-    """
-    nodes = list(editor.graph)
-    sources = {
-        node: {producer for value in operands(node) if (producer := value.producer())}
-        for node in nodes
-    }
-    users: dict[ir.Node, list[ir.Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        for source in sources[node]:
-            users[source].append(node)
+    def order(self) -> Iterator[ir.Node]:
+        nodes = list(self.editor.graph)
+        sources = {
+            node: {producer for value in operands(node) if (producer := value.producer())}
+            for node in nodes
+        }
+        users: dict[ir.Node, list[ir.Node]] = {node: [] for node in nodes}
+        for node in nodes:
+            for source in sources[node]:
+                users[source].append(node)
 
-    later = _leading_to_activations(sources)
-    keys = {node: (node in later, place) for place, node in enumerate(nodes)}
-    ready = sorted(keys[node] for node in nodes if not sources[node])
-    while ready:
-        node = nodes[heapq.heappop(ready)[1]]
-        editor.graph.append(node)
-        for user in users[node]:
-            sources[user].remove(node)
-            if not sources[user]:
-                heapq.heappush(ready, keys[user])
+        later = _leading_to_activations(sources)
+        keys = {node: (node in later, place) for place, node in enumerate(nodes)}
+        ready = sorted(keys[node] for node in nodes if not sources[node])
+        while ready:
+            yield (node := nodes[heapq.heappop(ready)[1]])
+            for user in users[node]:
+                sources[user].remove(node)
+                if not sources[user]:
+                    heapq.heappush(ready, keys[user])
+
+    def matches(self, node: ir.Node) -> bool:
+        return True
+
+    def rewrite(self, node: ir.Node) -> None:
+        self.editor.graph.append(node)
 
 
 def _leading_to_activations(sources: dict[ir.Node, set[ir.Node]]) -> set[ir.Node]:

@@ -11,8 +11,8 @@ import ortgrad
 from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.evaluate import evaluate
+from ortgrad.graphs.ir.provenance import origins
 from ortgrad.graphs.network import Network
-from ortgrad.graphs.passes.editor import origins
 from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.training import bound
 from support.data import normal

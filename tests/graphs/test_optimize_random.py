@@ -21,7 +21,7 @@ class RandomNetwork:
         self.sizes = [self.pick([2, 3, 4]) for _ in range(self.spatial)]
         names = self.pick([self.sizes, list("DHW"[: self.spatial])])
         self.maps = [self.net.input("x", [self.pick(["N", 2]), CHANNELS, *names])]
-        self.net.input("rate", [])
+        self.rate = self.net.input("rate", [])
 
     def pick(self, items):
         return items[self.random.integers(len(items))]
@@ -49,11 +49,13 @@ class RandomNetwork:
 
     def bias(self, x):
         lengths = self.pick([[CHANNELS], [1, CHANNELS], [1]])
-        other = self.pick([self.floats(*lengths, *[1] * self.spatial), self.floats(), "rate"])
+        other = self.pick([self.floats(*lengths, *[1] * self.spatial), self.floats(), self.rate])
         return self.net(self.pick(["Add", "Add", "Sub", "Mul"]), self.conv(x), other)
 
     def combine(self, x):
-        inputs = [self.pick([self.conv, self.norm, str])(x), self.map()][:: self.pick([1, -1])]
+        inputs = [self.pick([self.conv, self.norm, lambda x: x])(x), self.map()][
+            :: self.pick([1, -1])
+        ]
         return self.net(self.pick(["Add", "Add", "Add", "Sub", "Max", "Mul", "Sum"]), *inputs)
 
     def gate(self, x):

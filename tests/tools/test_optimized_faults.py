@@ -7,7 +7,7 @@ import pytest
 
 import ortgrad
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.passes.editor import origins
+from ortgrad.graphs.ir.provenance import origins
 from ortgrad.graphs.passes.fuse import batch_norm as batch_norm_folding
 from ortgrad.graphs.passes.select import elementwise
 from ortgrad.opset.operator import DOMAIN

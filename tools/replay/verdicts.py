@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 import onnx_ir as ir
 
 from ortgrad.graphs.convert import Conversion
-from ortgrad.graphs.passes.editor import origins
+from ortgrad.graphs.ir.provenance import origins
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.replay.evidence import collect_evidence
 from ortgrad.tools.replay.opinion import result_of, unchecked

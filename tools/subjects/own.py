@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert import Conversion
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.passes.originals import original_tensors
+from ortgrad.graphs.ir.provenance import original_tensors
 from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.runner import session_options
 from ortgrad.kernels.devices import choose_gpu
@@ -54,7 +54,7 @@ def validate_own(
     trace = record(optimized, options, feeds, computed_values(optimized))
     session = dataclasses.replace(converted, model=optimized)
     kernels = Verdicts(session, trace, _OWN, tick, lambda node: node.domain == INTERNAL_DOMAIN)
-    trace = original_tensors(model, trace)
+    trace = original_tensors(optimized, trace)
     earlier, judged = judged, _digests(trace)
     rewrite = Verdicts(converted, trace, _OWN, tick, _changed(judged, earlier))
     del trace
@@ -62,7 +62,7 @@ def validate_own(
     # Recording everything keeps ORT from fusing standard nodes. It never fuses ours, so recording
     # only their tensors shows the graph that really runs.
     ours = [v for n in optimized.graph if operator_of(n) for v in (*n.inputs, *n.outputs)]
-    trace = original_tensors(model, record(optimized, options, feeds, ours))
+    trace = original_tensors(optimized, record(optimized, options, feeds, ours))
     fusions = Verdicts(converted, trace, _OWN, tick, _changed(_digests(trace), judged))
 
     nodes, evidence = Replays(plain, kernels, rewrite, fusions).blame(notes)

@@ -1,6 +1,7 @@
-"""Computes each list of sizes from the earliest tensors that tell it, mostly the graph's inputs.
+"""Shape hoisting: Shape(f(x)) → arithmetic on Shape(x).
 
-A Shape then neither keeps a large tensor alive nor stands between two nodes that could fuse.
+Each list of sizes is computed from the earliest tensors that tell it, mostly the graph's inputs. A
+Shape then neither keeps a large tensor alive nor stands between two nodes that could fuse.
 """
 
 import itertools
@@ -8,7 +9,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, operands
+from ortgrad.graphs.ir.editing import operands
+from ortgrad.graphs.mapping.rule import decline_if
+from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.opset.conv import CONV_FPROP
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
@@ -28,35 +32,38 @@ class _Formula(NamedTuple):
     divisor: int = 1
 
 
-class RebuildSizeLists:
+class ShapeHoisting(Pass):
     def __init__(self, editor: Editor) -> None:
+        super().__init__(editor)
         self._holders: dict[Dim, tuple[ir.Value, int]] = {}
         self._formulas: dict[Dim, _Formula] = {}
         self._shapes: dict[ir.Value, ir.Value] = {}
         self._lists: dict[Shape, ir.Value] = {}
         for value in editor.graph.inputs:
-            self._note(editor, value)
+            self._note(value)
 
-    def __call__(self, editor: Editor, node: ir.Node) -> None:
-        if operator_of(node) in (CONV_FPROP, FUSED_CONV_FPROP):
-            self._note_formulas(editor, node)
+    def matches(self, node: ir.Node) -> bool:
+        operator = operator_of(node)
+        if operator is CONV_FPROP or operator is FUSED_CONV_FPROP:
+            self._note_formulas(node)
         for value in node.outputs:
-            self._note(editor, value)
-        if node.domain != "":
-            return
-        known = editor.known[node.outputs[0]]
-        sizes = known.values
-        is_list = known.dtype == ir.DataType.INT64 and len(known.shape or ()) == 1
-        if sizes and is_list and all(map(self._can_tell, sizes)):
-            editor.replace(node, self._list(Emitter(editor, node), sizes))
+            self._note(value)
+        if node.domain != "" or not (known := self.editor.known[node.outputs[0]]).values:
+            return False
+        return known.dtype == ir.DataType.INT64 and len(known.shape or ()) == 1
 
-    def _note(self, editor: Editor, value: ir.Value) -> None:
-        for axis, size in enumerate(editor.shape(value) or () if value.name else ()):
+    def rewrite(self, node: ir.Node) -> None:
+        sizes = self.editor.known[node.outputs[0]].values or ()
+        decline_if(not all(map(self._can_tell, sizes)), "no earlier tensor has these sizes")
+        self.editor.replace(node, self._list(self.builder(node), sizes))
+
+    def _note(self, value: ir.Value) -> None:
+        for axis, size in enumerate(self.editor.shape(value) or () if value.name else ()):
             if isinstance(size, Size) and not self._can_tell(size):
                 self._holders[size] = value, axis
 
-    def _note_formulas(self, editor: Editor, conv: ir.Node) -> None:
-        x, w, y = (editor.shape(each) for each in (*operands(conv)[:2], conv.outputs[0]))
+    def _note_formulas(self, conv: ir.Node) -> None:
+        x, w, y = (self.editor.shape(each) for each in (*operands(conv)[:2], conv.outputs[0]))
         operator = operator_of(conv)
         if operator is None or x is None or w is None or y is None or all(map(self._can_tell, y)):
             return

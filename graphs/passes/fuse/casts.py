@@ -1,12 +1,15 @@
-"""Lets our operators read and write narrow types themselves, in place of the Casts around them.
+"""Cast fusion: Cast(f(Cast(x))) → f(x), where f can read and write narrow types itself.
 
 Every value is still rounded exactly where it was.
 """
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, has_one_use, is_step, operand
-from ortgrad.graphs.passes.emitter import set_attributes
+from ortgrad.graphs.ir.editing import has_one_use, operand, set_attributes, set_input
+from ortgrad.graphs.ir.provenance import set_original
+from ortgrad.graphs.mapping.rule import Declined, decline_if
+from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.internal.linear import LINEAR_INTERP
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.pool import POOL
@@ -17,13 +20,58 @@ from ortgrad.opset.shapes import Known
 from ortgrad.opset.table import operator_of
 
 
-def absorb_casts(editor: Editor, node: ir.Node) -> None:
-    for index, value in enumerate(node.inputs):
-        source = value and _before_cast(value)
-        if value and source and _can_read(editor, node, index, source):
-            editor.set_input(node, index, source)
-    if is_step(node, "Cast"):
-        _remove_cast(editor, node)
+class CastFusion(Pass):
+    def matches(self, node: ir.Node) -> bool:
+        return is_step(node, "Cast") or bool(_readable_sources(node))
+
+    def rewrite(self, node: ir.Node) -> None:
+        sources = _readable_sources(node)
+        for index, source in sources:
+            set_input(node, index, source)
+        if is_step(node, "Cast"):
+            self._remove(node)
+
+    def _remove(self, cast: ir.Node) -> None:
+        x, dtype = operand(cast, 0), cast.outputs[0].dtype
+        if x.dtype == dtype:
+            self.editor.replace(cast, x)
+            return
+        if dtype is None or dtype not in NARROW_TYPES or x.dtype != FLOAT32:
+            raise Declined("it does not narrow float32, so only its readers can absorb it")
+        decline_if(not has_one_use(x), "its float32 input has other users")
+        if (producer := x.producer()) is None or not self._write_as(producer, dtype):
+            raise Declined("the source of its input cannot write a narrow type")
+        self.editor.absorb(producer, cast)
+
+    def _write_as(self, node: ir.Node, dtype: ir.DataType) -> bool:
+        operator = operator_of(node)
+        if operator is REDUCE:
+            set_attributes(node, types=[int(dtype)])
+            return True
+        if operator is POOL or operator is LINEAR_INTERP:
+            source = _before_cast(operand(node, 0))
+            if source is not None and source.dtype == dtype:
+                set_input(node, 0, source)
+                return True
+        if is_step(node, "Min"):
+            self._narrow_lower_bound(operand(node, 0), dtype)
+        return node.domain == STEP
+
+    def _narrow_lower_bound(self, value: ir.Value, dtype: ir.DataType) -> None:
+        """Lets both halves of a Clip round, so that each can fuse. Rounding keeps the order."""
+        if is_step(value.producer(), "Max") and has_one_use(value) and value.dtype == FLOAT32:
+            value.type = ir.TensorType(dtype)
+            self.editor.known[value] = Known(dtype, self.editor.shape(value))
+            set_original(value, None)
+
+
+def _readable_sources(node: ir.Node) -> list[tuple[int, ir.Value]]:
+    """Returns the inputs that come from a Cast which the node can skip, with the Cast's input."""
+    return [
+        (index, source)
+        for index, value in enumerate(node.inputs)
+        if value and (source := _before_cast(value)) and _can_read(node, index, source)
+    ]
 
 
 def _before_cast(value: ir.Value) -> ir.Value | None:
@@ -31,42 +79,10 @@ def _before_cast(value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if node and is_step(node, "Cast") else None
 
 
-def _can_read(editor: Editor, node: ir.Node, index: int, source: ir.Value) -> bool:
+def _can_read(node: ir.Node, index: int, source: ir.Value) -> bool:
     operator, dtype = operator_of(node), operand(node, index).dtype
     port = operator and operator.inputs[index]
     if node.domain == STEP or (port and port.role is Role.ANY):
         return dtype == FLOAT32
     # A convolution rounds a float32 filter to its data's type, as the Cast did.
     return port is not None and port.name == "W" and source.dtype == FLOAT32
-
-
-def _remove_cast(editor: Editor, cast: ir.Node) -> None:
-    x, dtype = operand(cast, 0), cast.outputs[0].dtype
-    producer = x.producer()
-    if x.dtype == dtype:
-        editor.replace(cast, x)
-        return
-    narrows = dtype in NARROW_TYPES and x.dtype == FLOAT32 and has_one_use(x)
-    if producer and dtype and narrows and _write_as(editor, producer, dtype):
-        editor.absorb(producer, cast)
-
-
-def _write_as(editor: Editor, node: ir.Node, dtype: ir.DataType) -> bool:
-    operator = operator_of(node)
-    if operator is REDUCE:
-        set_attributes(node, types=[int(dtype)])
-        return True
-    if operator is POOL or operator is LINEAR_INTERP:
-        source = _before_cast(operand(node, 0))
-        if source is not None and source.dtype == dtype:
-            editor.set_input(node, 0, source)
-            return True
-    if is_step(node, "Min"):
-        _narrow_lower_bound(editor, operand(node, 0), dtype)
-    return node.domain == STEP
-
-
-def _narrow_lower_bound(editor: Editor, value: ir.Value, dtype: ir.DataType) -> None:
-    """Rounding keeps order, so both halves of a Clip may round, and then each can fuse."""
-    if is_step(value.producer(), "Max") and has_one_use(value) and value.dtype == FLOAT32:
-        value.type, editor.known[value] = ir.TensorType(dtype), Known(dtype, editor.shape(value))

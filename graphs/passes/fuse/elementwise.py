@@ -1,5 +1,6 @@
-"""Divides the steps into groups that each become one node.
+"""Elementwise fusion: h(g(f(x))) → Pointwise(x), and Reduce(g(f(x))) → Reduce(x), with a program.
 
+The steps are divided into groups that each become one node.
 A node's depth counts the edges, on its longest way to an output, that cannot lie inside a group.
 Connected steps of one depth make a group. A path that leaves a group loses depth, so it never
 returns, and each step runs as late as it can: beside the gradient that needs it, for instance.
@@ -9,10 +10,11 @@ import collections
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import operands
+from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
-from ortgrad.graphs.passes.editor import Editor, operands
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, is_scalar, write_program
-from ortgrad.graphs.passes.schedule import schedule
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, Program
 from ortgrad.opset.internal.program_operations import STEP
@@ -22,14 +24,23 @@ from ortgrad.opset.table import attributes_of, operator_of
 Group = list[ir.Node]
 
 
-def group_steps(editor: Editor) -> None:
-    groups = [part for whole in _connected(editor) for part in _within_limits(editor, whole)]
-    groups += [[node] for node in editor.graph if _is_plain_reduce(node)]
-    places = {node: place for place, node in enumerate(editor.graph)}
-    groups.sort(key=lambda group: places[group[-1]])
-    for group in _with_sole_users(editor, groups):
-        write_program(editor, sorted(group, key=places.__getitem__))
-    schedule(editor)
+class ElementwiseFusion(Pass):
+    """Matches the last node of each group."""
+
+    def __init__(self, editor: Editor) -> None:
+        super().__init__(editor)
+        groups = [part for whole in _connected(editor) for part in _within_limits(editor, whole)]
+        groups += [[node] for node in editor.graph if _is_plain_reduce(node)]
+        places = {node: place for place, node in enumerate(editor.graph)}
+        groups.sort(key=lambda group: places[group[-1]])
+        merged = (sorted(each, key=places.__getitem__) for each in _with_sole_users(editor, groups))
+        self._groups = {group[-1]: group for group in merged if group[0].domain == STEP}
+
+    def matches(self, node: ir.Node) -> bool:
+        return node in self._groups
+
+    def rewrite(self, node: ir.Node) -> None:
+        write_program(self.builder(node), self._groups[node])
 
 
 def _is_plain_reduce(node: ir.Node) -> bool:
@@ -54,7 +65,7 @@ def _connected(editor: Editor) -> list[Group]:
 
 
 def _within_limits(editor: Editor, steps: Group) -> list[Group]:
-    """Cut into runs, each as long as a program allows."""
+    """Cuts a group into runs, each as long as a program allows."""
     parts, start = [], 0
     while start < len(steps):
         tensors: set[ir.Value] = set()
@@ -77,7 +88,7 @@ def _within_limits(editor: Editor, steps: Group) -> list[Group]:
 
 
 def _with_sole_users(editor: Editor, groups: list[Group]) -> list[Group]:
-    """Move a group into the only one that reads it, unless it would run at a larger size there."""
+    """Moves a group into the only one that reads it, unless it would run at a larger size there."""
     owners = {node: group for group in groups for node in group}
     shapes = {id(group): _working_shape(editor, group[-1]) for group in groups}
     for group in groups:
@@ -99,7 +110,7 @@ def _working_shape(editor: Editor, node: ir.Node) -> Shape | None:
 
 
 def _alike(first: Shape | None, second: Shape | None) -> bool:
-    """Equal, unless a size that is not fixed should turn out to be 1."""
+    """Whether the shapes are equal, unless a size that is not fixed should turn out to be 1."""
     if first is None or second is None or len(first) != len(second):
         return False
     return all((a == 1) == (b == 1) for a, b in zip(first, second, strict=True))

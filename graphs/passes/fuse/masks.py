@@ -1,123 +1,144 @@
-"""The gradient of a clamp is a gate. It moves to where it costs least."""
+"""Moves activation masks to where they cost least.
+
+The gradient of a Relu or a Clip with the output y is mask(y, dy) = Where(low < y < high, dy, 0).
+
+Hoisting:  mask(y, MaxPoolGrad(dp, y)) → MaxPoolGrad(mask(MaxPool(y), dp), y)
+Fusion:    BatchNormGrad(mask(y, dy), …) → BatchNormGrad(dy, …, Y=y, lowest=low, highest=high)
+"""
 
 import functools
 import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import (
-    Editor,
+from ortgrad.graphs.ir.editing import (
     has_one_use,
-    is_step,
+    is_used,
     operand,
     operands,
     optional,
-    set_origins,
+    set_attributes,
+    set_input,
 )
-from ortgrad.graphs.passes.emitter import Emitter, set_attributes
+from ortgrad.graphs.ir.provenance import add_origins
+from ortgrad.graphs.mapping.rule import Declined, decline_if
+from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused
+from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM_GRAD
 from ortgrad.opset.internal.pool import POOL, POOL_GRAD
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.shapes import Known
 from ortgrad.opset.table import attributes_of, operator_of
 
-_BOUNDS = {"Greater": "lowest", "Less": "highest"}
 _Y_PORT = len(FUSED_BATCH_NORM_GRAD.inputs) - 1
 
 
-class GateBeforePooling:
-    """Only a window's maximum takes a gradient, so the pooled tensor can tell which ones pass."""
+class MaskHoisting(Pass):
+    """Only a window's maximum takes a gradient, so the small pooled tensor can give the mask."""
 
-    def __init__(self) -> None:
+    def __init__(self, editor: Editor) -> None:
+        super().__init__(editor)
         self._pooled: dict[Hashable, ir.Value] = {}
 
-    def __call__(self, editor: Editor, node: ir.Node) -> None:
+    def matches(self, node: ir.Node) -> bool:
         if operator_of(node) is POOL and node.attributes.get_string("kind", "max") == "max":
             self._pooled[operand(node, 0), _window(node)] = node.outputs[0]
-        if not _bounds(editor, tests := _tests(editor, node)):
-            return
-        y, dy, gated = operand(tests[0], 0), operand(node, 1), node.outputs[0]
-        spread = dy.producer()
-        if not spread or operator_of(spread) is not POOL_GRAD or spread.inputs[1] is not y:
-            return
-        pooled = self._pooled.get((y, _window(spread)))
-        fits = gated.dtype == dy.dtype and editor.same_shape(gated, y) and has_one_use(dy)
-        if pooled and fits and not editor.same_shape(pooled, y):
-            op = Emitter(editor, node, spread, *tests)
-            passes = [op.step(test.op_type, pooled, operand(test, 1)) for test in tests]
-            condition = functools.reduce(functools.partial(op.step, "And"), passes)
-            small = op.step("Where", condition, operand(spread, 0), 0.0, dtype=dy.dtype)
-            editor.replace(node, *op.ours(POOL_GRAD, [small, y], attributes_of(spread)))
+        source = operand(node, 1).producer() if is_step(node, "Where") else None
+        return source is not None and operator_of(source) is POOL_GRAD
+
+    def rewrite(self, node: ir.Node) -> None:
+        editor, masked = self.editor, node.outputs[0]
+        y, dy, tests, _ = _as_mask(editor, node)
+        unpool = dy.producer()
+        assert unpool is not None
+        pooled = self._pooled.get((y, _window(unpool)))
+        if pooled is None or unpool.inputs[1] is not y:
+            raise Declined("no MaxPool of the activation is at hand")
+        decline_if(not has_one_use(dy), "the unmasked gradient has other users")
+        fits = masked.dtype == dy.dtype and editor.same_shape(masked, y)
+        decline_if(not fits, "the types or shapes may differ")
+        decline_if(editor.same_shape(pooled, y), "the pooled tensor is no smaller")
+        op = self.builder(node, unpool, *tests)
+        passed = [op.step(test.op_type, pooled, operand(test, 1)) for test in tests]
+        condition = functools.reduce(functools.partial(op.step, "And"), passed)
+        small = op.step("Where", condition, operand(unpool, 0), 0.0, dtype=dy.dtype)
+        editor.replace(node, *op.ours(POOL_GRAD, [small, y], attributes_of(unpool)))
 
 
 def _window(node: ir.Node) -> Hashable:
     return tuple(POOL.bind(attributes_of(node), node.inputs[:1]).attributes.values())
 
 
-class FuseGates:
-    """Into the gradient of the batch norm that reads them."""
+class MaskFusion(Pass):
+    """Fuses activation masks into the batch norm gradient that consumes them."""
 
     def __init__(self, editor: Editor) -> None:
+        super().__init__(editor)
         self._places = {node: place for place, node in enumerate(editor.graph)}
 
-    def __call__(self, editor: Editor, gate: ir.Node) -> None:
-        tests = _tests(editor, gate)
-        if not (bounds := _bounds(editor, tests)):
-            return
-        gated, dy = gate.outputs[0], operand(gate, 1)
-        # A step that computes dY can gate it at no cost, while a batch norm reads Y twice.
+    def matches(self, node: ir.Node) -> bool:
+        users = node.outputs[0].consumers() if is_step(node, "Where") else ()
+        return any(fused_form(user) is FUSED_BATCH_NORM_GRAD for user in users)
+
+    def rewrite(self, node: ir.Node) -> None:
+        editor, masked = self.editor, node.outputs[0]
+        y, dy, tests, bounds = _as_mask(editor, node)
+        # A step that computes dY can mask it at no cost, while a batch norm reads Y twice.
         source = dy.producer()
-        if source and source.domain == STEP and has_one_use(dy):
-            return
-        y = operand(tests[0], 0)
-        users = [use.node for use in gated.uses() if use.node in self._places]
+        is_free = source is not None and source.domain == STEP and has_one_use(dy)
+        decline_if(is_free, "it fuses with the step before it instead")
+        users = [user for user in masked.consumers() if user in self._places]
         norm = min(users, key=self._places.__getitem__)
-        fits = editor.same_shape(gated, dy, y) and gated.dtype == dy.dtype == y.dtype
-        if not fits or fused_form(norm) is not FUSED_BATCH_NORM_GRAD or optional(norm, _Y_PORT):
-            return
-        if norm.inputs[0] is not gated or gated in norm.inputs[1:]:
-            return
+        decline_if(fused_form(norm) is not FUSED_BATCH_NORM_GRAD, "another node needs it first")
+        decline_if(optional(norm, _Y_PORT) is not None, "the batch norm has a mask")
+        as_dy = norm.inputs[0] is masked and masked not in norm.inputs[1:]
+        decline_if(not as_dy, "the batch norm does not read it as dY alone")
+        fits = editor.same_shape(masked, dy, y) and masked.dtype == dy.dtype == y.dtype
+        decline_if(not fits, "the types or shapes may differ")
         make_fused(norm)
         set_attributes(norm, **bounds)
-        set_origins(norm, (norm, gate, *tests))
-        editor.set_input(norm, _Y_PORT, y)
-        editor.set_input(norm, 0, dy)
-        if gated.uses():
-            editor.replace(gate, _residual_output(editor, norm, gated))
+        add_origins(norm, (node, *tests))
+        set_input(norm, _Y_PORT, y)
+        set_input(norm, 0, dy)
+        if is_used(masked):
+            editor.replace(node, self._residual_gradient(norm, masked))
+
+    def _residual_gradient(self, norm: ir.Node, masked: ir.Value) -> ir.Value:
+        """Adds the output dZ, through which the batch norm hands the masked gradient on."""
+        count = len(norm.outputs)
+        norm.resize_outputs(len(FUSED_BATCH_NORM_GRAD.outputs))
+        for value in norm.outputs[count:]:
+            value.name, self.editor.known[value] = "", Known()
+        self.editor.take_over(norm.outputs[-1], masked)
+        return norm.outputs[-1]
 
 
-def _tests(editor: Editor, gate: ir.Node) -> list[ir.Node]:
-    """The nodes whose results must all be true. Empty if the node is no gate."""
-    if not is_step(gate, "Where") or editor.number(gate.inputs[2]) != 0:
-        return []
-    condition = operand(gate, 0)
-    node = condition.producer()
-    parts = operands(node) if node and is_step(node, "And") else [condition]
-    tests = [test for part in parts if (test := part.producer())]
-    return tests if len(tests) == len(parts) else []
+class _Mask(NamedTuple):
+    y: ir.Value
+    dy: ir.Value
+    tests: list[ir.Node]  # The comparisons of y, which must all be true.
+    bounds: dict[str, float]
 
 
-def _bounds(editor: Editor, tests: list[ir.Node]) -> dict[str, float]:
-    """Empty unless the tests compare one tensor with the bounds of a clamp."""
-    bounds = {}
-    for test in tests:
-        if not is_step(test, *_BOUNDS):
-            return {}
+def _as_mask(editor: Editor, where: ir.Node) -> _Mask:
+    """Reads a Where as an activation mask, or declines."""
+    decline_if(editor.number(where.inputs[2]) != 0, "its alternative is not zero")
+    condition = operand(where, 0)
+    both = condition.producer()
+    tests, bounds = [], {}
+    for part in operands(both) if both and is_step(both, "And") else [condition]:
+        test = part.producer()
+        if test is None or not (is_step(test, "Greater") or is_step(test, "Less")):
+            raise Declined("its condition is no strict comparison")
+        tests.append(test)
         bound = editor.number(test.inputs[1])
         if bound is None or not math.isfinite(bound) or test.inputs[0] is not tests[0].inputs[0]:
-            return {}
-        bounds[_BOUNDS[test.op_type]] = bound
+            raise Declined("it does not compare one tensor with finite constants")
+        bounds["lowest" if test.op_type == "Greater" else "highest"] = bound
     ordered = bounds.get("lowest", -math.inf) <= bounds.get("highest", math.inf)
-    return bounds if ordered and len(bounds) == len(tests) else {}
-
-
-def _residual_output(editor: Editor, norm: ir.Node, gated: ir.Value) -> ir.Value:
-    count = len(norm.outputs)
-    norm.resize_outputs(len(FUSED_BATCH_NORM_GRAD.outputs))
-    for value in norm.outputs[count:]:
-        value.name, editor.known[value] = "", Known()
-    dz = norm.outputs[-1]
-    dz.name, dz.type, editor.known[dz] = gated.name, gated.type, editor.known[gated]
-    return dz
+    decline_if(not ordered or len(bounds) != len(tests), "its bounds are not those of a clamp")
+    return _Mask(operand(tests[0], 0), operand(where, 1), tests, bounds)

@@ -2,15 +2,19 @@
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, operand, operands, optional, set_origins
+from ortgrad.graphs.ir.editing import operand, operands, optional, remove_dead
+from ortgrad.graphs.ir.provenance import set_origins
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
-from ortgrad.graphs.passes.select.reductions import SHAPE_PORT
+from ortgrad.graphs.passes.steps import SHAPE_PORT
 from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE, port_inputs
 from ortgrad.opset.internal.program import MOST_STEPS, ProgramBuilder
 from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.shapes import is_single
+from ortgrad.opset.standard.table import STANDARD
 from ortgrad.opset.table import attributes_of
+from ortgrad.opset.traits import Trait
 
 # A member adds at most three leaves, its operation and a rounding.
 MOST_MEMBERS = MOST_STEPS // 5
@@ -18,12 +22,10 @@ MOST_MEMBERS = MOST_STEPS // 5
 _ROUNDINGS = {
     each.rounds_to: name for name, each in OPERATIONS.items() if each.rounds_to != FLOAT32
 }
-# These make no new digits.
-_SELECTS = ("Abs", "Cast", "Max", "Min", "Neg", "Where")
 
 
 def is_scalar(editor: Editor, value: ir.Value, user: ir.Node) -> bool:
-    """A number that the host knows, and that does not give its user's result any axis."""
+    """Whether the value is a number that the host knows, and that adds no axis to the result."""
     shape = editor.shape(value)
     if user.domain != STEP or value not in editor.on_host or not is_single(shape):
         return False
@@ -36,11 +38,9 @@ def is_scalar(editor: Editor, value: ir.Value, user: ir.Node) -> bool:
     )
 
 
-def write_program(editor: Editor, members: list[ir.Node]) -> None:
-    last, writer = members[-1], _Writer(editor)
+def write_program(op: Emitter, members: list[ir.Node]) -> None:
+    editor, last, writer = op.editor, members[-1], _Writer(op.editor)
     steps = [node for node in members if node.domain == STEP]
-    if not steps:
-        return
     for step in steps:
         writer.add(step)
     inside = set(members)
@@ -50,7 +50,6 @@ def write_program(editor: Editor, members: list[ir.Node]) -> None:
     places = [writer.unrounded[v] if last.domain == STEP else writer.rounded(v) for v in results]
     program = writer.build.finish(places, [value.dtype or FLOAT32 for value in outputs])
 
-    op = Emitter(editor, last)
     shape = None if last.domain == STEP else optional(last, SHAPE_PORT)
     inputs = port_inputs(list(writer.tensors), _scalar_list(op, list(writer.scalars)), shape)
     operator = POINTWISE if last.domain == STEP else REDUCE
@@ -59,10 +58,8 @@ def write_program(editor: Editor, members: list[ir.Node]) -> None:
     assert node is not None
     set_origins(node, members)
     for old, new in zip(outputs, made, strict=True):
-        new.name, editor.known[new] = old.name, editor.known[old]
-        old.replace_all_uses_with(new)
-    for member in reversed(members):
-        editor.discard(member)
+        editor.take_over(new, old)
+    remove_dead(members, upstream=True)
 
 
 class _Writer:
@@ -80,14 +77,15 @@ class _Writer:
             places[0] if is_cast else self.build(step.op_type, *places)
         )
         chosen = operands(step)[step.op_type == "Where" :]
-        if step.op_type in _SELECTS and all(self._fits(value, step) for value in chosen):
+        copies = is_cast or STANDARD[step.op_type].traits & Trait.SELECTS
+        if copies and all(self._fits(value, step) for value in chosen):
             self._exact.add(step.outputs[0])
 
     def _fits(self, value: ir.Value, user: ir.Node) -> bool:
         return value.dtype == user.outputs[0].dtype or self._editor.number(value) == 0
 
     def rounded(self, value: ir.Value) -> int:
-        """A result inside a program is rounded just as if it had been stored."""
+        """Returns the place of a result, rounded just as if it had been stored."""
         place, rounding = self.unrounded[value], _ROUNDINGS.get(value.dtype or FLOAT32)
         return place if rounding is None or value in self._exact else self.build(rounding, place)
 

@@ -1,9 +1,14 @@
-"""Repeats a cheap step for each of its users, where that costs less than storing its result."""
+"""Rematerialization: t = x - mean; f(t); g(t) → f(x - mean); g(x - mean).
+
+To read x and a few means costs no more than to read t, and t is then never written. This holds for
+any cheap step with one operand that is broadcast.
+"""
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, is_step, operands
-from ortgrad.graphs.passes.emitter import Emitter
+from ortgrad.graphs.ir.editing import has_one_use, operands, set_input
+from ortgrad.graphs.mapping.rule import decline_if
+from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.shapes import is_single
@@ -12,25 +17,33 @@ from ortgrad.opset.table import operator_of
 _MOST_COPIES = 8
 
 
-def recompute_broadcasts(editor: Editor) -> None:
-    """Such as `x - mean`. To read X and a few means is no more than to read the difference."""
-    for node in reversed(list(editor.graph)):
-        if not is_step(node, "Add", "Sub", "Mul", "Div") or not _stretches(editor, node):
-            continue
+class Rematerialization(Pass):
+    def order(self) -> list[ir.Node]:
+        """Goes backwards, because each copy is one more user of the step before it."""
+        return list(reversed(self.editor.graph))
+
+    def matches(self, node: ir.Node) -> bool:
+        match node.op_type:
+            case "Add" | "Sub" | "Mul" | "Div" if node.domain == STEP:
+                return not has_one_use(node.outputs[0]) and self._broadcasts(node)
+        return False
+
+    def rewrite(self, node: ir.Node) -> None:
         y = node.outputs[0]
-        users = list(dict.fromkeys(use.node for use in y.uses()))
+        users = y.consumers()
+        decline_if(len(users) > _MOST_COPIES, f"it has more than {_MOST_COPIES} users")
         fusable = all(user.domain == STEP or operator_of(user) is REDUCE for user in users)
-        for user in users[1:] if fusable and len(users) <= _MOST_COPIES else ():
-            copy = Emitter(editor, node).step(node.op_type, *operands(node), dtype=y.dtype)
+        decline_if(not fusable, "one of its users needs it stored")
+        for user in users[1:]:
+            copy = self.builder(node).step(node.op_type, *operands(node), dtype=y.dtype)
             for index in [index for index, value in enumerate(user.inputs) if value is y]:
-                editor.set_input(user, index, copy)
+                set_input(user, index, copy)
 
-
-def _stretches(editor: Editor, node: ir.Node) -> bool:
-    full = editor.shape(node.outputs[0]) or ()
-    return any(
-        (shape := editor.shape(value)) is not None
-        and not is_single(shape)
-        and sum(size != 1 for size in shape) < sum(size != 1 for size in full)
-        for value in operands(node)
-    )
+    def _broadcasts(self, node: ir.Node) -> bool:
+        full = self.editor.shape(node.outputs[0]) or ()
+        return any(
+            (shape := self.editor.shape(value)) is not None
+            and not is_single(shape)
+            and sum(size != 1 for size in shape) < sum(size != 1 for size in full)
+            for value in operands(node)
+        )

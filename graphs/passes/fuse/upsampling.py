@@ -1,6 +1,6 @@
-"""A thin convolution of an upsampled tensor is a transposed convolution of the original.
+"""Upsampling fusion: Conv(Nearest(x), W) → ConvTranspose(x, W'), and likewise both its gradients.
 
-The taps that meet copies of one element are added first. A 3x3 filter behind a doubling becomes
+W' adds up the taps of W that meet copies of one element. A 3x3 filter behind a doubling becomes
 4x4 with a stride of 2, so each output takes 4 products where it took 9.
 """
 
@@ -10,7 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, constant, operand
+from ortgrad.graphs.ir.editing import constant, operand
+from ortgrad.graphs.ir.provenance import Rounded, add_rounding
+from ortgrad.graphs.mapping.rule import decline_if
+from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fuse import thin
 from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
@@ -25,28 +29,43 @@ _FACTORS = (1, 2, 4, 8)
 _SAMPLE_SIZE = 3
 
 
-def convolve_before_upsampling(editor: Editor, node: ir.Node) -> None:
-    if operator_of(node) is NEAREST_INTERP:
-        _read_source(editor, node)
-    elif operator_of(node) is NEAREST_INTERP_GRAD:
-        _write_source(editor, node)
+class UpsamplingFusion(Pass):
+    def matches(self, node: ir.Node) -> bool:
+        operator = operator_of(node)
+        if operator is NEAREST_INTERP:
+            return any(map(thin.is_convolution, node.outputs[0].consumers()))
+        return operator is NEAREST_INTERP_GRAD and thin.is_convolution(operand(node, 0).producer())
 
-
-def _read_source(editor: Editor, resize: ir.Node) -> None:
-    x, large = operand(resize, 0), resize.outputs[0]
-    convs, factors = thin.readers(editor, large), _factors(editor, resize, x, large)
-    if not factors or not convs or not all(map(_is_dense, convs)):
-        return
-    op = Emitter(editor, resize)
-    large_shape = op("Mul", op("Shape", x), factors)
-    for conv in convs:
-        op = Emitter(editor, conv.node, resize)
-        if conv.is_forward:
-            editor.replace(conv.node, _forward(op, conv, x, factors, large_shape))
+    def rewrite(self, node: ir.Node) -> None:
+        if operator_of(node) is NEAREST_INTERP:
+            self._read_source(node)
         else:
-            editor.replace(conv.node, *_weights(op, conv, x, factors))
-    for shape, _ in large.uses():
-        editor.replace(shape, large_shape)
+            self._write_source(node)
+
+    def _read_source(self, resize: ir.Node) -> None:
+        editor, x, large = self.editor, operand(resize, 0), resize.outputs[0]
+        convs, factors = thin.readers(editor, large), _factors(editor, resize, x, large)
+        _check_density(convs)
+        op = self.builder(resize)
+        large_shape = op("Mul", op("Shape", x), factors)
+        for conv in convs:
+            op = self.builder(conv.node, resize)
+            if conv.is_forward:
+                add_rounding(conv.node, Rounded.FILTER)
+                editor.replace(conv.node, _forward(op, conv, x, factors, large_shape))
+            else:
+                editor.replace(conv.node, *_weights(op, conv, x, factors))
+        for shape, _ in large.uses():
+            editor.replace(shape, large_shape)
+
+    def _write_source(self, gradient: ir.Node) -> None:
+        editor, large, dx = self.editor, operand(gradient, 0), gradient.outputs[0]
+        conv, factors = thin.writer(editor, large), _factors(editor, gradient, dx, large)
+        _check_density([conv])
+        add_rounding(conv.node, Rounded.FILTER)
+        op = self.builder(gradient, conv.node)
+        inputs = [operand(conv.node, 0), _merged_filter(op, conv, factors)]
+        editor.replace(gradient, *op.ours(FUSED_CONV_FPROP, inputs, _strided(conv, factors)))
 
 
 def _forward(
@@ -69,19 +88,8 @@ def _weights(op: Emitter, conv: thin.Thin, x: ir.Value, factors: list[int]) -> l
     return results
 
 
-def _write_source(editor: Editor, gradient: ir.Node) -> None:
-    large = operand(gradient, 0)
-    conv, dx = thin.writer(editor, large), gradient.outputs[0]
-    if conv and _is_dense(conv) and (factors := _factors(editor, gradient, dx, large)):
-        op = Emitter(editor, gradient, conv.node)
-        inputs = [operand(conv.node, 0), _merged_filter(op, conv, factors)]
-        (result,) = op.ours(FUSED_CONV_FPROP, inputs, _strided(conv, factors))
-        editor.known[result] = editor.known[dx]
-        editor.replace(gradient, result)
-
-
 def _factors(editor: Editor, node: ir.Node, small: ir.Value, large: ir.Value) -> list[int]:
-    """Empty unless the node just repeats each element along some spatial axes."""
+    """Returns how often the node repeats each element along each axis, or declines."""
     operator, before, after = operator_of(node), editor.shape(small), editor.shape(large)
     assert operator is not None
     given = operator.bind(attributes_of(node), node.inputs)
@@ -94,21 +102,25 @@ def _factors(editor: Editor, node: ir.Node, small: ir.Value, large: ir.Value) ->
             for a, b in zip(before or (), after or (), strict=False)
         ]
     factors = [int(ratio) for ratio in ratios if ratio in _FACTORS]
-    if factors != ratios or factors[:2] != [1, 1] or max(factors) == 1:
-        return []
-    return factors if all(_repeats(given.attributes, factor) for factor in factors) else []
+    decline_if(not ratios or factors != ratios, f"its scales are not constants among {_FACTORS}")
+    decline_if(factors[:2] != [1, 1] or max(factors) == 1, "it does not enlarge the image alone")
+    repeats = all(_repeats(given.attributes, factor) for factor in factors)
+    decline_if(not repeats, "it does not repeat each element equally often")
+    return factors
 
 
 def _repeats(attributes: Attributes, factor: int) -> bool:
-    """Only with aligned corners does the answer depend on the size."""
+    """Tries one size, which tells for all unless the corners are aligned."""
     (sources,) = source_indices(attributes, [_SAMPLE_SIZE], [_SAMPLE_SIZE * factor], None)
     aligned = attributes["coordinate_transformation_mode"] == "align_corners"
     return not aligned and np.array_equal(sources, np.arange(len(sources)) // factor)
 
 
-def _is_dense(conv: thin.Thin) -> bool:
-    axes = zip(conv.problem.axes, conv.w_shape[2:], strict=True)
-    return all(axis.stride == axis.dilation == 1 and max(axis.pads) < k for axis, k in axes)
+def _check_density(convs: list[thin.Thin]) -> None:
+    for conv in convs:
+        axes = zip(conv.problem.axes, conv.w_shape[2:], strict=True)
+        dense = all(axis.stride == axis.dilation == 1 and max(axis.pads) < k for axis, k in axes)
+        decline_if(not dense, f"{conv.node.name!r} is strided, dilated or padded past its filter")
 
 
 def _merged_kernel(conv: thin.Thin, factors: list[int]) -> list[int]:
@@ -116,7 +128,7 @@ def _merged_kernel(conv: thin.Thin, factors: list[int]) -> list[int]:
 
 
 def _strided(conv: thin.Thin, factors: list[int]) -> Attributes:
-    """The convolution that goes from Y to the small tensor. It meets the taps in reverse."""
+    """Describes the convolution from Y to the small tensor, which meets the taps in reverse."""
     axes = list(zip(conv.problem.axes, conv.w_shape[2:], strict=True))
     return {
         "kernel_shape": _merged_kernel(conv, factors),
@@ -140,7 +152,7 @@ def _transposed(op: Emitter, w: ir.Value) -> ir.Value:
 
 
 def _sliding_sums(op: Emitter, w: ir.Value, factors: list[int], sizes: Sequence[int]) -> ir.Value:
-    """A constant filter stays with standard nodes, which ORT folds."""
+    """Adds up neighbouring taps. A constant filter gets standard nodes, which ORT folds."""
     add = functools.partial(op if w in op.editor.on_host else op.step, "Add")
     for axis, size in enumerate(sizes, 2):
         shifts = range(factors[axis])

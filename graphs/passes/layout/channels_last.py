@@ -1,18 +1,22 @@
-"""Runs whole regions of a network channels-last, with a Transpose only where data enters or leaves.
+"""Layout assignment: f(x) → Transpose(f'(Transpose(x))), where f' works channels-last.
 
-Filters and their gradients keep their layout, so nothing changes for parameters and their updates.
+A whole connected region changes at once, so a Transpose remains only where data enters or leaves
+it. Filters and their gradients keep their layout, so nothing changes for parameters and updates.
 """
 
 import dataclasses
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import is_constant, operand, set_attributes, set_input
+from ortgrad.graphs.ir.provenance import original, set_original, set_origins
+from ortgrad.graphs.mapping.rule import Declined
+from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
-from ortgrad.graphs.passes.editor import Editor, is_constant, operand
-from ortgrad.graphs.passes.emitter import Emitter, is_spellable, set_attributes
+from ortgrad.graphs.passes.editor import Editor
+from ortgrad.graphs.passes.emitter import Emitter, is_spellable
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
-from ortgrad.graphs.passes.originals import CHANNELS_LAST
 from ortgrad.opset.shapes import Shape, moves_nothing
 from ortgrad.opset.table import attributes_of
 
@@ -22,28 +26,93 @@ _OPERANDS_PER_TRANSPOSE = 2
 _FIRST_OPSET_WITH_UNSQUEEZE_INPUT = 13
 
 
-def choose_layout(editor: Editor) -> None:
-    changes = {node: change for node in editor.graph if (change := change_of(editor, node))}
-    edges = [
-        (producer, node)
-        for node, change in changes.items()
-        for index in change.inputs
-        if (producer := _inner_source(editor, changes, node, index))
-    ]
-    for region in components(list(changes), edges):
-        gains = sum(
-            len(c.inputs) + len(c.outputs) for c in map(changes.__getitem__, region) if c.gains
+class LayoutAssignment(Pass):
+    def __init__(self, editor: Editor) -> None:
+        super().__init__(editor)
+        changes = {node: change for node in editor.graph if (change := change_of(editor, node))}
+        edges = [
+            (producer, node)
+            for node, change in changes.items()
+            for index in change.inputs
+            if (producer := _inner_source(editor, changes, node, index))
+        ]
+        self._changes = changes
+        # For each node, how many operands of its region gain, and how many Transposes that takes.
+        self._balances: dict[ir.Node, tuple[int, int]] = {}
+        for region in components(list(changes), edges):
+            gaining = (changes[node] for node in region if changes[node].gains)
+            if gains := sum(len(change.inputs) + len(change.outputs) for change in gaining):
+                balance = gains, _transposes(editor, changes, region)
+                self._balances.update(dict.fromkeys(region, balance))
+        self._ranks = {node: data_rank(editor, node) for node in self._balances}
+        # The channels-last form of each value, by the rank that it is read at.
+        self._last: dict[tuple[ir.Value, int], ir.Value] = {}
+
+    def matches(self, node: ir.Node) -> bool:
+        return node in self._balances
+
+    def rewrite(self, node: ir.Node) -> None:
+        gains, transposes = self._balances[node]
+        if gains <= _OPERANDS_PER_TRANSPOSE * transposes:
+            raise Declined(f"its region needs {transposes} Transposes, and {gains} operands gain")
+        change, rank, op = self._changes[node], self._ranks[node], self.builder(node)
+        if node.op_type == "Shape":
+            axes = to_first(rank)[slice(*map(attributes_of(node).get, ("start", "end")))]
+            if (x := self._last.get((operand(node, 0), rank))) is None or not axes:
+                raise Declined("it reads no size of a channels-last tensor")
+            self.editor.replace(node, op("Gather", op("Shape", x), axes))
+            return
+        for index in change.inputs:
+            set_input(node, index, self._channels_last(op, operand(node, index), rank))
+        for index in change.lists:
+            halves = (0, rank) if node.op_type == "Pad" else (0,)
+            order = [half + axis for half in halves for axis in to_last(rank)]
+            set_input(node, index, op("Gather", operand(node, index), order))
+        for index, items in change.constants.items():
+            set_input(node, index, op.value(items))
+        make_fused(node)
+        set_attributes(node, **change.attributes)
+        for index in change.outputs:
+            self._restore(node, node.outputs[index], rank)
+
+    def _channels_last(self, op: Emitter, value: ir.Value, rank: int) -> ir.Value:
+        if (value, rank) not in self._last:
+            full, shape = value, _padded(self.editor, value, rank)
+            missing = list(range(rank - len(self.editor.shape(value) or ())))
+            if missing and is_spellable(shape):
+                full = op.reshape(value, shape)
+            elif missing and self.editor.opset < _FIRST_OPSET_WITH_UNSQUEEZE_INPUT:
+                full = op("Unsqueeze", value, axes=missing)
+            elif missing:
+                full = op("Unsqueeze", value, missing)
+            self._last[value, rank] = op("Transpose", full, perm=to_last(rank))
+        return self._last[value, rank]
+
+    def _restore(self, node: ir.Node, value: ir.Value, rank: int) -> None:
+        """Gives the users of an output a Transpose of it, which goes once they have all moved."""
+        editor, known = self.editor, self.editor.known[value]
+        name, shape = value.name, known.shape or ()
+        first = ir.Value(name=name, type=value.type)
+        value.replace_all_uses_with(first)
+        value.name = editor.names.fresh(f"{name}/channels_last")
+        set_original(first, tensor := original(value))
+        set_original(value, tensor and tensor._replace(channels_last=True))
+        editor.known[first] = known
+        editor.known[value] = dataclasses.replace(
+            known, shape=tuple(shape[i] for i in to_last(rank))
         )
-        if gains > _OPERANDS_PER_TRANSPOSE * _transposes(editor, changes, region):
-            mover = _Mover(editor)
-            for node, rank in [(node, data_rank(editor, node)) for node in region]:
-                mover.move(node, changes[node], rank)
+        order = ir.AttrInt64s("perm", to_first(rank))
+        back = ir.Node("", "Transpose", [value], [order], outputs=[first])
+        set_origins(back, [node])
+        back.name = editor.names.fresh(f"{node.name}/Transpose")
+        node.append(back)
+        self._last[first, rank] = value
 
 
 def _inner_source(
     editor: Editor, changes: dict[ir.Node, Change], node: ir.Node, index: int
 ) -> ir.Node | None:
-    """The producer of an input, if it could hand it over channels-last."""
+    """Returns the producer of an input, if it could hand it over channels-last."""
     value = operand(node, index)
     producer = value.producer()
     if producer not in changes or value.index() not in changes[producer].outputs:
@@ -52,7 +121,7 @@ def _inner_source(
 
 
 def _transposes(editor: Editor, changes: dict[ir.Node, Change], region: list[ir.Node]) -> int:
-    """How many tensors would really be rearranged at the region's edges."""
+    """Counts the tensors that would really be rearranged at the region's edges."""
     inner, crossing = set(), set()
     for node in region:
         for index in changes[node].inputs:
@@ -73,58 +142,3 @@ def _transposes(editor: Editor, changes: dict[ir.Node, Change], region: list[ir.
 def _padded(editor: Editor, value: ir.Value, rank: int) -> Shape:
     shape = editor.shape(value) or ()
     return (1,) * (rank - len(shape)) + shape
-
-
-class _Mover:
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self._last: dict[ir.Value, ir.Value] = {}
-
-    def move(self, node: ir.Node, change: Change, rank: int) -> None:
-        editor, op = self._editor, Emitter(self._editor, node)
-        if node.op_type == "Shape":
-            span = slice(*map(attributes_of(node).get, ("start", "end")))
-            if (x := self._last.get(operand(node, 0))) and to_first(rank)[span]:
-                editor.replace(node, op("Gather", op("Shape", x), to_first(rank)[span]))
-            return
-        for index in change.inputs:
-            editor.set_input(node, index, self._channels_last(op, operand(node, index), rank))
-        for index in change.lists:
-            halves = (0, rank) if node.op_type == "Pad" else (0,)
-            order = [half + axis for half in halves for axis in to_last(rank)]
-            editor.set_input(node, index, op("Gather", operand(node, index), order))
-        for index, items in change.constants.items():
-            editor.set_input(node, index, op.value(items))
-        make_fused(node)
-        set_attributes(node, **change.attributes)
-        for index in change.outputs:
-            self._restore(node, node.outputs[index], rank)
-
-    def _channels_last(self, op: Emitter, value: ir.Value, rank: int) -> ir.Value:
-        if value not in self._last:
-            full, shape = value, _padded(self._editor, value, rank)
-            missing = list(range(rank - len(self._editor.shape(value) or ())))
-            if missing and is_spellable(shape):
-                full = op.reshape(value, shape)
-            elif missing and self._editor.opset < _FIRST_OPSET_WITH_UNSQUEEZE_INPUT:
-                full = op("Unsqueeze", value, axes=missing)
-            elif missing:
-                full = op("Unsqueeze", value, missing)
-            self._last[value] = op("Transpose", full, perm=to_last(rank))
-        return self._last[value]
-
-    def _restore(self, node: ir.Node, value: ir.Value, rank: int) -> None:
-        """Give the users of an output a Transpose of it, which goes once they have all moved."""
-        editor, known = self._editor, self._editor.known[value]
-        name, shape = value.name, known.shape or ()
-        original = ir.Value(name=name, type=value.type)
-        value.replace_all_uses_with(original)
-        value.name = editor.names.fresh(f"{name}{CHANNELS_LAST}")
-        editor.known[original] = known
-        editor.known[value] = dataclasses.replace(
-            known, shape=tuple(shape[i] for i in to_last(rank))
-        )
-        back = ir.node("Transpose", [value], {"perm": to_first(rank)}, outputs=[original])
-        back.name = editor.names.fresh(f"{node.name}/Transpose")
-        node.append(back)
-        self._last[original] = value

@@ -1,18 +1,20 @@
-"""How each kind of node would change if its data were channels-last."""
+"""Says how each kind of node would change if its data were channels-last."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor, constant, operand, optional
-from ortgrad.graphs.passes.select.reductions import SHAPE_PORT
+from ortgrad.graphs.ir.editing import constant, is_standard, operand, optional
+from ortgrad.graphs.passes.editor import Editor
+from ortgrad.graphs.passes.steps import SHAPE_PORT
 from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.operator import Operator, Role
 from ortgrad.opset.shapes import is_single
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.table import attributes_of, has_trait, operator_of
+from ortgrad.opset.traits import Trait
 
 _RANKS = range(3, 6)
 _PER_AXIS_PORTS = ("x_shape", "scales", "sizes")
@@ -36,19 +38,19 @@ def to_last(rank: int) -> list[int]:
 
 
 def to_first(rank: int) -> list[int]:
-    """Also where each axis is to be found in a channels-last tensor."""
+    """Returns the inverse of `to_last`, which also tells where each axis has gone."""
     return [0, rank - 1, *range(1, rank - 1)]
 
 
 def data_rank(editor: Editor, node: ir.Node) -> int:
-    """That of the widest tensor that the node could hold in either layout."""
+    """Returns the rank of the widest tensor that the node could hold in either layout."""
     wider_first = operator_of(node) not in (None, POINTWISE) or node.op_type == "Shape"
     return len(editor.shape(operand(node, 0) if wider_first else node.outputs[0]) or ())
 
 
 def change_of(editor: Editor, node: ir.Node) -> Change | None:
     operator = operator_of(node)
-    standard = node.domain == "" and node.op_type in _STANDARD
+    standard = is_standard(node, "Shape") or has_trait(node, Trait.KEEPS_AXES)
     if not (operator or standard or node.domain == STEP):
         return None
     if (rank := data_rank(editor, node)) not in _RANKS:
@@ -60,7 +62,7 @@ def change_of(editor: Editor, node: ir.Node) -> Change | None:
     elif operator:
         change = _ours(node, operator)
     else:
-        change = _STANDARD[node.op_type](editor, node, rank)
+        change = _standard(editor, node, rank)
     return change if change and _is_clear(editor, node, change, rank) else None
 
 
@@ -136,7 +138,7 @@ def _slice(editor: Editor, node: ir.Node, rank: int) -> Change | None:
     return _with_axes_input(node, rank, range(count) if isinstance(count, int) else None)
 
 
-def _pad(editor: Editor, node: ir.Node, rank: int) -> Change | None:
+def _pad(node: ir.Node, rank: int) -> Change | None:
     pads = attributes_of(node).get("pads")
     if pads is not None:
         order = [half + axis for half in (0, rank) for axis in to_last(rank)]
@@ -145,12 +147,16 @@ def _pad(editor: Editor, node: ir.Node, rank: int) -> Change | None:
     return _with_axes_input(node, rank, None) if optional(node, 3) else Change([0], [0], [1])
 
 
-_STANDARD: dict[str, Callable[[Editor, ir.Node, int], Change | None]] = {
-    "Concat": _along_axis,
-    "Expand": lambda editor, node, rank: Change([0], [0], [1]),
-    "Pad": _pad,
-    "Shape": lambda editor, node, rank: Change([0], []),
-    "Slice": _slice,
-    "Split": _along_axis,
-    "Tile": lambda editor, node, rank: Change([0], [0], [1]),
-}
+def _standard(editor: Editor, node: ir.Node, rank: int) -> Change | None:
+    match node.op_type:
+        case "Concat" | "Split":
+            return _along_axis(editor, node, rank)
+        case "Expand" | "Tile":
+            return Change([0], [0], [1])
+        case "Pad":
+            return _pad(node, rank)
+        case "Shape":
+            return Change([0], [])
+        case "Slice":
+            return _slice(editor, node, rank)
+    return None

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import operands
 from ortgrad.graphs.mapping.rule import Source, decline_if
-from ortgrad.graphs.passes.editor import operands
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.opset.internal.program import RESULT_TYPES
 from ortgrad.opset.internal.program_operations import OPERATIONS

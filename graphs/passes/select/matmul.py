@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import is_constant, is_standard, operand
 from ortgrad.graphs.mapping.rule import Declined, Source, decline_if
-from ortgrad.graphs.passes.canonicalize.simplify import permutation
-from ortgrad.graphs.passes.editor import is_constant, is_standard, operand
+from ortgrad.graphs.passes.canonicalize.identities import permutation
 from ortgrad.graphs.passes.emitter import Emitter, is_spellable
 from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.numerics import FLOAT32

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import operands
 from ortgrad.graphs.mapping.rule import Source, decline_if
-from ortgrad.graphs.passes.editor import operands
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.shapes import broadcast

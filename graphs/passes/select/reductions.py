@@ -4,15 +4,11 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import constant
 from ortgrad.graphs.mapping.rule import Declined, Source, decline_if
-from ortgrad.graphs.passes.editor import Editor, constant, operand, optional
-from ortgrad.graphs.passes.emitter import Emitter, is_spellable
-from ortgrad.opset.internal.pointwise import REDUCE
-from ortgrad.opset.internal.program import Program
+from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.table import attributes_of, operator_of
 
-SHAPE_PORT = len(REDUCE.inputs) - 1
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 
 # The step before the reduction, its kind, and the step after it.
@@ -79,22 +75,3 @@ RULES: dict[str, Callable[[Emitter, Source], ir.Value]] = {
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
 }
-
-
-def resolve_axes(editor: Editor, node: ir.Node) -> None:
-    """Where the shapes tell, a Reduce down to a shape names its axes, or proves to do nothing."""
-    if operator_of(node) is not REDUCE or optional(node, SHAPE_PORT) is None:
-        return
-    x, attributes = operand(node, 0), attributes_of(node)
-    full, target = editor.shape(x), editor.shape(node.outputs[0])
-    plain = Program.of(attributes) == Program.identity() and not any(node.inputs[1:SHAPE_PORT])
-    if not plain or full is None or target is None:
-        return
-    padded = (1,) * (len(full) - len(target)) + target
-    axes = [axis for axis, size in enumerate(full) if size != padded[axis]]
-    keeps = len(full) == len(target)
-    if any(padded[axis] != 1 for axis in axes) or not (keeps or is_spellable(target)):
-        return
-    op, kind = Emitter(editor, node), attributes.get("kind", "sum")
-    y = op.reduce(kind, x, axes, int(keeps)) if axes else op.step("Cast", x, dtype=FLOAT32)
-    editor.replace(node, op.reshape(y, target))

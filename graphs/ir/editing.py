@@ -1,0 +1,151 @@
+"""Reads and changes the structure of a graph, and removes the code that a change leaves dead."""
+
+import collections
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ortgrad.graphs.files import tensor_array
+from ortgrad.opset.numerics import Array
+from ortgrad.opset.table import operator_of, subgraphs_of
+
+_NOTED_USES = "ortgrad.noted_uses"
+_FEW_USES = 32
+
+
+def is_standard(node: ir.Node | None, op_type: str) -> bool:
+    return node is not None and node.op_type == op_type and node.domain == ""
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    """Returns the nodes of its subgraphs, at any depth."""
+    return [inner for graph in subgraphs_of(node) for inner in graph.all_nodes()]
+
+
+def is_constant(value: ir.Value) -> bool:
+    """Whether the value is an initializer that no feed can replace."""
+    return value.is_initializer() and not value.is_graph_input()
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    if value is None or not is_constant(value) or value.const_value is None:
+        return None
+    return None if value.dtype == ir.DataType.STRING else tensor_array(value.const_value)
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or _has_uses(value, 1)
+
+
+def has_one_use(value: ir.Value) -> bool:
+    return _has_uses(value, 1) and not _has_uses(value, 2)
+
+
+def _has_uses(value: ir.Value, count: int) -> bool:
+    """Whether nodes read the value at least `count` times.
+
+    `uses()` copies them all, so to call it once for each user would take quadratic time. A long
+    list is therefore kept, and is copied again only when too few of its entries still hold.
+    """
+    noted = value.meta[_NOTED_USES] if _NOTED_USES in value.meta else []  # noqa: SIM401
+    valid = 0
+    while valid < count <= len(noted):
+        node, index = noted[-1 - valid]
+        if optional(node, index) is value:
+            valid += 1
+        else:
+            del noted[-1 - valid]
+    if valid == count:
+        return True
+    if len(uses := value.uses()) > _FEW_USES:
+        value.meta[_NOTED_USES] = list(uses)
+    return len(uses) >= count
+
+
+def set_attributes(node: ir.Node, **attributes: Any) -> None:
+    for attribute in ir.convenience.convert_attributes(attributes):
+        node.attributes.add(attribute)
+
+
+def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    """Sets an input, also beyond the last one, and removes what only the old input needed."""
+    old = optional(node, index)
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
+    if old is not None:
+        discard(old.producer())
+
+
+def substitute(node: ir.Node, results: Sequence[ir.Value]) -> None:
+    """Removes a node. Each result takes the name, type, shape and users of one of its outputs."""
+    for output, result in zip(node.outputs, results, strict=False):
+        if output.name:
+            result.name, result.type, result.shape = output.name, output.type, output.shape
+            output.replace_all_uses_with(result, replace_graph_outputs=True)
+    remove_dead([node])
+
+
+def discard(node: ir.Node | None) -> None:
+    """Removes the node if nothing uses it, and then whatever only it used."""
+    if node is not None:
+        remove_dead([node], upstream=True)
+
+
+def remove_dead(
+    nodes: Iterable[ir.Node], keep: Container[ir.Value] = (), *, upstream: bool = False
+) -> None:
+    """Dead-code elimination: removes those of the nodes whose results nothing needs.
+
+    A result is needed by a remaining node, as a graph's output, or if it is in `keep`. The nodes
+    must be in order. With `upstream`, the other nodes that only they used are removed too.
+
+    onnx-ir's own pass does not serve. It copies the graph's outputs for each node that it removes,
+    and it drops a Dropout's unused mask, after which ORT drops the Dropout.
+    """
+    pending: list[ir.Node | None] = list(nodes)
+    dead: dict[ir.Graph, set[ir.Node]] = collections.defaultdict(set)
+    while pending:
+        node = pending.pop()
+        if node is None or node.graph is None or not node.outputs or node in dead[node.graph]:
+            continue
+        if any(is_used(value) or value in keep for value in node.outputs):
+            continue
+        dead[node.graph].add(node)
+        for reader in (node, *inner_nodes(node)) if node.attributes else (node,):
+            if upstream:
+                pending += [value.producer() for value in operands(reader)]
+            reader.resize_inputs(0)
+    for graph, removed in dead.items():
+        if removed:
+            graph.remove(removed)
+
+
+def omit_unused_outputs(nodes: Iterable[ir.Node], keep: Container[ir.Value] = ()) -> None:
+    """Spares our operators the optional outputs that nothing needs."""
+    for node in nodes:
+        operator = operator_of(node)
+        for port, value in zip(operator.outputs if operator else (), node.outputs, strict=False):
+            if port.optional and not is_used(value) and value not in keep:
+                value.name, value.type, value.shape = "", None, None
+
+
+def remove_unused_constants(values: Iterable[ir.Value]) -> None:
+    """Removes those of the values that are constant initializers, if nothing needs them."""
+    for value in list(values):
+        if value.graph is not None and is_constant(value) and not is_used(value):
+            del value.graph.initializers[value.name or ""]
