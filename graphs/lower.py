@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.files import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import operand, substitute
 from ortgrad.graphs.loading import load_model
 from ortgrad.graphs.onnx_tools import raise_opset
 from ortgrad.opset.builder import Builder, Names
@@ -46,8 +47,7 @@ def lower_model(model: ir.Model, domains: Collection[str] = DOMAINS) -> ir.Model
 
 
 def _lower_node(node: ir.Node, operator: Operator, names: Names) -> None:
-    graph, data = node.graph, node.inputs[0]
-    assert graph is not None and data is not None
+    data = operand(node, 0)
     attributes = attributes_of(node)
     types = operator.output_types(attributes, data.dtype)
     if None in types:
@@ -64,13 +64,9 @@ def _lower_node(node: ir.Node, operator: Operator, names: Names) -> None:
             result = op.cast(op.cast(result, dtype), output.dtype or dtype)
         if result in node.inputs or result in finals:
             result = op("Identity", result)
-        result.name, result.type, result.shape = output.name, output.type, output.shape
-        output.replace_all_uses_with(result, replace_graph_outputs=True)
         finals.append(result)
 
-    graph.remove(node, safe=True)
-    for helper in reversed(op.nodes):  # Drop what only served outputs that the node omits.
-        if helper.outputs[0] not in finals and not helper.outputs[0].uses():
-            graph.remove(helper, safe=True)
-    if heir := finals[0].producer():
+    heir = finals[0].producer()
+    substitute(node, finals, op.nodes)
+    if heir is not None:
         heir.name = node.name

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.ir.editing import discard
 from ortgrad.opset.builder import Names
 from ortgrad.opset.numerics import is_float
 from ortgrad.opset.table import has_trait, parameter_roles, read_inputs, record_of
@@ -215,8 +216,6 @@ def _only_use(alias: ir.Value, copy: ir.Value) -> bool:
 
 def _take_name(copy: ir.Value, alias: ir.Value) -> None:
     """PyTorch's legacy exporter keeps a merged tensor's name on an Identity."""
-    identity = alias.producer()
-    assert identity is not None and identity.graph is not None
     alias.replace_all_uses_with(copy)
-    identity.graph.remove(identity, safe=True)
+    discard(alias.producer())
     copy.name = alias.name

@@ -10,6 +10,7 @@ from ortgrad.graphs.gradient.emitter import Emitter
 from ortgrad.graphs.gradient.rule import Forward, Gradients
 from ortgrad.graphs.gradient.rules.table import rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import omit_unused_outputs, remove_dead
 from ortgrad.graphs.onnx_tools import check_attributes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import blame, require
@@ -189,14 +190,9 @@ def _downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir
 
 
 def _prune(model: ir.Model, nodes: Sequence[ir.Node], results: set[ir.Value]) -> None:
-    for node in reversed(nodes):
-        used = [bool(value.uses()) or value in results for value in node.outputs]
-        if not any(used):
-            model.graph.remove(node, safe=True)
-        elif operator := operator_of(node):
-            for port, value, is_used in zip(operator.outputs, node.outputs, used, strict=False):
-                if port.optional and not is_used:
-                    value.name, value.type, value.shape = "", None, None
+    """Removes what the results do not need of the new nodes, and of the model's imports."""
+    remove_dead(nodes, results)
+    omit_unused_outputs(nodes, results)
     present = {node.domain for node in model.graph.all_nodes()}
     for domain in set(DOMAINS) - present:
         model.opset_imports.pop(domain, None)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import substitute
 from ortgrad.graphs.lower import LOWERED_OPSET
 from ortgrad.graphs.onnx_tools import raise_opset
 from ortgrad.graphs.parameters import origin
@@ -93,21 +94,7 @@ def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
             y = op("Where", kept, op("Div", op.cast(x), op("Sub", 1.0, share)), 0.0)
             y.dtype = FLOAT32
             results = [op.cast(y, x.dtype or FLOAT32), kept]
-        _substitute(node, results, op)
-
-
-def _substitute(node: ir.Node, results: list[ir.Value], op: Builder) -> None:
-    graph = node.graph
-    assert graph is not None
-    for output, result in zip(node.outputs, results, strict=False):
-        if output.name:
-            result.name, result.type, result.shape = output.name, output.type, output.shape
-            output.replace_all_uses_with(result, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
-    for helper in reversed(op.nodes):
-        (output, *_) = helper.outputs
-        if output is not results[0] and not output.uses() and not output.is_graph_output():
-            graph.remove(helper, safe=True)
+        substitute(node, results, op.nodes)
 
 
 def _is_dropout(node: ir.Node) -> bool:

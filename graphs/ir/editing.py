@@ -91,13 +91,15 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
         discard(old.producer())
 
 
-def substitute(node: ir.Node, results: Sequence[ir.Value]) -> None:
-    """Removes a node. Each result takes the name, type, shape and users of one of its outputs."""
-    for output, result in zip(node.outputs, results, strict=False):
-        if output.name:
-            result.name, result.type, result.shape = output.name, output.type, output.shape
-            output.replace_all_uses_with(result, replace_graph_outputs=True)
-    remove_dead([node])
+def substitute(node: ir.Node, results: Iterable[ir.Value], helpers: Sequence[ir.Node] = ()) -> None:
+    """Removes a node. Each result takes the name, type, shape and users of a named output.
+
+    `helpers` are the nodes that were built for the results. Those that nothing needs go too.
+    """
+    for output, result in zip([each for each in node.outputs if each.name], results, strict=False):
+        result.name, result.type, result.shape = output.name, output.type, output.shape
+        output.replace_all_uses_with(result, replace_graph_outputs=True)
+    remove_dead([*helpers, node])
 
 
 def discard(node: ir.Node | None) -> None:

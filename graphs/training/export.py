@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files import initializers, tensor_array
+from ortgrad.graphs.ir.editing import discard, operands, remove_unused_constants
 from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.training.blueprint import Weights, make_masters
 from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
@@ -20,9 +21,10 @@ def switch_to_inference(model: ir.Model) -> None:
         if node.op_type in BATCH_NORMS:
             _use_running_statistics(node)
         elif node.op_type == "Dropout" and node.domain == "" and len(node.inputs) > 2:
-            mode = node.inputs[2]
+            mode = operands(node)[-1]
             node.resize_inputs(1 if node.inputs[1] is None else 2)
-            _remove_if_unused(mode)
+            discard(mode.producer())
+            remove_unused_constants([mode])
 
 
 def standard_model(model: ir.Model) -> ir.Model:
@@ -66,12 +68,3 @@ def _use_running_statistics(node: ir.Node) -> None:
             value.replace_all_uses_with(copy, replace_graph_outputs=True)
             node.append(ir.node("Identity", [source], outputs=[copy]))
     node.resize_outputs(1)
-
-
-def _remove_if_unused(value: ir.Value | None) -> None:
-    if value is None or value.graph is None or value.uses() or value.is_graph_output():
-        return
-    if value.is_initializer() and not value.is_graph_input():
-        value.graph.initializers.pop(value.name or "")
-    elif (node := value.producer()) is not None and node.op_type == "Constant":
-        value.graph.remove(node, safe=True)

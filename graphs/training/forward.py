@@ -1,6 +1,6 @@
 """The forward pass that training and evaluation share, and the graph for evaluation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -16,7 +16,6 @@ from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, m
 from ortgrad.graphs.training.export import switch_to_inference
 from ortgrad.graphs.training.settings import Settings
 from ortgrad.opset.numerics import PRECISIONS
-from ortgrad.opset.table import subgraphs_of
 
 
 def forward_model(
@@ -60,17 +59,3 @@ def evaluation_graph(blueprint: Blueprint, weights: Weights, settings: Settings)
         model.graph.outputs.remove(value)
     make_inputs(model, blueprint.weight_names)
     return convert_model(model).model
-
-
-def keep_only(graph: ir.Graph, results: Iterable[ir.Value]) -> None:
-    """Remove the graph's outputs, and every node that the results do not need."""
-    graph.outputs.clear()
-    needed: set[ir.Value | None] = set(results)
-    for node in reversed(list(graph)):
-        if needed.isdisjoint(node.outputs):
-            node.resize_inputs(0)
-            graph.remove(node)
-            continue
-        needed.update(node.inputs)
-        for body in subgraphs_of(node):
-            needed.update(body.outputs, *(inner.inputs for inner in body.all_nodes()))

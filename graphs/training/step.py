@@ -12,6 +12,7 @@ from ortgrad.graphs.casts import is_tensor
 from ortgrad.graphs.convert import convert_model, map_model
 from ortgrad.graphs.gradient.backward import add_backward
 from ortgrad.graphs.gradient.prepare import prepare, replace_dropout, running_statistics
+from ortgrad.graphs.ir.editing import remove_dead
 from ortgrad.graphs.lower import LOWERED_OPSET
 from ortgrad.graphs.onnx_tools import raise_opset, standard_opset
 from ortgrad.graphs.parameters import origin
@@ -19,7 +20,7 @@ from ortgrad.graphs.precision import set_precision
 from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, make_masters
 from ortgrad.graphs.training.custom_loss import CustomLoss, describe_tensor
 from ortgrad.graphs.training.export import switch_to_inference
-from ortgrad.graphs.training.forward import forward_model, keep_only
+from ortgrad.graphs.training.forward import forward_model
 from ortgrad.graphs.training.losses import BuiltinLoss, Objective, total
 from ortgrad.graphs.training.optimizers import begin_updates
 from ortgrad.graphs.training.settings import Settings
@@ -77,7 +78,8 @@ def step_graph(
     writer = StepWriter(model)
     _seed_dropout(writer)
     loss = _choose_loss(model, settings, custom)
-    keep_only(graph, loss.predictions.values())
+    graph.outputs.clear()
+    remove_dead(graph, keep=set(loss.predictions.values()))
     statistics = running_statistics(model)
     parameters = _trained(model, blueprint, settings)
     writer.notice_new_names()
