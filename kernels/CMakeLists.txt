@@ -37,8 +37,8 @@ include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 add_compile_options(-Wall -Wextra)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS problem/*.cc cpu/*.cc ort/*.cc)
-file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS cpu/simd/*.cc)
-list(REMOVE_ITEM sources ${simd_sources})
+file(GLOB_RECURSE ukernel_sources CONFIGURE_DEPENDS cpu/ukernels/*.cc)
+list(REMOVE_ITEM sources ${ukernel_sources})
 
 add_library(ortgrad SHARED ${sources})
 target_compile_definitions(ortgrad PRIVATE ORTGRAD_VERSION="${SKBUILD_PROJECT_VERSION}")
@@ -48,11 +48,12 @@ target_compile_options(ortgrad PRIVATE -ffp-contract=off)
 target_link_options(ortgrad PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
 
-# Compiles the microkernels for an instruction set. The remaining arguments are flags.
-function(add_instruction_set name lanes tile_rows tile_vectors)
-  add_library(simd_${name} OBJECT ${simd_sources})
+# Compiles the microkernels for an instruction set whose vectors hold `lanes` floats. The GEMM tile
+# has `mr` rows of `nr_vectors` vectors. The remaining arguments are compiler flags.
+function(add_instruction_set name lanes mr nr_vectors)
+  add_library(simd_${name} OBJECT ${ukernel_sources})
   target_compile_definitions(simd_${name} PRIVATE ORTGRAD_ISA=${name} ORTGRAD_LANES=${lanes}
-    ORTGRAD_TILE_ROWS=${tile_rows} ORTGRAD_TILE_VECTORS=${tile_vectors})
+    ORTGRAD_MR=${mr} ORTGRAD_NR_VECTORS=${nr_vectors})
   target_compile_options(simd_${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_sources(ortgrad PRIVATE $<TARGET_OBJECTS:simd_${name}>)
 endfunction()

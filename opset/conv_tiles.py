@@ -13,7 +13,7 @@ import numpy as np
 from ortgrad.opset.conv_problem import ConvProblem
 from ortgrad.opset.numerics import DEVIATIONS, Array
 
-# kernels/cpu/simd/winograd.cc and kernels/cpu/winograd/ keep to the limits below.
+# kernels/cpu/ukernels/winograd/table.cc and kernels/cpu/conv/winograd/ keep to the limits below.
 _TAPS_BY_STRIDE = {1: (1, 3, 5, 7), 2: (3, 4)}
 _LEAST_CHANNELS = 8
 _MOST_RESULTS = 7  # Along an axis of a tile, for each phase of the stride.

@@ -1,5 +1,5 @@
 // The library's C entry points.
-#include "cpu/isa.h"
+#include "cpu/runtime/isa.h"
 #include "ort/api.h"
 #include "ort/custom_ops.h"
 #include "ort/provider/factory.h"

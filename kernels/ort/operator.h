@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/runtime.h"
+#include "cpu/runtime/runtime.h"
 #include "ort/attributes.h"
 
 namespace ortgrad::ort {

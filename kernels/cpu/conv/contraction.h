@@ -1,7 +1,7 @@
 // How the channels of a convolution map onto matrix products. Groups and filter layouts end here.
 #pragma once
 
-#include "cpu/conv/staging.h"
+#include "cpu/conv/images.h"
 
 namespace ortgrad::cpu {
 
@@ -32,7 +32,7 @@ struct Contraction {
 
   bool per_lane() const { return column.source != 0; }
   auto kernel(const Microkernels& simd) const {
-    return per_lane() ? simd.multiply_lanes : simd.multiply;
+    return per_lane() ? simd.igemm_depthwise : simd.igemm;
   }
 
   // When `per_lane`, a part's depth must be one channel at most.

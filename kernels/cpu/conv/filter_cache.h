@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "cpu/runtime.h"
+#include "cpu/runtime/runtime.h"
 
 namespace ortgrad::cpu {
 

@@ -7,16 +7,16 @@
 namespace ortgrad::cpu {
 
 // What follows the sum, in this order, before it is rounded. Either tensor may be absent.
-struct Epilogue {
+struct EpilogueOperands {
   const Tensor& bias;
-  const Tensor& addend;  // Of the result's shape and type.
+  const Tensor& residual;  // Of the result's shape and type.
   Clamp clamp;
 };
 
 // The forward convolution reads X to make Y, and the data gradient reads dY to make dX.
 struct CorrelateOperands {
   const Tensor &source, &filter, &result;
-  Epilogue epilogue;
+  EpilogueOperands epilogue;
   FilterCache* cache;  // Null unless the filter is a constant.
 };
 

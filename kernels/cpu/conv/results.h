@@ -1,8 +1,8 @@
 // The result of a convolution. Sums pass through the epilogue on their way into it.
 #pragma once
 
+#include "cpu/conv/images.h"
 #include "cpu/conv/operands.h"
-#include "cpu/conv/staging.h"
 
 namespace ortgrad::cpu {
 
@@ -14,11 +14,11 @@ class Results {
   void store_tile(const Tile& tile, Channels channels, const float* sums, int64_t pitch) const;
 
   // The epilogue of a matrix that starts at element `offset` of the result, in `channel`.
-  Finish finish_at(int64_t offset, int64_t channel, int64_t channel_step = 1) const;
+  Epilogue epilogue_at(int64_t offset, int64_t channel, int64_t channel_step = 1) const;
 
  private:
   const Microkernels& simd_;
-  const Epilogue& epilogue_;
+  const EpilogueOperands& epilogue_;
   Images images_;
   std::vector<float> bias_;  // Widened, and followed by a panel of zeros.
 };

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "cpu/runtime.h"
+#include "cpu/runtime/runtime.h"
 
 namespace ortgrad::cpu {
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <vector>
 
-#include "cpu/blocks.h"
+#include "cpu/runtime/blocks.h"
 #include "problem/conv.h"
 
 namespace ortgrad::cpu {

@@ -4,8 +4,8 @@
 // operand's share of a block is contiguous, and a few repetitions turn that into the whole block.
 #pragma once
 
-#include "cpu/blocks.h"
-#include "cpu/pointwise_kernels.h"
+#include "cpu/runtime/blocks.h"
+#include "cpu/ukernels/pointwise_kernels.h"
 #include "problem/program.h"
 
 namespace ortgrad::cpu {

@@ -31,7 +31,7 @@ void Interpreter::run(const Block& block) {
   Source* value = values_.data();
   for (const Instruction& next : schedule_.instructions()) {
     if (next.home != Home::kNone && (next.sources & moved)) {
-      if (next.busy) prefetcher_.fetch(step_lines);
+      if (next.busy) prefetcher_.issue(step_lines);
       *value = next.operation                ? run_operation(next, block)
                : next.home == Home::kUniform ? fill_uniform(next, block)
                                              : read_input(next, block);

@@ -7,7 +7,7 @@
 
 #include "cpu/pointwise/prefetcher.h"
 #include "cpu/pointwise/schedule.h"
-#include "cpu/runtime.h"
+#include "cpu/runtime/runtime.h"
 
 namespace ortgrad::cpu {
 

@@ -1,5 +1,5 @@
-#include "cpu/pointwise.h"
 #include "cpu/pointwise/interpreter.h"
+#include "cpu/pointwise/pointwise.h"
 
 namespace ortgrad::cpu {
 namespace {

@@ -1,6 +1,6 @@
-#include "cpu/blocks.h"
-#include "cpu/pointwise.h"
-#include "cpu/pointwise_kernels.h"
+#include "cpu/pointwise/pointwise.h"
+#include "cpu/runtime/blocks.h"
+#include "cpu/ukernels/pointwise_kernels.h"
 
 namespace ortgrad::cpu {
 

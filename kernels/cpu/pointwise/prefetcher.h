@@ -24,7 +24,7 @@ class Prefetcher {
 
   int64_t lines() const { return lines_; }
 
-  void fetch(int64_t lines) {
+  void issue(int64_t lines) {
     while (lines > 0 && current_ < count_) {
       Span& span = spans_[current_];
       const int64_t some = std::min(lines, span.lines);

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/pointwise.h"
 #include "cpu/pointwise/interpreter.h"
+#include "cpu/pointwise/pointwise.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -37,7 +37,7 @@ class Totals {
 
   void save(double* to) const { std::copy_n(values_.begin(), count_, to); }
 
-  void finish(const PointwiseKernels& kernels, int64_t terms, const Tensor& y, int64_t offset) {
+  void write_to(const PointwiseKernels& kernels, int64_t terms, const Tensor& y, int64_t offset) {
     if (kind_ == ReduceKind::kMean) {
       for (int64_t i = 0; i < count_; ++i) values_[i] /= terms;
     }
@@ -101,7 +101,7 @@ class Reduction {
           reduce_run(interpreter, group, {member, std::min(kRunBlocks, slice.end() - member)}));
     }
     if (partial) return totals.save(partial + first.offsets[kResult]);
-    totals.finish(kernels_, terms_, y_, first.offsets[kResult]);
+    totals.write_to(kernels_, terms_, y_, first.offsets[kResult]);
   }
 
   const float* reduce_run(Interpreter& interpreter, int64_t group, Range run) const {
@@ -142,7 +142,7 @@ class Reduction {
       for (int64_t slice = 0; slice < slices; ++slice) {
         totals.add(partial + slice * outputs_ + range.first);
       }
-      totals.finish(kernels_, terms_, y_, range.first);
+      totals.write_to(kernels_, terms_, y_, range.first);
     });
   }
 
@@ -160,7 +160,7 @@ class Reduction {
 void reduce_nothing(const PointwiseKernels& kernels, ReduceKind kind, const Tensor& y) {
   const Blocks blocks{y.size(), kLargestBlock};
   for (int64_t i = 0; i < blocks.count(); ++i) {
-    Totals(kind, blocks[i].count).finish(kernels, 0, y, blocks[i].first);
+    Totals(kind, blocks[i].count).write_to(kernels, 0, y, blocks[i].first);
   }
 }
 

@@ -1,5 +1,5 @@
 // Binds batch norm and its gradient to ORT: their ports, attributes and shape checks.
-#include "cpu/batch_norm.h"
+#include "cpu/batch_norm/batch_norm.h"
 #include "ort/call.h"
 
 namespace ortgrad::ort {

@@ -1,5 +1,5 @@
 // Binds the three directions of convolution to ORT: their ports, attributes and shape checks.
-#include "cpu/conv.h"
+#include "cpu/conv/conv.h"
 #include "ort/call.h"
 #include "problem/error.h"
 

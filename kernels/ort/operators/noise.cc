@@ -1,5 +1,5 @@
 // Binds Noise, the source of dropout's random numbers, to ORT.
-#include "cpu/pointwise.h"
+#include "cpu/pointwise/pointwise.h"
 #include "ort/call.h"
 #include "problem/error.h"
 

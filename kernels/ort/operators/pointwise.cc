@@ -1,5 +1,5 @@
 // Binds Pointwise and Reduce to ORT: their ports, their program and their shape checks.
-#include "cpu/pointwise.h"
+#include "cpu/pointwise/pointwise.h"
 #include "ort/call.h"
 #include "problem/error.h"
 

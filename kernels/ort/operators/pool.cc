@@ -1,5 +1,5 @@
 // Binds pooling and its gradient to ORT: their ports, attributes and shape checks.
-#include "cpu/pool.h"
+#include "cpu/resample/pool.h"
 #include "ort/call.h"
 
 namespace ortgrad::ort {

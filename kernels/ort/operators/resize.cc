@@ -1,5 +1,5 @@
 // Binds nearest and linear resize and their gradients to ORT: their ports, attributes and shapes.
-#include "cpu/resize.h"
+#include "cpu/resample/resize.h"
 #include "ort/call.h"
 #include "problem/error.h"
 

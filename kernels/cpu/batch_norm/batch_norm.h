@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cpu/runtime/runtime.h"
+#include "problem/batch_norm.h"
+
+namespace ortgrad::cpu {
+
+// The residual, and any output but `y`, may be absent.
+struct BatchNormTensors {
+  Tensor x, scale, bias, mean, variance, residual;
+  Tensor y, running_mean, running_variance, saved_mean, saved_inv_std;
+};
+
+// Any output may be absent, and so may `y` if there is no clamp.
+struct BatchNormGradTensors {
+  Tensor dy, x, scale, saved_mean, saved_inv_std, y;
+  Tensor dx, dscale, dbias, dresidual;
+};
+
+void batch_norm(Runtime& runtime, const BatchNormAttributes& attributes,
+                const BatchNormTensors& tensors);
+void batch_norm_grad(Runtime& runtime, const BatchNormAttributes& attributes,
+                     const BatchNormGradTensors& tensors);
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,73 @@
+// Runs the per-channel microkernels over a tensor, in blocks that only its shape decides.
+#pragma once
+
+#include <vector>
+
+#include "cpu/runtime/blocks.h"
+#include "cpu/runtime/runtime.h"
+#include "cpu/ukernels/streaming_kernels.h"
+#include "problem/batch_norm.h"
+
+namespace ortgrad::cpu {
+
+struct ChannelSums {
+  std::vector<double> sums, products;
+};
+
+// The values of a ChannelMap, which start as zeros.
+struct ChannelCoefficients {
+  explicit ChannelCoefficients(int64_t channels)
+      : center(channels), gain(channels), offset(channels), dy_gain(channels) {}
+
+  std::vector<float> center, gain, offset, dy_gain;
+};
+
+// Every element of some channels. Lists of values start at the first of those channels.
+class ChannelGroup {
+ public:
+  // `parallel` tells whether the group has the host's threads to itself.
+  ChannelGroup(Runtime& runtime, const ChannelLayout& layout, Range channels, bool parallel);
+
+  Runtime& runtime() const { return runtime_; }
+  Range channels() const { return channels_; }
+
+  // The mean of a few elements from all over each channel, or zero if that is not finite.
+  std::vector<float> sample_means(const Tensor& x) const;
+  // Room for the `mask_bits` of ChannelOperands, or null if that is not possible or not worthwhile.
+  uint16_t* reserve_mask_bits(Workspace& workspace) const;
+  ChannelSums sum(const ChannelOperands& operands, const std::vector<float>& center) const;
+  void map(const ChannelOperands& operands, const ChannelCoefficients& coefficients) const;
+
+ private:
+  // A slot is what the microkernels take for a channel: a plane, or a column.
+  struct Task {
+    ChannelBlock block;
+    int64_t first_slot;
+    int64_t part;  // The tasks of one part cover each slot at most once.
+  };
+
+  void cut_planes(int64_t task_elements);
+  void cut_columns(int64_t task_elements);
+  template <class Visit>
+  void for_each_slot(Visit visit) const;
+  std::vector<float> by_slot(const std::vector<float>& values) const;
+  void run(const std::function<void(int64_t)>& task) const;
+
+  Runtime& runtime_;
+  const ChannelLayout layout_;
+  const Range channels_;
+  const bool parallel_, by_planes_;
+  int64_t slots_ = 0, parts_ = 0;
+  std::vector<Task> tasks_;
+};
+
+// Calls `body` for groups that cover the channels. Where it can, it gives each thread groups that
+// stay in its cache from one pass to the next.
+void for_each_channel_group(Runtime& runtime, const ChannelLayout& layout,
+                            const std::function<void(const ChannelGroup&)>& body);
+
+// Σu and Σuv for every channel, where v = x - center, and u is dy or, without one, v.
+ChannelSums sum_channels(Runtime& runtime, const ChannelLayout& layout, const Tensor& x,
+                         const Tensor& dy, const float* center);
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,60 @@
+#include "cpu/conv/conv.h"
+
+#include "cpu/batch_norm/channel_blocks.h"
+#include "cpu/conv/direct/direct.h"
+#include "cpu/conv/winograd/screen/screen.h"
+#include "cpu/conv/winograd/winograd.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+void bias_gradient(Runtime& runtime, const ConvProblem& problem, const Tensor& dy,
+                   const Tensor& dbias) {
+  const std::vector<float> zeros(problem.out_channels);
+  const ChannelSums total =
+      sum_channels(runtime, channel_layout(dy.shape, problem.channels_last), dy, {}, zeros.data());
+  std::copy(total.sums.begin(), total.sums.end(), dbias.as<float>());
+}
+
+void correlate_in(Direction direction, Runtime& runtime, const ConvProblem& problem,
+                  const CorrelateOperands& operands) {
+  if (operands.result.size() == 0) return;
+  const bool constant = operands.cache != nullptr;
+  const winograd::Request request{runtime.simd(), problem, direction, false, constant, 0};
+  const auto plan = winograd::choose_plan(request, runtime.plan_seed());
+  const auto uneven =
+      plan && winograd::filter_suits_tiles(runtime, problem, direction, *plan, operands)
+          ? winograd::find_uneven_tiles(runtime, problem, *plan, operands.source)
+          : std::nullopt;
+  if (!uneven) return correlate_directly(runtime, problem, direction, operands);
+  winograd::correlate(runtime, problem, direction, *plan, operands);
+  if (!uneven->empty()) correlate_directly(runtime, problem, direction, operands, &*uneven);
+}
+
+}  // namespace
+
+void conv_fprop(Runtime& runtime, const ConvProblem& problem, const CorrelateOperands& operands) {
+  correlate_in(Direction::kForward, runtime, problem, operands);
+}
+
+void conv_dgrad(Runtime& runtime, const ConvProblem& problem, const CorrelateOperands& operands) {
+  correlate_in(Direction::kBackward, runtime, problem, operands);
+}
+
+void conv_wgrad(Runtime& runtime, const ConvProblem& problem,
+                const WeightGradientOperands& operands, const Tensor& dbias) {
+  if (dbias) bias_gradient(runtime, problem, operands.dy, dbias);
+  if (operands.dw.size() == 0 || operands.dy.size() == 0) {
+    std::fill_n(operands.dw.as<float>(), operands.dw.size(), 0.0f);
+    return;
+  }
+  const winograd::Request request{runtime.simd(), problem, Direction::kForward,
+                                  true,           false,   operands.split_k};
+  const auto plan = winograd::choose_plan(request, runtime.plan_seed());
+  if (plan && winograd::gradient_suits_tiles(runtime, problem, plan->tiles, operands)) {
+    return winograd::weight_gradient(runtime, problem, *plan, operands);
+  }
+  weight_gradient_directly(runtime, problem, operands);
+}
+
+}  // namespace ortgrad::cpu

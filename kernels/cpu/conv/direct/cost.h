@@ -1,0 +1,38 @@
+// Estimates of what a way of cutting a direct convolution costs, in cycles of a core that does two
+// multiply-adds of vectors in each.
+#pragma once
+
+#include "cpu/conv/direct/plan.h"
+
+namespace ortgrad::cpu {
+
+class CutCosts {
+ public:
+  CutCosts(const Microkernels& simd, const ConvProblem& problem, Direction direction, DType type);
+
+  // How many taps a result meets, on average and ignoring the padding.
+  double taps() const { return taps_; }
+
+  // The whole job, with the time that threads wait for its last tasks.
+  double cycles(const CorrelatePlan& plan) const;
+  double cycles(const WeightGradientPlan& plan) const;
+
+  // Whether a tile's source and results, and the next tile's, stay in L2.
+  bool fits_cache(const Cuts& cuts) const;
+  // Fetches in bursts stall the products. So the more bytes a tile needs for its work, the shorter
+  // its segments are.
+  int64_t segment_steps(const Cuts& cuts) const;
+
+ private:
+  double vectors(int64_t channels) const { return ceil_div(channels, simd_.lanes); }
+  double moving(double pixels, int64_t channels, Staging staging) const;
+  double moving_source(const Cuts& cuts) const;
+  double moving_result(const Cuts& cuts) const;
+
+  const Microkernels& simd_;
+  const bool channels_last_;
+  const DType type_;
+  double taps_;
+};
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,123 @@
+#include "cpu/conv/direct/packed_filter.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+constexpr int64_t kTaskFloats = 16384;
+constexpr int64_t kFilterFloats = 32768;
+
+Blocks cut_panels(const Microkernels& simd, const CorrelatePlan& plan) {
+  const int64_t columns = plan.contraction.column.extent;
+  if (plan.lanes == Lanes::kDepth) return {columns, columns};
+  return {columns, std::min(simd.nr, round_up(columns, simd.lanes))};
+}
+
+}  // namespace
+
+PackedFilter::PackedFilter(Runtime& runtime, const CorrelatePlan& plan,
+                           const CorrelateOperands& operands)
+    : simd_(runtime.simd()),
+      plan_(plan),
+      contraction_(plan.contraction),
+      filter_(operands.filter),
+      data_type_(operands.source.type),
+      dots_(plan.lanes == Lanes::kDepth),
+      panels_(cut_panels(simd_, plan)),
+      panel_floats_(contraction_.taps * round_up(plan.depth.size, dots_ ? simd_.lanes : 1) *
+                    panels_.size) {
+  if (filter_.size() == 0 || (!operands.cache && plan.tiling.count() == 1)) return;
+  values_.emplace(runtime, operands.cache, PackingForm{"direct", {plan.depth.size, dots_}},
+                  offset({contraction_.set.extent, {}, {}}),
+                  [&](float* to) { pack_all(runtime, to); });
+}
+
+FilterBlock PackedFilter::block(const ChannelPart& part, Scratch& scratch) const {
+  FilterBlock block = layout(part);
+  if (values_) {
+    block.data = values_->data() + offset(part);
+  } else if (part.depth.count > 0) {
+    float* packed = scratch.block.reserve(floats(part));
+    pack(part, scratch, packed);
+    block.data = packed;
+  }
+  return block;
+}
+
+int64_t PackedFilter::block_columns() const {
+  return std::max<int64_t>(kFilterFloats / panel_floats_, 1) * panels_.size;
+}
+
+void PackedFilter::list_prefetches(const ChannelPart& part, PrefetchList& prefetches) const {
+  if (values_) return prefetches.add(values_->data() + offset(part), floats(part) * sizeof(float));
+  if (part.depth.count == 0) return;
+  FilterRows(contraction_, part, 0).for_each_run(filter_, [&](const MatrixView& run, int64_t) {
+    prefetches.add(run);
+  });
+}
+
+int64_t PackedFilter::offset(const ChannelPart& part) const {
+  const int64_t block = part.set * plan_.depth.count() + part.depth.first / plan_.depth.size;
+  return (block * panels_.count() + part.columns.first / panels_.size) * panel_floats_;
+}
+
+int64_t PackedFilter::floats(const ChannelPart& part) const {
+  return ceil_div(part.columns.count, panels_.size) * panel_floats_;
+}
+
+FilterBlock PackedFilter::layout(const ChannelPart& part) const {
+  if (!dots_)
+    return {nullptr, part.depth.count * panels_.size, panels_.size, panel_floats_ / panels_.size};
+  const Contraction turned = contraction_.turned();
+  const FilterRows rows(turned, {part.set, part.columns, part.depth},
+                        round_up(part.depth.count, simd_.lanes));
+  return {nullptr, rows.tap_step(), simd_.lanes, rows.channel_step()};
+}
+
+void PackedFilter::pack_all(Runtime& runtime, float* to) const {
+  const int64_t panels = contraction_.set.extent * panels_.count() * plan_.depth.count();
+  const Blocks tasks = Blocks::balanced(panels, kTaskFloats / panel_floats_);
+  runtime.run_workers(tasks.count(), [&](TaskQueue& queue) {
+    Scratch scratch(runtime);
+    for (int64_t task; queue.take(task);) {
+      for (int64_t panel = tasks[task].first; panel < tasks[task].end(); ++panel) {
+        Digits digits(panel);
+        const Range columns = digits.next(panels_), depth = digits.next(plan_.depth);
+        const ChannelPart part{digits.rest(), depth, columns};
+        pack(part, scratch, to + offset(part));
+      }
+    }
+  });
+}
+
+void PackedFilter::pack(const ChannelPart& part, Scratch& scratch, float* to) const {
+  for (int64_t first = part.columns.first; first < part.columns.end();
+       first += panels_.size, to += panel_floats_) {
+    const Range columns{first, std::min(panels_.size, part.columns.end() - first)};
+    pack_panel({part.set, part.depth, columns}, scratch, to);
+    if (filter_.type != data_type_) simd_.round(to, panel_floats_, data_type_);
+  }
+}
+
+// A panel lies tap by tap, so that the microkernel reads it from start to end. A filter whose taps
+// lie innermost is widened in its own order first, because that moves it in long runs.
+void PackedFilter::pack_panel(const ChannelPart& part, Scratch& scratch, float* to) const {
+  if (dots_) {
+    const Contraction turned = contraction_.turned();
+    return FilterRows(turned, {part.set, part.columns, part.depth},
+                      round_up(part.depth.count, simd_.lanes))
+        .load(simd_, filter_, to);
+  }
+  const FilterRows rows(contraction_, part, panels_.size);
+  const int64_t tap_step = layout(part).tap_step;
+  if (rows.tap_step() == tap_step) return rows.load(simd_, filter_, to);
+  float* unordered = scratch.rows.reserve(panel_floats_);
+  rows.load(simd_, filter_, unordered);
+  for (int64_t tap = 0; tap < contraction_.taps; ++tap) {
+    simd_.load(
+        {unordered + tap * rows.tap_step(), unordered + panel_floats_, DType::kFloat32,
+         part.depth.count, round_up(part.columns.count, simd_.lanes), rows.channel_step(), 1},
+        to + tap * tap_step, panels_.size);
+  }
+}
+
+}  // namespace ortgrad::cpu

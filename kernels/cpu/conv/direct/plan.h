@@ -1,0 +1,58 @@
+// Cuts a direct convolution into tasks, in the way that is estimated to cost the fewest cycles.
+// Only the problem and the instruction set decide, so the bits never depend on the threads.
+#pragma once
+
+#include "cpu/conv/contraction.h"
+#include "cpu/conv/direct/tiling.h"
+
+namespace ortgrad::cpu {
+
+// What the lanes of a vector hold.
+enum class Lanes {
+  kColumns,  // Result channels of one group, which share their source.
+  kGroups,   // One result channel of each group: the depthwise form.
+  kDepth,    // Source channels, added up at the end: for too few result channels to fill a vector.
+};
+
+// How pixels lie in scratch memory.
+enum class Staging {
+  kNone,     // The tensor is used where it lies.
+  kVectors,  // Channels last, filled up with zeros to whole vectors.
+  kDense,    // A few channels, last and without gaps, so that a row of taps is one segment.
+  kPlanes,   // Channels first. A source that is read one value at a time needs no transposing.
+};
+
+// What the plans of all three directions have.
+struct Cuts {
+  Contraction contraction;
+  Blocks depth, columns;
+  Tiling tiling;
+  Staging source, result;
+  int64_t segment_steps = 1;  // The next operands are fetched between segments of at most so many.
+
+  bool source_staged() const { return source != Staging::kNone; }
+  bool result_staged() const { return result != Staging::kNone; }
+};
+
+// A task is one tile of pixels and one block of columns.
+struct CorrelatePlan : Cuts {
+  Lanes lanes;
+
+  int64_t tasks() const { return contraction.set.extent * tiling.count() * columns.count(); }
+};
+
+// A task is one block of dW and one slice of the tiles. X is the source, and dY the result.
+struct WeightGradientPlan : Cuts {
+  int64_t pitch;  // Of a block's rows.
+  int64_t slices;
+
+  int64_t blocks() const { return contraction.set.extent * depth.count() * columns.count(); }
+  int64_t block_floats() const { return depth.size * contraction.taps * pitch; }
+};
+
+CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& problem,
+                               Direction direction, DType type);
+WeightGradientPlan plan_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
+                                        DType type, int64_t split_k);
+
+}  // namespace ortgrad::cpu

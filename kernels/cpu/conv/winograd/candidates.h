@@ -1,0 +1,13 @@
+// Lists the plans that keep the promise of math="fast" and need little memory.
+#pragma once
+
+#include "cpu/conv/winograd/request.h"
+
+namespace ortgrad::cpu::winograd {
+
+bool may_apply(const ConvProblem& problem);
+std::vector<Tiles> list_tilings(const Request& request);
+void for_each_blocking(const Request& request, const Tiles& tiles,
+                       const std::function<void(const Blocking&)>& visit);
+
+}  // namespace ortgrad::cpu::winograd

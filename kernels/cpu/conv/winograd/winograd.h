@@ -1,0 +1,14 @@
+// Convolution by Winograd's minimal filtering, for math="fast".
+#pragma once
+
+#include "cpu/conv/operands.h"
+#include "cpu/conv/winograd/plan.h"
+
+namespace ortgrad::cpu::winograd {
+
+void correlate(Runtime& runtime, const ConvProblem& problem, Direction direction, const Plan& plan,
+               const CorrelateOperands& operands);
+void weight_gradient(Runtime& runtime, const ConvProblem& problem, const Plan& plan,
+                     const WeightGradientOperands& operands);
+
+}  // namespace ortgrad::cpu::winograd

@@ -1,0 +1,116 @@
+#include "cpu/runtime/runtime.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <limits>
+#include <mutex>
+#include <thread>
+
+#include "cpu/runtime/isa.h"
+#include "problem/error.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+constexpr int64_t kGuardFloats = 256;
+constexpr float kGuardValue = -0x1.5a5a5ap100f;
+
+// The host does not say how many threads it has. A spare worker finds no task and returns at once.
+int64_t most_workers() {
+  static const int64_t count = std::max(8u, std::thread::hardware_concurrency());
+  return count;
+}
+
+// Stores that bypass the cache are not ordered with the host's signal that a worker is done.
+void fence_stores() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
+}
+
+bool guard_intact(const float* guard) {
+  return std::all_of(guard, guard + kGuardFloats, [](float value) { return value == kGuardValue; });
+}
+
+}  // namespace
+
+Settings Settings::from_environment() {
+  const char* check = std::getenv("ORTGRAD_CHECK_MEMORY");
+  const char* seed = std::getenv("ORTGRAD_PLAN_SEED");
+  return {&select_microkernels(), check && std::strcmp(check, "1") == 0,
+          seed ? std::strtoull(seed, nullptr, 10) : 0};
+}
+
+bool TaskQueue::take_run(Range& tasks) {
+  constexpr int64_t kLongestRun = 24;
+  static const int64_t shares = 2 * std::max(2u, std::thread::hardware_concurrency());
+  const int64_t wanted = std::clamp<int64_t>((count_ - next_) / shares, 1, kLongestRun);
+  tasks.first = next_.fetch_add(wanted);
+  tasks.count = std::min(wanted, count_ - tasks.first);
+  return tasks.count > 0;
+}
+
+void Runtime::run_workers(int64_t tasks, const std::function<void(TaskQueue&)>& worker) {
+  struct Job {
+    const std::function<void(TaskQueue&)>& worker;
+    TaskQueue queue;
+    std::once_flag failed{};
+    std::exception_ptr failure{};
+  } job{worker, TaskQueue(tasks)};
+
+  if (tasks <= 0) return;
+  if (tasks == 1) return worker(job.queue), fence_stores();
+  const auto run = [](void* state, size_t) {
+    Job& job = *static_cast<Job*>(state);
+    try {
+      if (!job.queue.exhausted()) job.worker(job.queue);
+      fence_stores();
+    } catch (...) {  // An exception must not unwind into the host's pool.
+      job.queue.cancel();
+      std::call_once(job.failed, [&] { job.failure = std::current_exception(); });
+    }
+  };
+  parallel_for(std::min(tasks, most_workers()), run, &job);
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void Runtime::run_tasks(int64_t tasks, const std::function<void(int64_t)>& body) {
+  run_workers(tasks, [&](TaskQueue& queue) {
+    for (int64_t task; queue.take(task);) body(task);
+  });
+}
+
+void Runtime::check_guards() const {
+  require(!guard_damaged_, "a kernel wrote outside its workspace; this is a bug in ortgrad");
+}
+
+float* Workspace::reserve(int64_t count) {
+  const bool checked = runtime_.settings_.check_memory;
+  if (!memory_ || count > count_ || (checked && count != count_)) {
+    release();
+    require(count <= kMaxElements, "a workspace of ", count, " floats is too large");
+    const int64_t guard = checked ? kGuardFloats : 0;
+    memory_ = runtime_.allocate((count + 2 * guard) * sizeof(float) + kLineBytes);
+    const int64_t aligned = round_up(reinterpret_cast<intptr_t>(memory_), kLineBytes);
+    floats_ = reinterpret_cast<float*>(aligned) + guard;
+    count_ = count;
+    std::fill_n(floats_ - guard, guard, kGuardValue);
+    std::fill_n(floats_ + count, guard, kGuardValue);
+  }
+  if (checked) std::fill_n(floats_, count, std::numeric_limits<float>::quiet_NaN());
+  return floats_;
+}
+
+void Workspace::release() noexcept {
+  if (!memory_) return;
+  if (runtime_.settings_.check_memory &&
+      !(guard_intact(floats_ - kGuardFloats) && guard_intact(floats_ + count_))) {
+    runtime_.guard_damaged_ = true;
+  }
+  runtime_.release(memory_);
+  memory_ = nullptr;
+}
+
+}  // namespace ortgrad::cpu

@@ -1,0 +1,84 @@
+// What a CPU kernel needs from its host: threads, memory and the chosen microkernels.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "cpu/runtime/blocks.h"
+#include "cpu/ukernels/microkernels.h"
+
+namespace ortgrad::cpu {
+
+struct Settings {
+  const Microkernels* simd;
+  bool check_memory;   // Workspace starts as NaN, and lies between guards that are checked.
+  uint64_t plan_seed;  // For tests: unless zero, it draws Winograd's plans, whatever they cost.
+
+  // Reads ORTGRAD_ISA, ORTGRAD_CHECK_MEMORY and ORTGRAD_PLAN_SEED.
+  static Settings from_environment();
+};
+
+// Hands out the numbers below `count`, each once, to any thread.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count) : count_(count) {}
+  bool take(int64_t& task) { return (task = next_++) < count_; }
+  // Takes several neighbours while plenty are left, so that a worker knows what it does next.
+  bool take_run(Range& tasks);
+  bool exhausted() const { return next_ >= count_; }
+  void cancel() { next_ = count_; }
+
+ private:
+  const int64_t count_;
+  std::atomic<int64_t> next_{0};
+};
+
+class Runtime {
+ public:
+  explicit Runtime(Settings settings) : settings_(settings) {}
+  virtual ~Runtime() = default;
+
+  const Microkernels& simd() const { return *settings_.simd; }
+  uint64_t plan_seed() const { return settings_.plan_seed; }
+
+  // Calls `worker` on the host's threads until the queue is empty. A worker keeps its scratch
+  // memory from task to task. Results must not depend on which worker takes a task.
+  void run_workers(int64_t tasks, const std::function<void(TaskQueue&)>& worker);
+  void run_tasks(int64_t tasks, const std::function<void(int64_t)>& body);
+
+  // Fails if a kernel wrote to a guard.
+  void check_guards() const;
+
+ private:
+  friend class Workspace;
+
+  virtual void parallel_for(size_t count, void (*body)(void*, size_t), void* state) = 0;
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void release(void* memory) noexcept = 0;
+
+  const Settings settings_;
+  std::atomic<bool> guard_damaged_{false};
+};
+
+// Uninitialised floats from the host's allocator, aligned to a cache line.
+class Workspace {
+ public:
+  explicit Workspace(Runtime& runtime) : runtime_(runtime) {}
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { release(); }
+
+  // Makes room for `count` floats. Earlier contents are lost.
+  float* reserve(int64_t count);
+  float* data() const { return floats_; }
+
+ private:
+  void release() noexcept;
+
+  Runtime& runtime_;
+  void* memory_ = nullptr;
+  float* floats_ = nullptr;
+  int64_t count_ = 0;
+};
+
+}  // namespace ortgrad::cpu

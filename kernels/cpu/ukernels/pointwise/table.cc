@@ -1,0 +1,12 @@
+#include "cpu/ukernels/pointwise/blocks.h"
+#include "cpu/ukernels/pointwise/noise.h"
+#include "cpu/ukernels/pointwise/operations.h"
+
+namespace ortgrad::cpu::ORTGRAD_ISA {
+
+extern const PointwiseKernels kPointwiseKernels;
+const PointwiseKernels kPointwiseKernels{
+    operation, widen, narrow, repeat, fold<Sum>, fold<Maximum>, noise,
+};
+
+}  // namespace ortgrad::cpu::ORTGRAD_ISA

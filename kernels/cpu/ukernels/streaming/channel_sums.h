@@ -1,0 +1,169 @@
+// Per-channel sums. Short runs are summed in float32, and the runs in float64.
+#pragma once
+
+#include "cpu/ukernels/streaming/channels.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+struct Moments {
+  Strip sums, products;
+
+  ORTGRAD_INLINE void add(Strip u, Strip v) { sums = sums + u, products = products + u * v; }
+};
+
+struct Terms {
+  Strip u, v;
+};
+
+template <class T, Reads kReads>
+ORTGRAD_INLINE Terms terms_at(const Operands<T, kReads>& in, int64_t ahead, int64_t at,
+                              int64_t count, Strip center) {
+  in.prefetch_inputs(at + ahead);
+  const Strip v = load_strip(in.x + at, count) - center;
+  if (!in.kWithDy) return {v, v};
+  const Strip dy = in.masked_dy(at, count);
+  if (in.out) {
+    prefetch<kStrip>(in.out, at + ahead);
+    store_strip(in.out + at, dy, count);
+  }
+  return {dy, v};
+}
+
+// The sums of one channel, which every lane adds to.
+class PlaneSums {
+ public:
+  static constexpr int64_t kRun = 32 * kStrip;
+
+  Moments runs[2] = {};  // Two, so that an addition need not wait for the last.
+
+  ORTGRAD_INLINE void added(int64_t elements) {
+    if ((pending_ += elements) >= kRun) end_run();
+  }
+
+  ORTGRAD_INLINE void add_to(double& sum, double& product) {
+    end_run();
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums_[lane], product += products_[lane];
+  }
+
+ private:
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+
+  ORTGRAD_INLINE void end_run() {
+    const Strip sums = runs[0].sums + runs[1].sums, products = runs[0].products + runs[1].products;
+    sums_ += __builtin_convertvector(sums.a + sums.b, Doubles);
+    products_ += __builtin_convertvector(products.a + products.b, Doubles);
+    runs[0] = runs[1] = Moments{};
+    pending_ = 0;
+  }
+
+  Doubles sums_{}, products_{};
+  int64_t pending_ = 0;
+};
+
+template <class T, Reads kReads>
+void sum_planes_as(const Operands<T, kReads> in, const ChannelBlock block, const float* center,
+                   double* sums, double* products) {
+  // The last strip of a plane overlaps the one before, and counts only the elements that are new.
+  const int64_t rest = block.length % kStrip, whole = block.length - rest;
+  const Floats lanes = __builtin_convertvector(lane_numbers(LaneIndices{}), Floats);
+  const Strip places = arranged<T>({lanes, lanes + float{kLanes}});
+  const float first_new = kStrip - rest;
+  const auto only_new = [&](Strip s) ORTGRAD_INLINE_LAMBDA {
+    return Strip{masked(s.a, places.a >= first_new), masked(s.b, places.b >= first_new)};
+  };
+
+  // Short planes are taken one by one through all the rows, so the next to come lie beside them.
+  const int64_t ahead =
+      block.planes > 1 ? block.plane_stride + kStrip : prefetch_distance<T>(block, 1);
+  for (int64_t plane = 0; plane < block.planes; ++plane) {
+    const Strip middle = splat_strip(center[plane]);
+    PlaneSums total;
+    const auto add = [&](Moments& run, int64_t at) ORTGRAD_INLINE_LAMBDA {
+      const Terms terms = terms_at(in, ahead, at, kStrip, middle);
+      run.add(terms.u, terms.v);
+    };
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const int64_t start = block.offset + row * block.row_stride + plane * block.plane_stride;
+      for (int64_t first = 0; first < whole; first += PlaneSums::kRun) {
+        const int64_t count = smaller(PlaneSums::kRun, whole - first);
+        int64_t at = start + first;
+        for (int64_t left = count / (2 * kStrip); left > 0; --left, at += 2 * kStrip) {
+          add(total.runs[0], at);
+          add(total.runs[1], at + kStrip);
+        }
+        if (count & kStrip) add(total.runs[0], at);
+        total.added(count);
+      }
+      if (rest == 0) continue;
+      const Terms terms = terms_at(in, ahead, start + block.length - kStrip, kStrip, middle);
+      total.runs[1].add(only_new(terms.u), only_new(terms.v));
+    }
+    total.add_to(sums[plane], products[plane]);
+  }
+}
+
+template <int kRows, class T, Reads kReads>
+ORTGRAD_INLINE void add_rows(const Operands<T, kReads>& in, const ChannelBlock& block,
+                             int64_t ahead, int64_t row, const Strip* centers, Moments* runs) {
+  const int64_t start = block.offset + row * block.row_stride;
+  for_each_strip(block.length, [&](int64_t i, int64_t first, int64_t count) ORTGRAD_INLINE_LAMBDA {
+    Moments run = runs[i];
+    const Strip center = centers[i];
+    ORTGRAD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Terms terms = terms_at(in, ahead, start + r * block.row_stride + first, count, center);
+      run.add(terms.u, terms.v);
+    }
+    runs[i] = run;
+  });
+}
+
+// Adds one member of every strip's run to the totals of its columns.
+template <class T>
+void end_runs(const Moments* runs, Strip Moments::* member, int64_t columns, double* totals) {
+  float values[kMostColumns];
+  for_each_strip(columns, [&](int64_t i, int64_t first, int64_t) ORTGRAD_INLINE_LAMBDA {
+    store_strip(values + first, in_order<T>(runs[i].*member));
+  });
+  for (int64_t column = 0; column < columns; ++column) totals[column] += values[column];
+}
+
+// The running sums stay in the cache, and take a few rows at a time: memory is read nearly in
+// order.
+template <class T, Reads kReads>
+void sum_columns_as(const Operands<T, kReads> in, const ChannelBlock block, const float* center,
+                    double* sums, double* products) {
+  constexpr int kTogether = 4, kRun = 32;
+  const int64_t ahead = prefetch_distance<T>(block, kTogether);
+  Strip centers[kMostStrips];
+  Moments runs[kMostStrips];
+  for_each_strip(block.length, [&](int64_t i, int64_t first, int64_t count) ORTGRAD_INLINE_LAMBDA {
+    centers[i] = arranged<T>(load_strip(center + first, count));
+  });
+  for (int64_t row = 0; row < block.rows;) {
+    for (int64_t i = 0; i * kStrip < block.length; ++i) runs[i] = Moments{};
+    const int64_t end = smaller(row + kRun, block.rows);
+    for (; row + kTogether <= end; row += kTogether) {
+      add_rows<kTogether>(in, block, ahead, row, centers, runs);
+    }
+    for (; row < end; ++row) add_rows<1>(in, block, ahead, row, centers, runs);
+    end_runs<T>(runs, &Moments::sums, block.length, sums);
+    end_runs<T>(runs, &Moments::products, block.length, products);
+  }
+}
+
+void sum_planes(const ChannelOperands& operands, const ChannelBlock& block, const float* center,
+                double* sums, double* products) {
+  with_operands<Reads::kLowerBoundMask>(
+      operands, [&](const auto& in) { sum_planes_as(in, block, center, sums, products); });
+}
+
+void sum_columns(const ChannelOperands& operands, const ChannelBlock& block, const float* center,
+                 double* sums, double* products) {
+  with_operands<Reads::kLowerBoundMask>(
+      operands, [&](const auto& in) { sum_columns_as(in, block, center, sums, products); });
+}
+
+}  // namespace
+}  // namespace ortgrad::cpu

@@ -1,0 +1,109 @@
+// What the sums and the maps over channels share.
+#pragma once
+
+#include "cpu/ukernels/simd/bandwidth.h"
+#include "cpu/ukernels/streaming_kernels.h"
+
+namespace ortgrad::cpu {
+namespace {
+
+constexpr int64_t kMostStrips = kMostColumns / kStrip;
+
+// Which tensors a pass reads. The common forms have loops of their own: testing for the rest
+// nearly halves their speed.
+enum class Reads {
+  kX,
+  kXAndDy,
+  kLowerBoundMask,  // Both, and a gate with no upper bound.
+  kMaskBits,        // Both, and `mask_bits`.
+  kAnything,
+};
+
+template <class T, Reads kReads>
+struct Operands {
+  static constexpr bool kWithDy = kReads != Reads::kX;
+
+  const T *x, *dy, *activation;
+  T* out;
+  uint16_t* mask_bits;
+  Floats lowest, highest;
+  bool has_lowest, has_highest;
+
+  explicit Operands(const ChannelOperands& given)
+      : x(static_cast<const T*>(given.x)),
+        dy(static_cast<const T*>(given.dy)),
+        activation(static_cast<const T*>(given.activation)),
+        out(static_cast<T*>(given.out)),
+        mask_bits(given.mask_bits),
+        lowest(splat(given.lowest)),
+        highest(splat(given.highest)),
+        has_lowest(given.lowest != -__builtin_inff()),
+        has_highest(given.highest != __builtin_inff()) {}
+
+  ORTGRAD_INLINE bool has_x() const { return kReads != Reads::kAnything || x; }
+  ORTGRAD_INLINE bool has_activation() const {
+    return kReads == Reads::kLowerBoundMask || (kReads == Reads::kAnything && activation);
+  }
+  ORTGRAD_INLINE bool reads_mask_bits() const {
+    return kReads == Reads::kMaskBits || (kReads == Reads::kAnything && !activation && mask_bits);
+  }
+
+  ORTGRAD_INLINE void prefetch_inputs(int64_t at) const {
+    if (has_x()) prefetch<kStrip>(x, at);
+    if (kWithDy) prefetch<kStrip>(dy, at);
+    if (has_activation()) prefetch<kStrip>(activation, at);
+  }
+
+  ORTGRAD_INLINE Strip masked_dy(int64_t at, int64_t count) const {
+    const Strip s = load_strip(dy + at, count);
+    if (!has_activation() && !reads_mask_bits()) return s;
+    const uint64_t vector = static_cast<uint64_t>(at) / kLanes;
+    uint16_t a = 0xffff, b = 0xffff;
+    if (has_activation()) {
+      const Strip y = load_strip(activation + at, count);
+      if (kReads == Reads::kLowerBoundMask || has_lowest)
+        a = greater_lanes(y.a, lowest), b = greater_lanes(y.b, lowest);
+      if (kReads == Reads::kAnything && has_highest) {
+        a &= greater_lanes(highest, y.a), b &= greater_lanes(highest, y.b);
+      }
+      if (mask_bits) mask_bits[vector] = a, mask_bits[vector + 1] = b;
+    } else {
+      a = mask_bits[vector], b = mask_bits[vector + 1];
+    }
+    return {only_lanes(s.a, a), only_lanes(s.b, b)};
+  }
+};
+
+// How far on a pass over `block` finds the elements that it will soon need.
+template <class T>
+int64_t prefetch_distance(const ChannelBlock& block, int64_t rows_at_once) {
+  const int64_t stretch = block.planes * block.length;
+  if (stretch > 4 * kPrefetchDistance<T> && rows_at_once == 1) return kPrefetchDistance<T>;
+  const int64_t rows = (kPrefetchDistance<T> + stretch - 1) / stretch;
+  return (rows < rows_at_once ? rows_at_once : rows) * block.row_stride;
+}
+
+ORTGRAD_INLINE Reads form_of(const ChannelOperands& given) {
+  if (!given.dy) return Reads::kX;
+  if (!given.x) return Reads::kAnything;
+  if (!given.activation) return given.mask_bits ? Reads::kMaskBits : Reads::kXAndDy;
+  const bool only_lower = given.lowest != -__builtin_inff() && given.highest == __builtin_inff();
+  return only_lower ? Reads::kLowerBoundMask : Reads::kAnything;
+}
+
+// Calls `body` with the operands in their type and form. `kMasked` is the form of a gate that the
+// pass usually meets.
+template <Reads kMasked, class Body>
+ORTGRAD_INLINE void with_operands(const ChannelOperands& given, Body body) {
+  const Reads form = form_of(given);
+  with_type(given.type, [&](auto element) {
+    using T = decltype(element);
+    if (form == Reads::kX) return body(Operands<T, Reads::kX>(given));
+    if (form == Reads::kXAndDy) return body(Operands<T, Reads::kXAndDy>(given));
+    if (form == kMasked) return body(Operands<T, kMasked>(given));
+    body(Operands<T, Reads::kAnything>(given));
+  });
+}
+
+}  // namespace
+}  // namespace ortgrad::cpu
