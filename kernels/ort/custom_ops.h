@@ -1,3 +1,4 @@
+// Registers the operators with ORT as custom operators on its CPU provider.
 #pragma once
 
 #include <array>

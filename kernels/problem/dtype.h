@@ -1,3 +1,4 @@
+// The element types that the kernels know.
 #pragma once
 
 namespace ortgrad {

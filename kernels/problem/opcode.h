@@ -1,3 +1,4 @@
+// The opcodes of pointwise programs. Plain data only, so that microkernels may include it.
 #pragma once
 
 namespace ortgrad {

@@ -1,3 +1,6 @@
+// Each direction takes two passes: one for two sums over every channel, and one that applies an
+// affine map derived from them. Memory sets the pace, so where possible both passes run on a group
+// of channels while it is still in the cache.
 #include "cpu/batch_norm/batch_norm.h"
 
 #include <cmath>
@@ -7,7 +10,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-// A drift below this share of the mean is lost in the rounding of the mean itself.
+// A center that misses the mean by less than this fraction is as close as float32 can get.
 constexpr double kNegligibleDrift = 0x1p-22;
 
 struct Statistics {
@@ -30,8 +33,9 @@ ChannelOperands operands(DType type, const Tensor& x, const Tensor& dy, const Te
   return {type, x.data, dy.data, activation.data, out.data, clamp.lowest, clamp.highest};
 }
 
-// Float32 sums give an accurate variance only around a centre that lies within a standard deviation
-// of the mean. A small sample nearly always finds one. If it did not, the first pass has.
+// Returns the mean and variance of each channel. Float32 sums give an accurate variance only around
+// a center within one standard deviation of the mean. A small sample nearly always finds one. If it
+// does not, the first pass has found one, and the sums are taken again.
 Statistics batch_statistics(const ChannelGroup& group, int64_t count, const Tensor& x) {
   std::vector<float> center = group.sample_means(x);
   for (bool first_pass = true;; first_pass = false) {
@@ -100,7 +104,8 @@ void differentiate(const ChannelGroup& group, int64_t count, const BatchNormAttr
     const ChannelSums total = group.sum(given, map.center);
     for (int64_t i = 0, c = channels.first; i < channels.count; ++i, ++c) {
       const double inv_std = get(tensors.saved_inv_std, c);
-      const double dscale = count ? total.products[i] * inv_std : 0;  // Whatever inv_std is.
+      // An empty sum is zero, even if inv_std is NaN.
+      const double dscale = count ? total.products[i] * inv_std : 0;
       put(tensors.dscale, c, dscale);
       put(tensors.dbias, c, total.sums[i]);
       if (!attributes.training) continue;
@@ -113,7 +118,8 @@ void differentiate(const ChannelGroup& group, int64_t count, const BatchNormAttr
   if (!tensors.dx) return;
   // With frozen statistics dX does not depend on X, so a NaN there must not reach it.
   if (!attributes.training) given.x = nullptr;
-  // The sums have left what passed the gate, in one form or the other.
+  // The first pass has already applied the activation mask. It left either the masked dY in
+  // dresidual, or the mask as bits.
   if (tensors.dresidual) given.dy = tensors.dresidual.data;
   if (tensors.dresidual || given.mask_bits) given.activation = nullptr;
   if (tensors.dresidual) given.lowest = Clamp{}.lowest, given.highest = Clamp{}.highest;

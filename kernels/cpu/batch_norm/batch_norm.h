@@ -1,3 +1,4 @@
+// Batch norm and its gradient on the CPU, with an optional fused residual and clamp.
 #pragma once
 
 #include "cpu/runtime/runtime.h"

@@ -9,16 +9,17 @@
 namespace ortgrad::cpu {
 namespace {
 
-// A task is long enough to pay for its sums and for starting the prefetcher, and more would not
-// help.
+// The limits on a task's elements. It must be long enough to pay for its partial sums and for
+// starting the hardware prefetcher, and a still longer one gains nothing.
 constexpr int64_t kLeastTask = 1 << 15, kLargestTask = 1 << 17;
 constexpr int64_t kEnoughTasks = 128, kEnoughGroups = 32;
 constexpr int64_t kCachedElements = 1 << 19;
-constexpr int64_t kStretch = 512;  // Contiguous elements that are worth fetching together.
+constexpr int64_t kStretch = 512;  // This many contiguous elements are worth reading together.
 constexpr int64_t kLeastColumns = 128, kLeastRows = 128;
 constexpr int64_t kLeastSamples = 16, kMostSamples = 32;
 
-// An extent cut into pieces of about `most`. None is shorter than any strip, unless the extent is.
+// An extent cut into pieces of about `most`. No piece is shorter than a strip of two vectors,
+// unless the whole extent is.
 struct Pieces {
   static constexpr int64_t kUnit = 32;
 
@@ -67,7 +68,8 @@ void ChannelGroup::cut_planes(int64_t task_elements) {
   }
 }
 
-// Short rows that follow each other are joined, into whole strips if possible.
+// Cuts the tensor into tasks for the column kernels. Short rows that are adjacent in memory are
+// joined, into whole strips if possible.
 void ChannelGroup::cut_columns(int64_t task_elements) {
   const int64_t width = channels_.count * layout_.inner, strip = 2 * runtime_.simd().lanes;
   int64_t joined = 1;
@@ -155,8 +157,7 @@ ChannelSums ChannelGroup::sum(const ChannelOperands& operands,
                               const std::vector<float>& center) const {
   const StreamingKernels& simd = runtime_.simd().streaming;
   const std::vector<float> centers = by_slot(center);
-  // Each part has its sums, then its products, then a gap that keeps threads off each other's
-  // lines.
+  // Each part has its sums, then its products, then a gap that prevents false sharing.
   const int64_t part_size = 2 * slots_ + 8;
   std::vector<double> partial(parts_ * part_size);
   run([&](int64_t index) {
@@ -185,7 +186,7 @@ void ChannelGroup::map(const ChannelOperands& operands,
   const std::vector<float> dy_gain = by_slot(coefficients.dy_gain);
   const int64_t elements = layout_.channels * layout_.per_channel();
   run([&](int64_t index) {
-    // Backwards, because the cache holds what was read or written last.
+    // Take the tasks in reverse, because the cache holds what was read or written last.
     const Task& task = tasks_[tasks_.size() - 1 - index];
     const int64_t slot = task.first_slot;
     const ChannelBlock& block = task.block;

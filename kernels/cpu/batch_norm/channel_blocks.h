@@ -1,4 +1,5 @@
-// Runs the per-channel microkernels over a tensor, in blocks that only its shape decides.
+// Runs the per-channel microkernels over a tensor. The blocks depend only on the tensor's shape, so
+// the sums have the same bits for every thread count.
 #pragma once
 
 #include <vector>
@@ -22,7 +23,7 @@ struct ChannelCoefficients {
   std::vector<float> center, gain, offset, dy_gain;
 };
 
-// Every element of some channels. Lists of values start at the first of those channels.
+// All the elements of a range of channels. Per-channel lists start at the first of those channels.
 class ChannelGroup {
  public:
   // `parallel` tells whether the group has the host's threads to itself.
@@ -31,15 +32,16 @@ class ChannelGroup {
   Runtime& runtime() const { return runtime_; }
   Range channels() const { return channels_; }
 
-  // The mean of a few elements from all over each channel, or zero if that is not finite.
+  // Estimates each channel's mean from a few scattered elements, or gives zero if it is not finite.
   std::vector<float> sample_means(const Tensor& x) const;
-  // Room for the `mask_bits` of ChannelOperands, or null if that is not possible or not worthwhile.
+  // Reserves ChannelOperands::mask_bits, or returns null if they are impossible or not worthwhile.
   uint16_t* reserve_mask_bits(Workspace& workspace) const;
   ChannelSums sum(const ChannelOperands& operands, const std::vector<float>& center) const;
   void map(const ChannelOperands& operands, const ChannelCoefficients& coefficients) const;
 
  private:
-  // A slot is what the microkernels take for a channel: a plane, or a column.
+  // One call of a microkernel. A slot is what the microkernel treats as a channel: a plane, or a
+  // column. One channel may have several slots.
   struct Task {
     ChannelBlock block;
     int64_t first_slot;
@@ -66,7 +68,7 @@ class ChannelGroup {
 void for_each_channel_group(Runtime& runtime, const ChannelLayout& layout,
                             const std::function<void(const ChannelGroup&)>& body);
 
-// Σu and Σuv for every channel, where v = x - center, and u is dy or, without one, v.
+// Returns Σu and Σuv for every channel. v is x - center, and u is dy, or v if there is no dy.
 ChannelSums sum_channels(Runtime& runtime, const ChannelLayout& layout, const Tensor& x,
                          const Tensor& dy, const float* center);
 

@@ -1,33 +1,34 @@
-// How the channels of a convolution map onto matrix products. Groups and filter layouts end here.
+// Maps the channels of a convolution onto GEMMs. Code beyond this need not know about groups or
+// filter layouts.
 #pragma once
 
 #include "cpu/conv/images.h"
 
 namespace ortgrad::cpu {
 
-// A step along this axis moves so many channels in the source and the result, and so many elements
-// in the filter.
+// One axis of channels: its length, and how far a step along it moves in the source's channels, in
+// the result's channels, and in the filter's elements.
 struct ChannelAxis {
   int64_t extent, source, result, filter;
 };
 
-// The channels that one product works on.
+// The channels that one GEMM works on.
 struct ChannelPart {
   int64_t set;
   Range depth, columns;
 };
 
-// There are `set.extent` independent products. Each sums over the taps and `depth`, and its
-// columns lie in vector lanes.
+// Describes `set.extent` independent GEMMs. Each sums over the taps and the `depth` channels, and
+// its columns lie in the vector lanes.
 struct Contraction {
   ChannelAxis set, depth, column;
   int64_t taps, tap_stride;
 
-  // The implicit GEMM: one product for each group, whose columns share their source channels.
+  // Returns the usual form: one GEMM for each group, whose columns share their source channels.
   static Contraction within_groups(const ConvProblem& problem, Direction direction);
-  // The depthwise form: the groups are the columns, and each reads a source channel of its own.
+  // Returns the depthwise form: the groups are the columns, and each reads its own source channel.
   Contraction across_groups() const;
-  // With the depth as columns, for a filter whose vectors run along the depth.
+  // Exchanges the depth and the columns, for a filter whose vectors run along the depth.
   Contraction turned() const { return {set, column, depth, taps, tap_stride}; }
 
   bool per_lane() const { return column.source != 0; }
@@ -51,7 +52,8 @@ class FilterRows {
 
   void load(const Microkernels& simd, const Tensor& filter, float* to) const;
   void store(const Microkernels& simd, const float* from, const Tensor& filter) const;
-  // Visits matrices of the filter, with the offset of their rows in scratch memory.
+  // Calls `move` with each strided matrix of this part of the filter, and the offset of its rows in
+  // scratch memory.
   void for_each_run(const Tensor& filter,
                     const std::function<void(const MatrixView&, int64_t)>& move) const;
 

@@ -16,6 +16,8 @@ void bias_gradient(Runtime& runtime, const ConvProblem& problem, const Tensor& d
   std::copy(total.sums.begin(), total.sums.end(), dbias.as<float>());
 }
 
+// Runs a forward convolution or a data gradient. Winograd's algorithm is used if it is estimated to
+// be faster and the values pass its screening. Direct convolution computes whatever is left.
 void correlate_in(Direction direction, Runtime& runtime, const ConvProblem& problem,
                   const CorrelateOperands& operands) {
   if (operands.result.size() == 0) return;

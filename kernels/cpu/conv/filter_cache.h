@@ -10,7 +10,8 @@
 
 namespace ortgrad::cpu {
 
-// All that a packing depends on, besides the node's own filter, attributes and instruction set.
+// The key of a packed filter: all that the packing depends on, besides the node's own filter,
+// attributes and instruction set.
 struct PackingForm {
   std::string algorithm;
   Shape sizes;
@@ -18,8 +19,8 @@ struct PackingForm {
 
 using Packer = std::function<void(float* to)>;
 
-// Keeps the few forms that were used last, since the form may change with the data's shape.
-// Several runs may use it at once.
+// Keeps a node's filter in the few forms that were used last, since the form may change with the
+// data's shape. Several runs may use it at once.
 class FilterCache {
  public:
   std::shared_ptr<const float> find_or_pack(const PackingForm& form, int64_t count,
@@ -34,11 +35,12 @@ class FilterCache {
   };
 
   std::mutex mutex_;
-  std::vector<Entry> entries_;  // The latest first.
+  std::vector<Entry> entries_;  // The most recently used comes first.
   std::optional<std::vector<double>> tap_energies_;
 };
 
-// `count` floats on a cache line, from `cache` or, without one, packed into a workspace.
+// A packed filter of `count` floats, aligned to a cache line. It comes from `cache`, or without one
+// is packed into a workspace.
 class PackedFloats {
  public:
   PackedFloats(Runtime& runtime, FilterCache* cache, const PackingForm& form, int64_t count,
@@ -48,7 +50,7 @@ class PackedFloats {
 
  private:
   Workspace workspace_;
-  std::shared_ptr<const float> cached_;  // Outlives its entry, if another run evicts that.
+  std::shared_ptr<const float> cached_;  // This keeps it alive if another run evicts it.
   const float* values_;
 };
 

@@ -10,7 +10,7 @@ void for_each_coordinate(const AxisWindow& axis, Body body) {
   }
 }
 
-// The steps of a run that fall inside an axis of `size` cells.
+// Returns the steps of a run that fall inside an axis of `size` cells.
 Range inside(const Run& run, int64_t size) {
   const auto steps_before = [&](int64_t bound) {
     return bound <= run.first ? 0 : std::min(run.count, ceil_div(bound - run.first, run.step));

@@ -1,5 +1,5 @@
-// Moves boxes of pixels between tensors and scratch memory. Scratch is always float32 and
-// channels-last, so element types and layouts end here.
+// Copies boxes of pixels between tensors and scratch memory. The copies are always float32 and
+// channels-last, so code beyond this need not know about element types or layouts.
 #pragma once
 
 #include <functional>
@@ -14,11 +14,11 @@ struct Channels {
   int64_t first, step, count;
 };
 
-// The floats from one staged pixel to the next: whole vectors, and never a large power of two,
-// which would send all pixels to the same few cache sets.
+// Returns the floats from one staged pixel to the next. That is whole vectors, and never a large
+// power of two, which would send all pixels to the same few cache sets.
 int64_t pixel_pitch(const Microkernels& simd, int64_t channels);
 
-// In elements, from one image to the next, along each axis, and from channel to channel.
+// The elements from one image to the next, along each axis, and from one channel to the next.
 struct Strides {
   int64_t image;
   std::array<int64_t, kSpatialAxes> axes;
@@ -30,7 +30,7 @@ class Images {
   Images(const Microkernels& simd, const Tensor& tensor, bool channels_last);
 
   Strides strides() const;
-  // Of the tile's first pixel and the first of the channels.
+  // Returns the offset of the tile's first pixel, in the first of the channels.
   int64_t offset_of(const Tile& tile, Channels channels) const;
   void* at(const Tile& tile, Channels channels) const {
     return tensor_.at(offset_of(tile, channels));
@@ -41,10 +41,11 @@ class Images {
   void load_patch(const Window& window, Channels channels, float* to, int64_t pitch) const;
   void load_tile(const Tile& tile, Channels channels, float* to, int64_t pitch) const;
 
-  // Takes evenly spaced pixels, their offset in the tensor, and the first one's number in the tile.
+  // A visitor receives evenly spaced pixels, their offset in the tensor, and the number of the
+  // first in the tile.
   using LineVisitor = std::function<void(const MatrixView&, int64_t offset, int64_t staged)>;
   void for_each_line(const Tile& tile, Channels channels, const LineVisitor& visit) const;
-  // The same for a patch, less its cells outside the tensor.
+  // Does the same for a patch, and skips its cells that lie outside the tensor.
   void for_each_line(const Window& window, Channels channels, const LineVisitor& visit) const;
 
  private:

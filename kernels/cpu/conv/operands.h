@@ -6,10 +6,10 @@
 
 namespace ortgrad::cpu {
 
-// What follows the sum, in this order, before it is rounded. Either tensor may be absent.
+// What is applied to the sum, in this order, before it is rounded. Either tensor may be absent.
 struct EpilogueOperands {
   const Tensor& bias;
-  const Tensor& residual;  // Of the result's shape and type.
+  const Tensor& residual;  // This has the result's shape and type.
   Clamp clamp;
 };
 

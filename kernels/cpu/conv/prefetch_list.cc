@@ -33,7 +33,7 @@ void PrefetchList::add(const MatrixView& matrix) {
   Axis inner{matrix.columns, matrix.column_stride * element},
       outer{matrix.rows, matrix.row_stride * element};
   if (outer.count > 1 && outer.bytes < inner.bytes) std::swap(inner, outer);
-  if (inner.count > 1 && inner.bytes > kChunkBytes) return;  // Scattered elements.
+  if (inner.count > 1 && inner.bytes > kChunkBytes) return;  // Scattered elements are not worth it.
   int64_t span = (inner.count - 1) * inner.bytes + element;
   if (outer.bytes <= std::max<int64_t>(span, kChunkBytes / 2)) {
     span += (outer.count - 1) * outer.bytes;
@@ -47,7 +47,7 @@ void PrefetchList::add(const MatrixView& matrix) {
   }
 }
 
-// For rows shorter than a chunk, a chunk takes one line from each of several rows.
+// Adds rows that are shorter than a chunk. Each chunk takes one cache line from several rows.
 void PrefetchList::add_across(const char* first, int64_t bytes, int64_t rows, int64_t step) {
   int64_t count = count_;
   for (int64_t row = 0; row < rows; row += kChunkLines) {

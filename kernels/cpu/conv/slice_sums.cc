@@ -8,7 +8,7 @@ void add_into(float* total, const float* terms, int64_t count) {
 
 SliceSums::Sum SliceSums::add(int64_t block, int64_t slice, Sum sum) {
   for (int64_t width = 1; width < slices_; width *= 2) {
-    // The first slice of the later partner names a meeting.
+    // A meeting is identified by the first slice of the later partner.
     const int64_t later = (slice / width | 1) * width;
     if (later >= slices_) continue;
     Sum other = meet(block * slices_ + later, sum);

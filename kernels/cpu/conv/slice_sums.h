@@ -1,5 +1,6 @@
-// Adds up the slices of a weight gradient in pairs, as they are finished. The pairs are fixed, so
-// the bits repeat. Nobody waits, and only the few sums whose partner is unfinished take memory.
+// The split-K reduction: it adds the slices of a weight gradient in pairs, as they finish. The
+// pairs are fixed, so every run gives the same bits. No thread waits, and only the few sums whose
+// partner is unfinished take memory.
 #pragma once
 
 #include <map>

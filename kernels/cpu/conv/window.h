@@ -1,5 +1,6 @@
-// For a tile of results: which source cells it needs, and where each tap finds them. Strides,
-// dilation, padding and the direction all end here.
+// Works out which source cells a tile of results needs, and where each tap finds them. A cell is a
+// spatial position in a tensor, and a tap is one in the filter. Code beyond this need not know
+// about strides, dilation, padding or the direction.
 #pragma once
 
 #include <array>
@@ -18,22 +19,24 @@ struct Run {
   int64_t first, step, count;
 };
 
-// Results of a tile that meet the same taps. Results beside the padding have phases of their own,
-// as has each remainder of a data gradient's stride, so no product is ever wasted on a zero, and
-// padding is never multiplied by Inf or NaN.
+// The results along one axis of a tile that use the same taps. Results beside the padding have
+// phases of their own, and so has each remainder of a data gradient's stride. So no multiply-add is
+// wasted on a zero, and padding is never multiplied by Inf or NaN.
 struct Phase {
-  Run results;  // Counted from the tile's first.
-  Run taps;     // Along this axis of the filter, as it is stored.
+  Run results;  // These are counted from the tile's first result.
+  Run taps;     // These are positions along this axis of the filter, as it is stored.
   Run cells;    // Where each of those taps finds the source of the first result.
 };
 
+// One axis of the patch, which is the part of the source that a tile reads.
 struct AxisWindow {
-  std::vector<Run> runs;  // Of the source. Laid end to end, they make up this axis of the patch.
-  int64_t extent = 0;     // Of the patch.
+  std::vector<Run> runs;  // These runs of the source, laid end to end, make up the patch.
+  int64_t extent = 0;     // The length of the patch.
   std::vector<Phase> phases;
-  int64_t cell_step = 1;  // From one result of a phase to the next.
+  int64_t cell_step = 1;  // The cells from one result of a phase to the next.
 
-  // Cells are counted in the patch if it is `staged`, and otherwise in the source itself.
+  // Computes the runs and phases for some results. Cells are numbered within the patch if it is
+  // `staged`, and otherwise within the source itself.
   void cover(const ConvAxis& axis, Direction direction, bool flip_filter, Range results,
              bool staged);
 
@@ -68,7 +71,7 @@ struct Window {
   }
 };
 
-// About how long the patch is for `results` results along an axis.
+// Estimates the length of the patch for `results` results along an axis.
 int64_t patch_extent(const ConvAxis& axis, Direction direction, int64_t results);
 
 }  // namespace ortgrad::cpu

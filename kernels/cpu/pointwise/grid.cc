@@ -5,7 +5,8 @@
 namespace ortgrad::cpu {
 namespace {
 
-// Half of a 32 KiB cache, shared by the tensors and a few intermediate values.
+// Returns the most elements in a block, such that the program's tensors and a few intermediate
+// values fit half of a 32 KiB cache.
 int64_t block_limit(const Program& program) {
   int64_t arrays = program.results.size() + 1;
   for (const Step& step : program.steps) arrays += step.opcode == Opcode::kInput;
@@ -30,7 +31,7 @@ Grid::Grid(const Program& program, const ProgramInputs& inputs, const Shape& res
   }
 }
 
-// Neighbouring axes that the same operands have become one.
+// Merges adjacent axes along which the same operands vary.
 void Grid::merge_axes(const Program& program, const ProgramInputs& inputs,
                       const Shape& result_shape) {
   std::array<const Shape*, kOperands> shapes{};

@@ -10,7 +10,7 @@
 
 namespace ortgrad::cpu {
 
-// The inputs are operands 0 and up. The result follows them, and lacks the axes that are reduced.
+// The inputs are operands 0 and up. The result is the next operand, and lacks the reduced axes.
 constexpr int kResult = kMostInputs;
 constexpr int kOperands = kResult + 1;
 using OperandSet = uint32_t;
@@ -26,7 +26,8 @@ struct Block {
 struct Expansion {
   int64_t share;
   int count;
-  // Innermost first. Axes are at least 2 long, and every second one at most is a repetition.
+  // The innermost comes first. Eight suffice, because axes are at least 2 long, and at most every
+  // second one is a repetition.
   std::array<Repetition, 8> repetitions;
 };
 
@@ -35,7 +36,8 @@ class Grid {
   // The shape must not be empty.
   Grid(const Program& program, const ProgramInputs& inputs, const Shape& result_shape);
 
-  // The blocks of a group have the same share of the result. Without a reduction there is one.
+  // A group is the blocks that reduce into the same part of the result. Without a reduction, each
+  // group is a single block.
   int64_t groups() const { return groups_; }
   int64_t group_blocks() const { return group_blocks_; }
   Block block(int64_t group, int64_t member) const;
@@ -44,9 +46,10 @@ class Grid {
   int64_t block_size() const { return most_rows() * row_size_; }
   Expansion expansion(int operand, int64_t rows) const;
 
-  // The result, and the inputs that the program reads.
+  // Returns the result and the inputs that the program reads.
   OperandSet in_use() const { return in_use_; }
-  // Those that are broadcast along no axis, along no axis of a block, and along all of a block's.
+  // A full operand is not broadcast at all. A dense one is not broadcast within a block. A uniform
+  // one has a single value throughout a block.
   OperandSet full() const { return full_; }
   OperandSet dense() const { return dense_; }
   OperandSet uniform() const { return ~varying_; }

@@ -46,7 +46,8 @@ const float* Interpreter::value(int place, const Block& block) {
   return memory_;
 }
 
-// Guesses that the next block lies as far ahead as the last one lies behind. Returns its lines.
+// Lists the next block for prefetching, and returns its cache lines. It guesses that the next block
+// lies as far ahead as the last one lies behind.
 int64_t Interpreter::aim_prefetcher(const Block& block) {
   prefetcher_.clear();
   for_each_operand(grid_.full() & kAllInputs, [&](int input) {
@@ -86,7 +87,8 @@ Source Interpreter::read_input(const Instruction& instruction, const Block& bloc
   const Tensor& tensor = inputs_.tensors[input];
   const int64_t offset = block.offsets[input];
   if (instruction.home == Home::kInput) return {tensor.as<float>() + offset, 1};
-  // The share moves to and fro between the scratch register and its own, and ends in its own.
+  // Each repetition copies between the scratch register and the input's own. The start is chosen so
+  // that the last copy lands in its own.
   const Expansion expansion = grid_.expansion(input, block.rows);
   float *from = memory_ + instruction.where, *to = memory_;
   if (expansion.count % 2) std::swap(from, to);

@@ -1,8 +1,9 @@
 // Runs a program on one block after another, on one thread.
 //
 // Each step is a vector loop over a block that stays in the cache, so a tensor crosses the memory
-// bus once however long the program is. A step whose inputs have not moved is not run again: that
-// is all it takes to hoist scalars, and to expand a vector of channels only once.
+// bus once, however long the program is. A step is skipped if its inputs are at the same offsets as
+// in the last block. That alone hoists scalars out of the loop, and expands a per-channel vector
+// only once.
 #pragma once
 
 #include "cpu/pointwise/prefetcher.h"
@@ -13,12 +14,13 @@ namespace ortgrad::cpu {
 
 class Interpreter {
  public:
-  // `spare_registers` are for the caller.
+  // The caller may use `spare_registers` extra registers, through `spare`.
   Interpreter(Runtime& runtime, const Schedule& schedule, const Grid& grid,
               const ProgramInputs& inputs, const Tensor* outputs, int spare_registers = 0);
 
   void run(const Block& block);
-  // A step's value for the whole block that ran last. It holds until the next call of either.
+  // Returns a step's values for the block that ran last. They are valid until the next call of
+  // `run` or `value`.
   const float* value(int place, const Block& block);
   float* spare(int index) const {
     return memory_ + schedule_.floats() + index * schedule_.register_floats();
@@ -39,7 +41,7 @@ class Interpreter {
   Workspace workspace_;
   float* memory_;
   std::array<Source, kMostSteps> values_;
-  // Where each input stood, and for how many rows, when it was last read.
+  // The offset and the number of rows with which each input was last read.
   std::array<int64_t, kMostInputs> held_offsets_{}, held_rows_{};
   Prefetcher prefetcher_;
   bool started_ = false;

@@ -1,10 +1,11 @@
+// The Pointwise operator: it divides the blocks among the threads, which interpret the program.
 #include "cpu/pointwise/interpreter.h"
 #include "cpu/pointwise/pointwise.h"
 
 namespace ortgrad::cpu {
 namespace {
 
-// Longer tasks let the hardware prefetch, and this many still keep every core busy.
+// The most tasks to make. This many keep every core busy, and longer tasks prefetch better.
 constexpr int64_t kEnoughTasks = 512;
 
 }  // namespace

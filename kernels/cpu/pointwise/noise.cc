@@ -1,3 +1,4 @@
+// The Noise operator. Each number is a hash of the key and its index, so tasks are independent.
 #include "cpu/pointwise/pointwise.h"
 #include "cpu/runtime/blocks.h"
 #include "cpu/ukernels/pointwise_kernels.h"

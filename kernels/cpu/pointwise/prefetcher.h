@@ -1,7 +1,7 @@
-// Fetches the next block while this one is computed.
+// Prefetches the next block while this one is computed.
 //
 // An interpreter touches one tensor at a time, in bursts, and between them the memory bus would
-// idle. So the lines of the next block are requested a few at a time, between the steps.
+// idle. So the cache lines of the next block are requested a few at a time, between the steps.
 #pragma once
 
 #include <algorithm>

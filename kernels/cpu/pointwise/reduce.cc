@@ -1,6 +1,7 @@
-// The blocks of a group are first combined element by element, which is fast however short their
-// rows are. Only each run of them is folded to its share of the result, and that is totalled in
-// float64. A long group is cut into slices, whose totals are combined in order.
+// The Reduce operator. A run of blocks of one group is first combined element by element, which
+// vectorizes however short their rows are. Only then is it folded along the reduced axes, and the
+// runs are totalled in float64. A long group is cut into slices, whose totals are combined in
+// order.
 #include <cmath>
 #include <limits>
 
@@ -92,7 +93,7 @@ class Reduction {
   }
 
  private:
-  // The totals go to their place in `partial`, or without that to the output.
+  // Reduces one slice of a group into `partial`, or into the output if that is null.
   void reduce_slice(Interpreter& interpreter, int64_t group, Range slice, double* partial) const {
     const Block first = grid_.block(group, slice.first);
     Totals totals(kind_, grid_.expansion(kResult, first.rows).share);
@@ -121,7 +122,8 @@ class Reduction {
     return fold(interpreter, combined, rows);
   }
 
-  // Undoes the result's expansion, outermost axis first, because that has the longest vectors.
+  // Reduces a block to its part of the result. The outermost axis goes first, because it has the
+  // longest vectors.
   const float* fold(const Interpreter& interpreter, const float* values, int64_t rows) const {
     const Fold fold_axis = kind_ == ReduceKind::kMax ? kernels_.fold_max : kernels_.fold_sum;
     const Expansion expansion = grid_.expansion(kResult, rows);

@@ -5,7 +5,8 @@
 namespace ortgrad::cpu {
 namespace {
 
-// In additions of one element: about ten microseconds, a few times what waking a thread costs.
+// The cost of a task, in additions of one element. It is about ten microseconds, a few times what
+// waking a thread costs.
 constexpr int64_t kTaskCost = 1 << 17;
 constexpr uint32_t kBitsOfTwo = 0x40000000;
 
@@ -17,7 +18,7 @@ int64_t cost_of(Opcode opcode) {
   return divides ? 4 : opcode == Opcode::kInput ? 2 : 1;
 }
 
-// Exporters write a square as a Pow.
+// Turns Pow(x, 2) into Mul(x, x), since exporters write a square as a Pow.
 Step simplified(const Program& program, const Step& step) {
   if (step.opcode != Opcode::kPow) return step;
   const Step& exponent = program.steps[step.operands[1]];
@@ -61,7 +62,8 @@ void Schedule::choose_homes(const PointwiseKernels& kernels, const Program& prog
   }
 }
 
-// Also drops the steps that nothing uses, and moves results into their outputs.
+// Finds how long each value lives. It also drops unused steps, and lets float32 results be computed
+// straight into their outputs.
 std::vector<Schedule::Use> Schedule::trace_uses(const Program& program, const Grid& grid,
                                                 const Tensor* outputs) {
   const int count = static_cast<int>(instructions_.size());
@@ -115,7 +117,7 @@ void Schedule::assign_registers(const std::vector<Use>& uses) {
 }
 
 int64_t Schedule::cost_of_element() const {
-  int64_t cost = 2;  // Of the results.
+  int64_t cost = 2;  // This accounts for storing the results.
   for (const Instruction& each : instructions_) {
     if (each.home != Home::kNone && each.home != Home::kUniform) cost += cost_of(each.step.opcode);
   }

@@ -5,9 +5,10 @@
 
 namespace ortgrad::cpu {
 
-// Stands for the constants and scalars, which change only before a worker's first block.
+// A pseudo-operand for the constants and scalars, which change only before a worker's first block.
 constexpr OperandSet kFirstBlock = 1u << kOperands;
 
+// Where the value of a step is kept. A register is an array in the worker's scratch memory.
 enum class Home : uint8_t {
   kNone,      // No wanted result depends on the step.
   kUniform,   // A short register, for a value that is the same throughout a block.
@@ -19,9 +20,9 @@ enum class Home : uint8_t {
 struct Instruction {
   Step step;
   Operation operation;
-  OperandSet sources;  // It runs again when one of these moves.
+  OperandSet sources;  // The step runs again when one of these operands moves to new data.
   Home home;
-  bool busy;      // It loops over every block.
+  bool busy;      // Set if the step loops over every block.
   int64_t where;  // A register's offset in the worker's memory, or the number of an output.
 };
 
@@ -31,20 +32,21 @@ class Schedule {
   Schedule(const PointwiseKernels& kernels, const Program& program, const ProgramInputs& inputs,
            const Grid& grid, const Tensor* outputs);
 
-  // One for each step.
+  // Returns one instruction for each step of the program.
   const std::vector<Instruction>& instructions() const { return instructions_; }
-  // The length of a register with its slack, and that of all of them. The first is for scratch.
+  // These are the floats in one register with its slack, and in all of them. The first register is
+  // for scratch.
   int64_t register_floats() const { return register_floats_; }
   int64_t floats() const { return floats_; }
   int busy_steps() const { return busy_steps_; }
   int output_count() const { return output_count_; }
-  // How many blocks make a task that is worth handing to another thread.
+  // Returns how many blocks make a task that is worth handing to another thread.
   int64_t task_blocks() const { return task_blocks_; }
 
  private:
   struct Use {
     int last = -1;         // The last step that reads the value. Results outlive every step.
-    bool lasting = false;  // It may be read in a block for which it is not computed.
+    bool lasting = false;  // Set if it may be read in a block for which it is not computed again.
   };
 
   void choose_homes(const PointwiseKernels& kernels, const Program& program,

@@ -1,7 +1,7 @@
-// A task owns a box of the output, for some channels of one image. The lanes hold channels, so
-// channels-first data passes through a transposed copy. The gradient is summed in float32 over all
-// that the box's windows reach, and only the box is kept: each element has one writer and one
-// order.
+// A task owns a box of the output, for some channels of one image. It is fast because the vector
+// lanes hold channels, so channels-first data passes through a transposed copy. The gradient is
+// summed in float32 over all the cells that the box's windows reach, and only the box is kept. So
+// each element has one writer and one order of terms.
 #include "cpu/resample/max_pool.h"
 
 #include "cpu/ukernels/streaming_kernels.h"
@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kTileElements = 1 << 16;
 constexpr int64_t kMostChannels = 256, kTransposedChannels = 16;
-// A side of this many overlaps between windows keeps the work that neighbours repeat small.
+// Neighbouring tiles repeat the work in their overlap. A side of this many overlaps keeps it small.
 constexpr int64_t kOverlapsPerSide = 16;
 
 using Box = std::array<Range, kSpatialAxes>;
@@ -25,7 +25,7 @@ struct Tile {
 
 class Tiles {
  public:
-  // Tiles of Y, or of dX.
+  // Cuts Y into tiles, or dX if `of_input` is set.
   Tiles(const PoolProblem& problem, bool of_input)
       : images_(problem.batch),
         channels_(Blocks::balanced(
@@ -65,7 +65,8 @@ class Tiles {
   std::array<Blocks, kSpatialAxes> sides_;
 };
 
-// The cells of a box, in a tensor or in a buffer. `origin` is the offset that cell 0 would have.
+// Addresses the cells of a box, in a tensor or a buffer. `origin` is the offset that cell 0 would
+// have.
 struct Grid {
   char* data;
   const void* end;
@@ -129,7 +130,7 @@ class Worker {
   }
 
  private:
-  // Neighbours along the last axis whose windows have the same taps.
+  // Adjacent windows along the last axis that have the same taps inside the input.
   struct Run {
     Steps index;
     std::array<PoolWindow, kSpatialAxes> windows;
@@ -141,7 +142,8 @@ class Worker {
     }
   };
 
-  // True if dX has channels last, and each of its cells lies in exactly one window.
+  // Whether dX can be written with no sums: it has channels last, and each of its cells lies in
+  // exactly one window.
   bool writes_directly() const {
     const auto partitions = [](const PoolAxis& axis) {
       return axis.kernel == axis.stride && axis.reach() == axis.kernel && axis.pad == 0 &&

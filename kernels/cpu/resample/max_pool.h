@@ -1,3 +1,4 @@
+// Max pooling and its gradient on the CPU.
 #pragma once
 
 #include "cpu/runtime/blocks.h"
@@ -6,7 +7,7 @@
 
 namespace ortgrad::cpu {
 
-// The windows that span any of some inputs.
+// Returns the outputs whose windows span at least one of these inputs.
 Range windows_over(const PoolAxis& axis, Range inputs);
 
 // No tensor may be empty.

@@ -1,4 +1,5 @@
-// An average and its gradient are weighted sums along each axis.
+// Max pooling has a kernel of its own. Average pooling and its gradient are separable, so they run
+// as weighted sums with a table for each axis.
 #include "cpu/resample/pool.h"
 
 #include "cpu/resample/max_pool.h"
@@ -22,7 +23,8 @@ Taps averages(const PoolProblem& problem, const PoolAxis& axis) {
   return taps;
 }
 
-// The transpose of `averages`, made directly: sorting every tap of long windows takes much room.
+// Returns the transpose of `averages`. It is built directly, because sorting all the taps of long
+// windows would take much memory.
 Taps shares(const PoolProblem& problem, const PoolAxis& axis) {
   Taps taps(axis.output);
   for (int64_t i = 0; i < axis.input; ++i) {

@@ -1,3 +1,4 @@
+// Max and average pooling, and their gradients, on the CPU.
 #pragma once
 
 #include "cpu/runtime/runtime.h"

@@ -1,4 +1,5 @@
-// A linear resize and both gradients are weighted sums. A nearest resize only copies.
+// A nearest resize copies cells, and repeats an output line with one memcpy. A linear resize and
+// both gradients run as weighted sums with a table for each axis.
 #include "cpu/resample/resize.h"
 
 #include <cstring>
@@ -26,7 +27,8 @@ std::vector<Taps> forward_taps(const ResizeProblem& problem) {
   return axes;
 }
 
-// Copies in pieces of a fixed size, which need no call. The last may overlap the one before.
+// Copies cells in pieces of a constant size, so that memcpy is inlined. A cell's last piece may
+// overlap the one before.
 template <size_t kPiece>
 void gather_cells(const char* from, const TapList* sources, int64_t count, int64_t element,
                   int64_t bytes, int64_t step, char* to) {

@@ -1,3 +1,4 @@
+// Nearest and linear resize, and their gradients, on the CPU.
 #pragma once
 
 #include "cpu/runtime/runtime.h"

@@ -8,12 +8,12 @@
 
 namespace ortgrad::cpu {
 
-// For each output along an axis, the inputs that it sums. Neighbours whose taps differ only by a
-// shift share them, so long windows take little room.
+// Lists the weighted inputs that each output along an axis sums. Neighbouring outputs whose taps
+// differ only by a shift share one list, so long windows take little memory.
 class Taps {
  public:
   explicit Taps(int64_t inputs) : inputs_(inputs) {}
-  // An axis that is left as it is. It has no table.
+  // Returns the identity map of an axis, which has no table.
   static Taps copying(int64_t size);
 
   // Adds an input to the output that is being built. Inputs must come in rising order.
@@ -39,9 +39,9 @@ class Taps {
   }
 
   Taps transposed() const;
-  // The map of this axis and the one that follows it, seen as one.
+  // Returns the map of this axis and the next, flattened into one axis.
   Taps joined(const Taps& inner) const;
-  // Counts inputs in elements, of which each has `stride`.
+  // Converts input indices into offsets, given that inputs are `stride` elements apart.
   void scale(int64_t stride);
 
  private:
@@ -49,21 +49,22 @@ class Taps {
   bool copies_ = false;
   std::vector<TapList> lists_;
   std::vector<WeightedTap> taps_;
-  size_t open_ = 0;  // Where the taps of the output that is being built start.
+  size_t open_ = 0;  // The first tap of the output that is being built.
 };
 
-// A tensor as planes of lines of cells. Lines run along the last axis that changes. Planes count
-// the axes that are copied before the first that changes, and a cell holds those after the last.
+// Views a tensor as [planes, lines, cells, cell]. A line runs along the last axis that is
+// resampled. The copied axes before the first resampled one make the planes, and those after the
+// last make a cell.
 struct LineLayout {
   explicit LineLayout(std::vector<Taps> axes);
 
   int64_t planes = 1, cell = 1;
-  // Both tables have scaled inputs, and neither is a mere copy.
+  // Both tables give offsets in elements, and both are explicit even if they only copy.
   Taps lines{1}, cells{1};
 };
 
-// Cuts the lines of an output into tasks. A line has `units` of `unit_size` elements, and making an
-// element moves `weight`.
+// Cuts the lines of an output into tasks. A line has `units` pieces of `unit_size` elements, and
+// each output element reads about `weight` inputs.
 class LineTasks {
  public:
   struct Task {

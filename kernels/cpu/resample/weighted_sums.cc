@@ -1,5 +1,6 @@
-// Every output gathers its terms, so it has one writer and one order. Cells that fill a vector are
-// summed as they are. Smaller ones are summed across lines first, where they are contiguous.
+// Every output gathers its terms, so it has one writer and one order of terms. Cells that fill a
+// vector are summed as they are. Smaller cells are first summed across lines, where they are
+// contiguous and so vectorize, and then along the line.
 #include "cpu/resample/weighted_sums.h"
 
 #include <optional>
@@ -9,7 +10,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kShortSum = 256;  // Terms that one float32 may take in a row.
+constexpr int64_t kShortSum = 256;  // The most terms that one float32 sum may take.
 
 // The taps along a line, as shuffles of vectors.
 struct ShuffleTable {
@@ -19,7 +20,7 @@ struct ShuffleTable {
   bool pairs = true;
 };
 
-// Nothing, if the sources of some vector of outputs lie too far apart.
+// Builds the shuffles, or returns nothing if some vector's sources lie too far apart.
 std::optional<ShuffleTable> plan_shuffles(const LineLayout& layout, int64_t lanes) {
   const int64_t cell = layout.cell, length = layout.cells.outputs() * cell;
   const TapList* lists = layout.cells.table().lists;
@@ -74,8 +75,8 @@ class Sums {
  private:
   int64_t line_length() const { return layout_.cells.outputs() * layout_.cell; }
 
-  // `from` and `to` are offsets within the lines of the source and of the output, which is written
-  // in pieces that lie `step` apart.
+  // Describes some lines to a microkernel. `from` and `to` are offsets within the source's and the
+  // output's lines. The output is written in pieces that lie `step` apart.
   OutputLines lines_of(Range lines, int64_t from, int64_t to, int64_t step = 0) const {
     const int64_t per_plane = layout_.lines.outputs(), stride = layout_.lines.inputs();
     return {source_.type,
@@ -121,7 +122,7 @@ class Sums {
     });
   }
 
-  // The elements of a source line that some cells read.
+  // Returns the elements of a source line that these cells read.
   Range reach_of(Range span) const {
     int64_t first = layout_.cells.inputs(), end = 0;
     for (int64_t i = span.first; i < span.end(); ++i) {

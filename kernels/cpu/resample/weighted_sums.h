@@ -1,3 +1,4 @@
+// The kernel behind average pooling, linear resize and their gradients, and that of nearest resize.
 #pragma once
 
 #include "cpu/resample/taps.h"

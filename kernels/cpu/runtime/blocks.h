@@ -1,3 +1,4 @@
+// Helpers for cutting a loop into blocks, and for numbering the resulting tasks.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,7 @@ struct Range {
 struct Blocks {
   int64_t extent = 1, size = 1;
 
-  // As few blocks of about `most` as cover the extent, evened out, each a multiple of `unit`.
+  // Cuts the extent evenly into the fewest blocks of about `most`, each a multiple of `unit`.
   static Blocks balanced(int64_t extent, int64_t most, int64_t unit = 1) {
     const int64_t count = std::max<int64_t>(1, ceil_div(extent, std::max(most, unit)));
     return {extent, std::max(unit, round_up(ceil_div(extent, count), unit))};

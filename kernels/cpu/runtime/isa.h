@@ -7,10 +7,10 @@
 
 namespace ortgrad::cpu {
 
-// The sets that this CPU can run, slowest first, separated by ", ".
+// Returns the sets that this CPU can run, slowest first, separated by ", ".
 const std::string& supported_instruction_sets();
 
-// The set that ORTGRAD_ISA names, or else the fastest. Fails if this CPU cannot run it.
+// Returns the set that ORTGRAD_ISA names, or else the fastest. Fails if this CPU cannot run it.
 const Microkernels& select_microkernels();
 
 }  // namespace ortgrad::cpu

@@ -1,3 +1,4 @@
+// Decides when an output is written with non-temporal stores.
 #pragma once
 
 #include <initializer_list>
@@ -7,9 +8,10 @@
 
 namespace ortgrad::cpu {
 
-// Whether to write `out` past the cache, which saves reading each line before it is overwritten.
-// That pays once its next reader would no longer find it there. The pieces that are written must be
-// whole cache lines, so `extents` lists the counts of elements that place them.
+// Whether to write `out` with non-temporal stores, which save reading each cache line before it is
+// overwritten. That pays once the tensor is too large for its next reader to find it in the cache.
+// Every piece written must be whole cache lines, so `extents` lists the offsets, strides and
+// lengths of the pieces, in elements.
 inline bool use_non_temporal_stores(const void* out, DType type, int64_t elements,
                                     std::initializer_list<int64_t> extents) {
   constexpr int64_t kLeastBytes = 8 << 20;

@@ -17,13 +17,15 @@ namespace {
 constexpr int64_t kGuardFloats = 256;
 constexpr float kGuardValue = -0x1.5a5a5ap100f;
 
-// The host does not say how many threads it has. A spare worker finds no task and returns at once.
+// Returns how many workers to start. The host does not say how many threads it has, and a spare
+// worker is harmless: it finds no task and returns at once.
 int64_t most_workers() {
   static const int64_t count = std::max(8u, std::thread::hardware_concurrency());
   return count;
 }
 
-// Stores that bypass the cache are not ordered with the host's signal that a worker is done.
+// Completes any non-temporal stores, which are not ordered with the host's signal that a worker is
+// done.
 void fence_stores() {
 #if defined(__x86_64__)
   __builtin_ia32_sfence();

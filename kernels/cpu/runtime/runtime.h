@@ -11,8 +11,9 @@ namespace ortgrad::cpu {
 
 struct Settings {
   const Microkernels* simd;
-  bool check_memory;   // Workspace starts as NaN, and lies between guards that are checked.
-  uint64_t plan_seed;  // For tests: unless zero, it draws Winograd's plans, whatever they cost.
+  bool check_memory;  // Fills workspaces with NaN, and puts checked guards around them.
+  // For tests: unless zero, it picks Winograd plans at random, whatever they cost.
+  uint64_t plan_seed;
 
   // Reads ORTGRAD_ISA, ORTGRAD_CHECK_MEMORY and ORTGRAD_PLAN_SEED.
   static Settings from_environment();
@@ -23,7 +24,7 @@ class TaskQueue {
  public:
   explicit TaskQueue(int64_t count) : count_(count) {}
   bool take(int64_t& task) { return (task = next_++) < count_; }
-  // Takes several neighbours while plenty are left, so that a worker knows what it does next.
+  // Takes several consecutive tasks while plenty are left, so that a worker can prefetch its next.
   bool take_run(Range& tasks);
   bool exhausted() const { return next_ >= count_; }
   void cancel() { next_ = count_; }

@@ -1,4 +1,4 @@
-// Multiply-adds that touch no memory: the ceiling that `ortgrad bench` measures.
+// A loop of multiply-adds that touches no memory. `ortgrad bench` times it as the CPU's peak rate.
 #include "cpu/ukernels/simd/vector.h"
 
 #define ORTGRAD_JOIN(stem, isa) stem##isa

@@ -1,4 +1,4 @@
-// The contract of the inner loops of pointwise programs. Plain data only, as in microkernels.h.
+// The interface of the microkernels of pointwise programs. Plain data only, as in microkernels.h.
 #pragma once
 
 #include "cpu/ukernels/microkernels.h"
@@ -14,7 +14,7 @@ constexpr int64_t kSlackFloats = 16;
 // An operand of a step.
 struct Source {
   const float* data;
-  int64_t stride;  // 1, or 0 if it is uniform.
+  int64_t stride;  // This is 1, or 0 if the value is the same throughout the block.
 };
 
 // Computes exactly `count` results from as many elements of a, b and c, of which it uses only
@@ -39,8 +39,8 @@ struct PointwiseKernels {
   void (*repeat)(const float* compact, const Repetition& repetition, float* full);
   Fold fold_sum, fold_max;
 
-  // Noise's elements from `first` on, which must not cross a multiple of 2^32.
-  // `key` holds the seed, the step and the stream.
+  // Generates Noise's elements from `first` on. The range must not cross a multiple of 2^32. `key`
+  // holds the seed, the step and the stream.
   void (*noise)(const int64_t* key, int64_t first, int64_t count, float* to);
 };
 

@@ -1,4 +1,5 @@
-// Compiled once for each instruction set; CMakeLists.txt gives the name and the tile sizes.
+// The table of microkernels. It is compiled once for each instruction set, and CMakeLists.txt gives
+// the set's name, MR and NR.
 #include "cpu/ukernels/conv/igemm.h"
 #include "cpu/ukernels/conv/packing.h"
 #include "cpu/ukernels/conv/planes.h"

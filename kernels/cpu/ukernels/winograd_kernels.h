@@ -1,4 +1,8 @@
-// The contract of the inner loops of Winograd convolution. Plain data only, as in microkernels.h.
+// The interface of the microkernels of Winograd convolution. Plain data only, as in microkernels.h.
+//
+// A cell is a spatial position in a tensor, and a point is an interpolation point: a position in
+// the transformed tile. An input transform maps cells to points, for any operand of the GEMM, the
+// filter included. An output transform is its transpose, and maps the GEMM's result back to cells.
 #pragma once
 
 #include "cpu/ukernels/microkernels.h"
@@ -7,40 +11,41 @@ namespace ortgrad::cpu {
 
 constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
 
-// Element `e` of line (o, i) is a stretch of floats at `data + o * outer + i * inner + e *
-// element`.
+// Addresses the lines that a transform runs along. Element e of line (o, i) is a run of floats at
+// `data + o * outer + i * inner + e * element`.
 struct Lines {
   float* data;
   int64_t element, outer, inner;
 };
 
-// One transform along one axis, between the cells of a tile and its points. The two sides may be
-// the same lines. `length` floats are handled in whole vectors.
+// One transform along one axis, between the cells of a tile and its points. It may work in place.
+// Each element has `length` floats, which are handled in whole vectors.
 struct Pass {
   Lines cells, points;
   int64_t outer, inner, length;
 };
 
-// The cells of a pass, where they lie in a channels-last tensor. The pass gives only their steps.
+// The cells of a pass when they lie in a channels-last tensor. The Pass then gives only their
+// steps.
 struct TensorCells {
   void* data;  // Cell `first` of the first line.
   DType type;
   int64_t first, end;  // The cells outside these are read as zeros, and are not written.
-  Epilogue epilogue;   // For writing. Its bias is dense.
+  Epilogue epilogue;   // This applies to an output transform. Its bias is dense.
 };
 
-// Those that no direction needs are null.
+// The transforms of one operand along one axis. Those that no direction needs are null.
 struct Transform {
   int64_t cells;
-  int64_t operations;  // Vector instructions for one line, without loads and stores.
-  void (*transform_input)(const Pass&);   // From cells to points.
-  void (*transform_output)(const Pass&);  // Its transpose.
+  int64_t operations;  // The vector instructions for one line, without loads and stores.
+  void (*transform_input)(const Pass&);   // Maps cells to points.
+  void (*transform_output)(const Pass&);  // Maps points to cells, by the transposed matrix.
   void (*transform_input_tensor)(const Pass&, const TensorCells&);
   void (*transform_output_tensor)(const Pass&, const TensorCells&);
 };
 
-// Result `i` of a tile meets tap `t` at source cell `(i * down + t - parity) / up`, if that is
-// whole.
+// The filter size and stride that a scheme serves. Result i of a tile reads source cell
+// `(i * down + t - parity) / up` through tap t, if that is a whole number.
 struct Sampling {
   int64_t taps, down, up, parity;
 };
@@ -55,9 +60,11 @@ struct NoiseGain {
   double worst_even;  // With taps of one size, and the worst signs.
 };
 
-// Correlation along one axis with one product for each point:
-//   Σ y[i] w[t] x[cell(i, t)] = Σ spread(y)[p] spread(w)[p] spread(x)[p]
-// So gathering the products of two spread factors gives the gradient with respect to the third.
+// One of Winograd's algorithms for correlation along one axis, with one product for each point.
+// With Y, W and X as the input transforms of y, w and x:
+//   Σ y[i] w[t] x[cell(i, t)] = Σ Y[p] W[p] X[p]
+// So the output transform of the products of any two gives the gradient with respect to the third.
+// That is how one scheme serves all three directions.
 struct Scheme {
   Sampling sampling;
   int64_t points;
@@ -71,23 +78,25 @@ struct Matrices {
   int64_t point_step, pitch;
 };
 
-// For each point in turn, `product` becomes, or gains, left · right. It may overwrite the `left`
-// of earlier points.
+// A GEMM for each point in turn: `product` is set to left · right, or that is added to it. It may
+// overwrite the `left` of earlier points.
 struct BatchedGemm {
   Matrices left, right, product;
   int64_t points, rows, columns, depth;
   bool left_transposed, accumulate;
-  bool left_far, right_far, product_far;  // It is not in the core's own cache.
-  PrefetchCursor* prefetch_cursor;        // What else to bring there meanwhile.
+  // Set to prefetch a matrix that is not in the core's cache.
+  bool left_far, right_far, product_far;
+  PrefetchCursor* prefetch_cursor;  // Lists other memory to prefetch meanwhile.
 };
 
-// A product is summed in runs of this many steps, which keeps its rounding error small.
+// A GEMM is summed in runs of this many steps, which keeps its rounding error small.
 constexpr int64_t kRunSteps = 64;
 
 struct WinogradKernels {
   const Scheme* schemes;
   int64_t scheme_count;
-  int64_t mr, narrow_mr;  // Of a register tile one panel wide, and of the others.
+  // The rows of a register tile that is NR wide, and of any narrower one.
+  int64_t mr, narrow_mr;
   void (*batched_gemm)(const BatchedGemm& products);
 
   // Writes each row's largest magnitude, with infinity for a NaN. `to` is padded to whole vectors.

@@ -1,5 +1,7 @@
 // The forward convolution and the data gradient, as one implicit GEMM: rows are the pixels of a
-// tile, columns are result channels, and the sum runs over taps and source channels.
+// tile, columns are result channels, and the sum runs over taps and source channels. It is fast
+// because no im2col matrix is written, each block stays in the cache while it is used, and the
+// microkernel prefetches the next block meanwhile.
 #include "cpu/conv/direct/direct.h"
 #include "cpu/conv/direct/nest.h"
 #include "cpu/conv/direct/packed_filter.h"
@@ -11,7 +13,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-// A filter that so few tiles read comes from memory for a good part of them.
+// With this few tiles the filter often comes from memory, so it is prefetched too.
 constexpr int64_t kFewTiles = 4;
 
 struct Job {
@@ -24,7 +26,8 @@ struct Job {
   bool has_residual, has_epilogue, non_temporal;
 };
 
-// Longer sums hide the reading of the result's lines, and then its next reader may still find them.
+// Whether to write the result with non-temporal stores. Only short sums gain. Longer ones hide the
+// reading of the result's cache lines, and then its next reader may still find them in the cache.
 bool writes_non_temporal(const ConvProblem& problem, const CorrelatePlan& plan,
                          const Tensor& result) {
   constexpr int64_t kShortSum = 32;
@@ -62,7 +65,7 @@ class Worker {
   struct Task {
     Tile tile;
     Window window;
-    ChannelPart part;  // Of the first block of depth.
+    ChannelPart part;  // This has the first block of depth.
   };
 
   void prepare(int64_t number, Task& task) const {
@@ -138,7 +141,7 @@ class Worker {
     return job_.results.epilogue_at(job_.result.offset_of(task_.tile, channels), channels.first);
   }
 
-  // Lists what is needed after this block of the filter has been applied.
+  // Lists for prefetching what will be needed after this block of the filter has been applied.
   PrefetchCursor* plan_prefetches(const ChannelPart& block) {
     const bool ends_columns = block.columns.end() == task_.part.columns.end();
     const bool ends_task = ends_columns && is_last(block);

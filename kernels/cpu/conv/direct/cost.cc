@@ -4,7 +4,7 @@ namespace ortgrad::cpu {
 namespace {
 
 constexpr double kStartTile = 1200, kStartPhase = 200;
-// The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
+// Threads wait idle for a job's last tasks. That is modelled as this many extra tasks.
 constexpr int64_t kIdleTasks = 4;
 
 int64_t source_channels(const Cuts& cuts) {
@@ -27,7 +27,8 @@ CutCosts::CutCosts(const Microkernels& simd, const ConvProblem& problem, Directi
 
 double CutCosts::cycles(const CorrelatePlan& plan) const {
   constexpr double kRowsLostInPhase = 1;
-  constexpr double kRowsLostToFilter = 24;  // Another core may have packed it.
+  // The filter may be in the cache of the core that packed it.
+  constexpr double kRowsLostToFilter = 24;
   const Tiling& tiling = plan.tiling;
   const double rows = tiling.tile_pixels() + kRowsLostInPhase * tiling.phases() + kRowsLostToFilter;
   const double products = plan.lanes == Lanes::kDepth
@@ -41,7 +42,8 @@ double CutCosts::cycles(const CorrelatePlan& plan) const {
 
 double CutCosts::cycles(const WeightGradientPlan& plan) const {
   constexpr double kStepsLostInPhase = 4, kAddVector = 8;
-  // A panel of more pixels leaves L1. A narrow tile has too few products to hide that.
+  // With more than kSummedPixels, a panel of dY no longer fits L1, which slows the GEMM by these
+  // factors. A narrow tile has too few multiply-adds to hide it.
   constexpr double kSummedPixels = 256, kWideBeyondL1 = 1.04, kNarrowBeyondL1 = 1.7;
   const double beyond_l1 = plan.columns.size > simd_.lanes ? kWideBeyondL1 : kNarrowBeyondL1;
   const Tiling& tiling = plan.tiling;
@@ -57,7 +59,8 @@ double CutCosts::cycles(const WeightGradientPlan& plan) const {
   return (plan.blocks() * plan.slices + kIdleTasks) * task;
 }
 
-// CPUs with wider vectors have a larger L2. There, a depthwise tile may take the filter's share.
+// CPUs with wider vectors are taken to have a larger L2. There, a depthwise tile may also use the
+// share that a filter would otherwise take.
 bool CutCosts::fits_cache(const Cuts& cuts) const {
   constexpr int64_t kSmallTile = 40960, kLargeTile = 81920, kWideLanes = 16;
   const int64_t large = cuts.contraction.per_lane() ? 2 * kLargeTile : kLargeTile;
@@ -74,7 +77,8 @@ int64_t CutCosts::segment_steps(const Cuts& cuts) const {
   return std::clamp<double>(kChunksInSegment * steps / chunks, kShortest, kLongest);
 }
 
-// Each stretch of memory costs extra: a pixel's a line, and a plane's a walk of the page tables.
+// Estimates the cycles to read or write some pixels. Each contiguous stretch costs extra: a cache
+// line for a channels-last pixel, and a walk of the page tables for a plane.
 double CutCosts::moving(double pixels, int64_t channels, Staging staging) const {
   constexpr double kFetchVector = 3, kCopyVector = 8, kTransposeVector = 20;
   constexpr double kStartPixel = 24, kStartPlane = 250;

@@ -1,5 +1,5 @@
-// Estimates of what a way of cutting a direct convolution costs, in cycles of a core that does two
-// multiply-adds of vectors in each.
+// The cost model of direct convolution. It estimates the cycles that a plan takes on a core that
+// issues two vector multiply-adds in each cycle.
 #pragma once
 
 #include "cpu/conv/direct/plan.h"
@@ -10,17 +10,17 @@ class CutCosts {
  public:
   CutCosts(const Microkernels& simd, const ConvProblem& problem, Direction direction, DType type);
 
-  // How many taps a result meets, on average and ignoring the padding.
+  // Returns the taps that one result sums, on average and ignoring the padding.
   double taps() const { return taps_; }
 
-  // The whole job, with the time that threads wait for its last tasks.
+  // These estimate the whole job, including the time that threads wait for its last tasks.
   double cycles(const CorrelatePlan& plan) const;
   double cycles(const WeightGradientPlan& plan) const;
 
   // Whether a tile's source and results, and the next tile's, stay in L2.
   bool fits_cache(const Cuts& cuts) const;
-  // Fetches in bursts stall the products. So the more bytes a tile needs for its work, the shorter
-  // its segments are.
+  // Returns the most steps between two groups of prefetches. Prefetches in bursts stall the
+  // multiply-adds, so the more bytes a tile needs for its work, the shorter its segments are.
   int64_t segment_steps(const Cuts& cuts) const;
 
  private:

@@ -1,4 +1,4 @@
-// Convolution by direct sums. It takes every problem, and keeps the promises of math="strict".
+// Direct convolution. It takes every problem, and keeps the promises of math="strict".
 #pragma once
 
 #include "cpu/conv/operands.h"
@@ -6,7 +6,8 @@
 
 namespace ortgrad::cpu {
 
-// The result is not empty. With `boxes`, which must not overlap, only those results are written.
+// The result must not be empty. If `boxes` are given, only those results are written, and they must
+// not overlap.
 void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction direction,
                         const CorrelateOperands& operands,
                         const std::vector<Tile>* boxes = nullptr);

@@ -5,7 +5,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kLongLoop = 12;  // Repays starting a segment.
+constexpr int64_t kLongLoop = 12;  // A loop of this length repays the cost of starting a segment.
 
 int64_t size_of(const Nest& nest) {
   int64_t size = 1;

@@ -1,5 +1,6 @@
-// Turns the taps and the pixels of a phase into a product's lists of rows and segments. A
-// correlation has a row for each pixel and sums over taps; a weight gradient does the reverse.
+// Turns the taps and the pixels of a phase into the IGEMM's lists of rows and segments. The forward
+// and the data gradient have a row for each pixel and sum over taps. The weight gradient does the
+// reverse.
 #pragma once
 
 #include "cpu/conv/images.h"
@@ -12,18 +13,19 @@ struct Nest {
     int64_t count, source, other;
   };
 
-  int64_t source = 0, other = 0;  // Where they start.
+  int64_t source = 0, other = 0;  // The offsets at which the loops start.
   std::array<Loop, kSpatialAxes + 1> loops;
 };
 
-// The other operand is the tile of results.
+// Returns the loops over a phase's pixels. The other operand is the tile of results.
 Nest pixels_of(const Window& window, const Phases& phases, const Strides& source,
                const Strides& tile);
-// The other operand is the filter, whose taps are `tap_step` apart.
+// Returns the loops over its taps and channels. The other operand is the filter, whose taps are
+// `tap_step` apart.
 Nest taps_of(const ConvProblem& problem, const Phases& phases, const Strides& source,
              int64_t tap_step, Nest::Loop channels);
 
-// The products of one tile.
+// The IGEMM calls of one tile, one for each phase.
 class IgemmList {
  public:
   explicit IgemmList(int64_t segment_steps) : segment_steps_(segment_steps) {}
@@ -31,10 +33,10 @@ class IgemmList {
   void clear();
   void add(const Nest& rows, const Nest& steps);
 
-  // How many segments the microkernel walks for so many columns, roughly.
+  // Estimates how many segments the microkernel will run through for this many columns.
   int64_t segments_walked(const Microkernels& simd, int64_t columns, bool per_lane) const;
 
-  // Calls `body` with `args` completed by each pair of nests in turn.
+  // Calls `body` for each IGEMM, with its rows and segments filled into `args`.
   template <class Body>
   void for_each(IgemmArgs args, Body body) const {
     for (const Entry& entry : entries_) {
@@ -59,7 +61,7 @@ class IgemmList {
 
   const int64_t segment_steps_;
   std::vector<Entry> entries_;
-  std::vector<int64_t> a_rows_, c_rows_;  // They only grow; `row_count_` are in use.
+  std::vector<int64_t> a_rows_, c_rows_;  // These only grow. The first `row_count_` are in use.
   int64_t row_count_ = 0;
   std::vector<Segment> segments_;
 };

@@ -98,8 +98,8 @@ void PackedFilter::pack(const ChannelPart& part, Scratch& scratch, float* to) co
   }
 }
 
-// A panel lies tap by tap, so that the microkernel reads it from start to end. A filter whose taps
-// lie innermost is widened in its own order first, because that moves it in long runs.
+// Packs one panel tap by tap, so that the microkernel reads it from start to end. A filter whose
+// taps are innermost is first widened in its own order, because that copies it in long runs.
 void PackedFilter::pack_panel(const ChannelPart& part, Scratch& scratch, float* to) const {
   if (dots_) {
     const Contraction turned = contraction_.turned();

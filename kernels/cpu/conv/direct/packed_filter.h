@@ -1,5 +1,6 @@
-// A filter as float32 panels, each one register tile wide and contiguous for a block of depth.
-// Values are rounded to the data's type, which is how a float32 master weight is used.
+// Packs a filter for the IGEMM microkernel: float32 panels of NR columns, each contiguous for one
+// block of depth. Values are rounded to the data's type, which is how a float32 master weight is
+// used.
 #pragma once
 
 #include <optional>
@@ -26,9 +27,10 @@ class PackedFilter {
 
   PackedFilter(Runtime& runtime, const CorrelatePlan& plan, const CorrelateOperands& operands);
 
-  // A filter that is not constant, and that only one tile reads, is packed here, into the cache.
+  // Returns a packed block. If the filter is not constant and only one tile reads it, the block is
+  // packed only now, so that it is still in the cache when it is used.
   FilterBlock block(const ChannelPart& part, Scratch& scratch) const;
-  // The number of columns whose block stays in L2 while the rows of a tile pass over it.
+  // Returns how many columns make a block that stays in L2 while a tile's rows pass over it.
   int64_t block_columns() const;
   void list_prefetches(const ChannelPart& part, PrefetchList& prefetches) const;
 
@@ -45,7 +47,7 @@ class PackedFilter {
   const Contraction& contraction_;
   const Tensor& filter_;
   const DType data_type_;
-  const bool dots_;  // Then there is one panel, whose vectors run along the depth.
+  const bool dots_;  // If set, there is one panel, whose vectors run along the depth.
   const Blocks panels_;
   const int64_t panel_floats_;
   std::optional<PackedFloats> values_;

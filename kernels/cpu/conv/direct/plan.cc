@@ -8,7 +8,7 @@ namespace ortgrad::cpu {
 namespace {
 
 constexpr int64_t kMostPixels = 2048, kMostColumns = 512;
-constexpr int64_t kBlockFloats = 40960;  // A block of dW stays in L2.
+constexpr int64_t kBlockFloats = 40960;  // The largest block of dW that stays in L2.
 
 // Vectors run across a group's channels, unless running them across the groups fills more lanes.
 Contraction choose_contraction(const Microkernels& simd, const ConvProblem& problem,
@@ -21,13 +21,14 @@ Contraction choose_contraction(const Microkernels& simd, const ConvProblem& prob
 
 Lanes choose_lanes(const Microkernels& simd, const Contraction& contraction, double taps) {
   if (contraction.per_lane()) return Lanes::kGroups;
-  constexpr double kAddLanes = 3;  // In multiply-adds.
+  constexpr double kAddLanes = 3;  // The cost of summing a vector's lanes, in multiply-adds.
   const int64_t depth = contraction.depth.extent, columns = contraction.column.extent;
   const double dots = columns * (taps * ceil_div(depth, simd.lanes) + kAddLanes);
   return columns < simd.lanes && dots < taps * depth ? Lanes::kDepth : Lanes::kColumns;
 }
 
-// Rows a large power of two apart share a few sets of the cache, and push each other out of it.
+// These detect cache aliasing: rows that lie a large power of two apart share a few cache sets, and
+// evict each other.
 bool pixels_alias(int64_t channels) { return channels % 64 == 0; }
 bool planes_alias(int64_t pixels) { return pixels % 256 == 0; }
 
@@ -36,7 +37,7 @@ bool in_whole_vectors(const Microkernels& simd, int64_t channels, int64_t step) 
   return step == 1 && channels % simd.lanes == 0;
 }
 
-// For an operand whose channels lie in the lanes.
+// Chooses the staging of an operand whose channels lie in the vector lanes.
 Staging vector_staging(const ConvProblem& problem, bool usable) {
   return problem.channels_last && usable ? Staging::kNone : Staging::kVectors;
 }
@@ -62,7 +63,8 @@ Blocks cut_depth(const Microkernels& simd, const Contraction& contraction, int64
   return Blocks::balanced(contraction.depth.extent, std::max(most, simd.lanes), unit);
 }
 
-// As many channels as let a register tile's source stay in L1. Planes take a line for each.
+// Returns the most channels for which a register tile's source stays in L1. With channels first,
+// each channel takes a cache line of its own.
 int64_t most_depth(const ConvProblem& problem, Lanes lanes, double taps) {
   constexpr int64_t kSteps = 576, kPlanarSteps = 288, kMostPlanes = 64;
   const auto channels = [&](int64_t steps) {
@@ -104,7 +106,7 @@ void for_each_width(const Microkernels& simd, Cuts& cuts, Body body) {
   }
 }
 
-// Ever smaller tiles, down to one pixel.
+// Lists ever smaller tilings, down to tiles of one pixel.
 std::vector<Tiling> tilings(const ConvProblem& problem, Direction direction) {
   std::vector<Tiling> all{Tiling(problem, direction, kMostPixels)};
   while (all.back().tile_pixels() > 1) {
@@ -138,7 +140,7 @@ void choose_staging(const Microkernels& simd, const ConvProblem& problem, DType 
   const bool x_crowded = problem.channels_last && pixels_alias(problem.in_channels);
   plan.source =
       source_staging(simd, problem, plan.contraction, type == DType::kFloat32 && !x_crowded);
-  // A panel that is several lines wide spreads over enough sets.
+  // A panel of dY that is several cache lines wide covers enough cache sets not to alias.
   const bool dy_crowded =
       simd.nr * sizeof(float) <= kLineBytes && pixels_alias(problem.out_channels);
   plan.result = vector_staging(problem, sums_in_place(simd, plan.contraction, type) && !dy_crowded);
@@ -178,7 +180,8 @@ CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& prob
 
 WeightGradientPlan plan_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
                                         DType type, int64_t split_k) {
-  constexpr int64_t kTilingsTried = 6;  // Of those that fit; smaller ones only add overhead.
+  // Only the largest that fit are tried; smaller ones add overhead.
+  constexpr int64_t kTilingsTried = 6;
   const CutCosts costs(simd, problem, Direction::kForward, type);
   WeightGradientPlan plan{};
   plan.contraction = choose_contraction(simd, problem, Direction::kForward);

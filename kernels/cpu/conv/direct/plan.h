@@ -11,24 +11,24 @@ namespace ortgrad::cpu {
 enum class Lanes {
   kColumns,  // Result channels of one group, which share their source.
   kGroups,   // One result channel of each group: the depthwise form.
-  kDepth,    // Source channels, added up at the end: for too few result channels to fill a vector.
+  kDepth,  // Source channels, summed at the end. It suits too few result channels to fill a vector.
 };
 
-// How pixels lie in scratch memory.
+// How an operand's pixels are laid out when they are copied to scratch memory.
 enum class Staging {
-  kNone,     // The tensor is used where it lies.
-  kVectors,  // Channels last, filled up with zeros to whole vectors.
-  kDense,    // A few channels, last and without gaps, so that a row of taps is one segment.
+  kNone,     // There is no copy: the tensor is used in place.
+  kVectors,  // Channels last, padded with zeros to whole vectors.
+  kDense,    // A few channels, last and unpadded, so that a row of taps is one segment.
   kPlanes,   // Channels first. A source that is read one value at a time needs no transposing.
 };
 
-// What the plans of all three directions have.
+// The blocking of a GEMM, which the plans of all three directions share.
 struct Cuts {
   Contraction contraction;
   Blocks depth, columns;
   Tiling tiling;
   Staging source, result;
-  int64_t segment_steps = 1;  // The next operands are fetched between segments of at most so many.
+  int64_t segment_steps = 1;  // The most steps between two groups of prefetches.
 
   bool source_staged() const { return source != Staging::kNone; }
   bool result_staged() const { return result != Staging::kNone; }
@@ -43,7 +43,7 @@ struct CorrelatePlan : Cuts {
 
 // A task is one block of dW and one slice of the tiles. X is the source, and dY the result.
 struct WeightGradientPlan : Cuts {
-  int64_t pitch;  // Of a block's rows.
+  int64_t pitch;  // The floats from one row of a block to the next.
   int64_t slices;
 
   int64_t blocks() const { return contraction.set.extent * depth.count() * columns.count(); }

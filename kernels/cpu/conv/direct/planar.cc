@@ -11,8 +11,8 @@ namespace ortgrad::cpu {
 namespace {
 
 constexpr int64_t kBandPixels = 4096;    // The planes of a band, and of the next, stay in L2.
-constexpr int64_t kSlicePixels = 16384;  // What one task of a weight gradient sums.
-constexpr int64_t kBandUnit = 32;        // Whole vectors and cache lines, in any type.
+constexpr int64_t kSlicePixels = 16384;  // The pixels that one task of a weight gradient sums.
+constexpr int64_t kBandUnit = 32;        // This makes whole vectors and cache lines in any type.
 
 int64_t plane_pixels(const ConvProblem& problem) {
   return problem.axes[0].input * problem.axes[1].input * problem.axes[2].input;
@@ -24,7 +24,7 @@ void set_bits(uint8_t* bytes, int64_t first, int64_t end) {
   if (first < end) std::fill(bytes + first / 8, bytes + end / 8, 0xff);
 }
 
-// Cuts a tensor into bands of a few planes, and knows where each tap reads.
+// Cuts a tensor into bands of a few planes, and holds each tap's shift and mask.
 class PlaneCutter {
  public:
   PlaneCutter(const ConvProblem& problem, Direction direction, const Tensor& source)
@@ -42,7 +42,8 @@ class PlaneCutter {
   const Blocks& channels() const { return channels_; }
   const Blocks& bands() const { return bands_; }
 
-  // After the last band, the worker goes on `next_planes` further.
+  // Describes one band to the microkernel. After a plane's last band, the worker will move on by
+  // `next_planes` planes, so that is where it prefetches.
   Planes cut(int64_t image, Range channels, Range band, int64_t next_planes) const {
     const int64_t ahead =
         band.end() < bands_.extent ? bands_.size : next_planes * bands_.extent - band.first;
@@ -95,7 +96,7 @@ Contraction depthwise(const ConvProblem& problem) {
   return Contraction::within_groups(problem, Direction::kForward).across_groups();
 }
 
-// `totals` has a vector for each tap and plane.
+// Sums the lanes of `totals`, which has a vector for each tap and plane, into dW.
 void store_totals(const Microkernels& simd, const ConvProblem& problem, Range channels,
                   const float* totals, const Tensor& dw) {
   const int64_t taps = problem.taps();

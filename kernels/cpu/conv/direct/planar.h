@@ -1,5 +1,6 @@
-// Depthwise convolution of channels-first tensors that keep their size. It does so little with each
-// value that transposing to channels-last and back would cost more than the sums.
+// Depthwise convolution of channels-first tensors whose output has the input's size, computed in
+// place. It does so little with each value that transposing to channels-last and back would cost
+// more than the sums.
 #pragma once
 
 #include "cpu/conv/operands.h"

@@ -32,7 +32,8 @@ Pixels Stage::reserve(const Tile& tile, Channels channels) {
   return reserve(tile.images.count, {depths.count, rows.count, columns.count}, channels.count);
 }
 
-// A line ends with a whole vector. What that runs into is stored later, and the last needs room.
+// Lines are stored in whole vectors, so each may overrun into the next, which is stored later. The
+// buffer has room for the overrun of the last.
 Pixels Stage::reserve(int64_t images, const std::array<int64_t, kSpatialAxes>& extents,
                       int64_t channels) {
   const int64_t pitch = staging_ == Staging::kVectors ? pixel_pitch(simd_, channels) : channels;
@@ -44,8 +45,8 @@ Pixels Stage::reserve(int64_t images, const std::array<int64_t, kSpatialAxes>& e
   int64_t floats = images * strides.image;
   if (staging_ == Staging::kPlanes) {
     constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
-    strides.channel = (ceil_div(floats + simd_.lanes, kLineFloats) | 1) *
-                      kLineFloats;  // Odd lines use every cache set.
+    // An odd number of cache lines between planes uses every cache set.
+    strides.channel = (ceil_div(floats + simd_.lanes, kLineFloats) | 1) * kLineFloats;
     floats = channels * strides.channel;
   }
   return {memory_.reserve(floats + simd_.lanes), DType::kFloat32, strides};

@@ -1,5 +1,5 @@
-// A worker's view of the pixels that a product reads or writes: the tensor itself where the
-// microkernel can use it as it lies, and otherwise a float32 copy in scratch memory.
+// Gives a worker the pixels that a GEMM reads or writes: the tensor itself if the microkernel can
+// use it in place, and otherwise a float32 copy in scratch memory.
 #pragma once
 
 #include "cpu/conv/direct/plan.h"
@@ -22,15 +22,15 @@ class Stage {
   Stage(Runtime& runtime, const Images& images, Staging staging)
       : simd_(runtime.simd()), images_(images), staging_(staging), memory_(runtime) {}
 
-  // The window's cells count from here.
+  // Returns the source pixels. The window's cell numbers are relative to the result.
   Pixels load(const Window& window, Channels channels);
   Pixels load(const Tile& tile, Channels channels);
-  // Room for a tile of results.
+  // Returns the place for a tile of results.
   Pixels reserve(const Tile& tile, Channels channels);
 
-  // Vectors that straddle cache lines are slow to read, and a caller's array may start anywhere.
-  // Returns an aligned copy of a tile of float32, if that pays. Its strides are the same, and so
-  // is the order of every sum.
+  // Returns a tile of float32 aligned to a vector, copying it if that pays. Vectors that straddle
+  // cache lines are slow to read, and a caller's array may start anywhere. The copy has the same
+  // strides, so every sum keeps its order.
   Pixels aligned(const Pixels& pixels, const Tile& tile, Channels channels);
 
   void list_prefetches(const Window& window, Channels channels, PrefetchList& prefetches) const;

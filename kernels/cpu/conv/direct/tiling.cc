@@ -3,9 +3,11 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kLeastRows = 3;  // Under a tall filter, flatter tiles stage mostly their margin.
+// Under a tall filter, a flatter tile would stage mostly its halo.
+constexpr int64_t kLeastRows = 3;
 
-// One phase for each remainder of a data gradient's stride, and one for each result at the padding.
+// Estimates a tile's phases along one axis: one for each remainder of a data gradient's stride, and
+// one for each result whose window reaches the padding.
 double phases_along(const ConvAxis& axis, Direction direction, const Blocks& tiles) {
   const bool forward = direction == Direction::kForward;
   const int64_t after = (axis.output - 1) * axis.stride + axis.reach() - axis.pad - axis.input;

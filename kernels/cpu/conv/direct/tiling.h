@@ -8,17 +8,16 @@ namespace ortgrad::cpu {
 class Tiling {
  public:
   Tiling() = default;
-  // Tiles of at most `pixels`.
+  // Cuts the result into tiles of at most `pixels` pixels.
   Tiling(const ConvProblem& problem, Direction direction, int64_t pixels);
 
-  // Makes the tiles those of a list, which must outlive the tiling. The estimates stay as they
-  // were.
+  // Replaces the tiles with a list, which must outlive the tiling. The estimates do not change.
   void replace_by(const std::vector<Tile>& tiles) { listed_ = &tiles; }
 
   int64_t count() const;
   int64_t tile_pixels() const;
   double patch_pixels() const { return patch_pixels_; }
-  // About how many phases a tile has.
+  // Estimates how many phases a tile has.
   double phases() const { return phases_; }
   Tile operator[](int64_t index) const;
 

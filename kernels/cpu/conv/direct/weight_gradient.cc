@@ -1,5 +1,6 @@
 // The weight gradient as an implicit GEMM: rows are taps and input channels, columns are output
-// channels, and the sum runs over pixels, in slices that are added up in a fixed order.
+// channels, and the sum runs over pixels. It is fast because a block of dW stays in L2 while tiles
+// of X and dY stream past it. The sum is cut into split-K slices, which are added in a fixed order.
 #include "cpu/conv/direct/direct.h"
 #include "cpu/conv/direct/nest.h"
 #include "cpu/conv/direct/plan.h"
@@ -10,7 +11,8 @@
 namespace ortgrad::cpu {
 namespace {
 
-constexpr int64_t kRowsToAlign = 64;   // So many read dY often enough to repay a copy.
+// This many rows read dY often enough to repay an aligned copy.
+constexpr int64_t kRowsToAlign = 64;
 constexpr int64_t kTilesPerSum = 128;  // A second level of sums keeps long reductions accurate.
 
 ChannelPart part_of(const WeightGradientPlan& plan, int64_t task) {

@@ -12,12 +12,12 @@ struct Job {
   const TiledTensor& product;
 };
 
-// The product of two blocks.
+// The GEMM of one block of each operand.
 struct BlockGemm {
   int64_t left, right;
   Piece sums;
   int64_t depth;
-  bool opens, closes;  // It is the first, or the last, to add to those sums.
+  bool opens, closes;  // Set if it is the first, or the last, to add to those sums.
 };
 
 class Worker {
@@ -31,7 +31,8 @@ class Worker {
     lay_out_memory();
   }
 
-  // Each step waits until the next is known, so as to fetch that one's operands.
+  // Runs the tasks' GEMMs. Each is delayed until the next is known, so that it can prefetch that
+  // one's operands.
   void run(Range tasks) {
     std::optional<BlockGemm> waiting;
     for (int64_t task = tasks.first; task < tasks.end(); ++task) {
@@ -44,7 +45,7 @@ class Worker {
   }
 
  private:
-  // Room for a block of a factor, and the block that was last put there.
+  // Memory for a block of an operand, and the number of the block that was last put there.
   struct Held {
     Matrices matrices;
     int64_t block = -1;
@@ -69,7 +70,7 @@ class Worker {
   void for_each_gemm(int64_t task, Body body) const {
     Digits digits(task);
     int64_t row = 0;
-    // Neighbouring tasks need the same block of the factor that is worth keeping.
+    // Order the tasks so that neighbours need the same block of the operand that is worth keeping.
     const bool rows_first = !blocking_.shares_right && blocking_.slices.size == 1;
     if (rows_first) row = digits.next(blocking_.rows.count());
     const Range band = digits.next(blocking_.bands);

@@ -5,13 +5,13 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-// The validator's error rule, in opset/conv_tiles.py, relies on this.
-constexpr int64_t kLeastChannels = 8;  // In a group.
+// The fewest channels in a group. The validator's error rule, in opset/conv_tiles.py, relies on it.
+constexpr int64_t kLeastChannels = 8;
 
-constexpr int64_t kSharedFloats = 3 << 20;  // Caps a shared factor, and the slices of dW.
+constexpr int64_t kSharedFloats = 3 << 20;  // Caps a shared operand, and the slices of dW.
 constexpr int64_t kWorkerFloats = 5 << 18;  // Caps the blocks that a worker holds.
 constexpr int64_t kSplitFloats = 64 << 20;  // Caps what a large split_k may allocate.
-constexpr int64_t kLeastDepth = 32;         // Of a block of channels.
+constexpr int64_t kLeastDepth = 32;         // The fewest channels in a block of depth.
 constexpr int64_t kMostSliceDepth = 2048;   // A longer sum would be less accurate.
 
 bool may_be_accurate(const Request& request, const Tiles& tiles) {
@@ -27,7 +27,7 @@ bool may_be_accurate(const Request& request, const Tiles& tiles) {
   return allows(kRunSteps) || (!request.weight_gradient && allows(kLeastDepth));
 }
 
-// The distinct ways to cut an extent into blocks of about `least` times 1, 1.5, 2, 3, 4, 6...
+// Lists the distinct ways to cut an extent into blocks of about `least` times 1, 1.5, 2, 3, 4, 6...
 std::vector<Blocks> list_cuts(int64_t extent, int64_t unit, int64_t least, int64_t most) {
   std::vector<Blocks> cuts;
   for (int64_t size = least; size <= most; size *= 2) {
@@ -40,7 +40,8 @@ std::vector<Blocks> list_cuts(int64_t extent, int64_t unit, int64_t least, int64
   return cuts;
 }
 
-// A block of whole rows of tiles is moved in the longest strips.
+// Lists ways to cut the tiles into blocks. Short rows of tiles are kept whole, because they are
+// then transformed in the longest strips.
 std::vector<Blocks> list_tile_cuts(const Tiles& tiles, int64_t least, int64_t most) {
   const int64_t row = tiles.axes[2].tiles();
   return list_cuts(tiles.count(), row <= 32 ? row : 1, least, most);
@@ -70,7 +71,8 @@ bool fits_memory(const Tiles& tiles, const Blocking& blocking) {
   return shared <= kSharedFloats && points * blocking.held_floats() <= kWorkerFloats;
 }
 
-// Tries what may be shared, and whether one spread block of rows should serve all the columns.
+// Visits each choice of which operands are shared, and of whether one transformed block of rows
+// serves all the columns.
 template <class Visit>
 void for_each_sharing(Blocking blocking, Visit visit) {
   const int64_t columns = blocking.columns.count();

@@ -1,4 +1,5 @@
-// Lists the plans that keep the promise of math="fast" and need little memory.
+// Lists the candidate Winograd plans: those that are as accurate as math="fast" promises, and that
+// need little memory.
 #pragma once
 
 #include "cpu/conv/winograd/request.h"

@@ -3,29 +3,33 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-// The weights are rounded from a least-squares fit to the times of a thousand plans. In cycles:
+// These costs are in cycles. They are rounded from a least-squares fit to the times of a thousand
+// plans.
 constexpr double kStartStrip = 400, kStartPanel = 25;
-// For each instruction of a transform. A filter's are short, and seldom overlap.
+// The cost of one instruction of a transform. Filter transforms are short, and seldom overlap.
 constexpr double kDataInstruction = 0.58, kFilterInstruction = 1.75;
 constexpr double kEarlyFilterPass = 1.5;  // Its results are stored and loaded once more.
-// For each cache line of a tensor, and more if it is transposed or only part of a pixel is used.
+// The cost of a tensor's cache line, and the extra if it is transposed or only part of a pixel is
+// used.
 constexpr double kDataLine = 12, kTransposedLine = 8, kStartPixel = 10, kFilterLine = 8.5;
 constexpr double kSliceLine = 17, kScreenedLine = 10;
-// For each line at the points.
-constexpr double kPanelLine = 1.2, kAccumulatedLine = 1.4;  // In the products.
-constexpr double kSpilledLine = 6.5, kSharedLine = 17;      // In the transforms.
-constexpr double kFarLine = 0.7, kColdLine = 5;  // Fetched from the last cache, or memory.
-constexpr double kConstantLine = 8;  // Of a kept filter, which other layers have pushed out.
+// The costs of a cache line of transformed data follow.
+constexpr double kPanelLine = 1.2, kAccumulatedLine = 1.4;  // These arise in the GEMMs.
+constexpr double kSpilledLine = 6.5, kSharedLine = 17;      // These arise in the transforms.
+// It comes from the last-level cache, or from memory.
+constexpr double kFarLine = 0.7, kColdLine = 5;
+constexpr double kConstantLine = 8;  // It is of a cached filter, which other layers have evicted.
 constexpr double kLastCacheFloats = 4e6;
-// How much longer products take than their instructions alone would.
+// How much longer the GEMMs take than their instructions alone would.
 constexpr double kPointProducts = 1.2, kDirectProducts = 1.15, kDirectWeightGradient = 1.45;
 
-// How much of a working set a core's own cache loses.
+// Estimates the fraction of a working set that does not stay in a core's own cache.
 double spilled_share(double floats) {
   return std::clamp(floats / kNearFloats * 0.75 - 0.5, 0.0, 1.0);
 }
 
-// One step of the sum for all rows of a panel. A 512-bit load takes most of a cycle.
+// Estimates the cycles of one step of the sum, for all rows of a panel. A 512-bit load takes most
+// of a cycle.
 double panel_step(const Microkernels& simd, int64_t rows, int64_t vectors, int64_t mr, bool pairs) {
   const double tiles = ceil_div(rows, mr), height = rows / tiles;
   const bool wide = simd.lanes >= 16;
@@ -34,7 +38,7 @@ double panel_step(const Microkernels& simd, int64_t rows, int64_t vectors, int64
   return tiles * std::max({height * vectors / 2, loads * (wide ? 0.95 : 0.5), latency});
 }
 
-// With `pairs`, the narrowest tiles load two values at once.
+// Does the same for a whole block. With `pairs`, the narrowest tiles load two values at once.
 double block_step(const Microkernels& simd, int64_t rows, int64_t columns, bool pairs = true) {
   const int64_t vectors = ceil_div(columns, simd.lanes), width = simd.nr / simd.lanes;
   const double whole = vectors / width * panel_step(simd, rows, width, simd.winograd.mr, pairs);
@@ -66,7 +70,8 @@ CostModel::CostModel(const Request& request, const Tiles& tiles)
       sums_(side_of(request.weight_gradient ? &Scheme::filter : &Scheme::result, extents_.rows,
                     extents_.columns)) {}
 
-// Neighbours along the last axis share their cells, and those along the second share the cache.
+// Describes one operand. Neighbouring tiles along the last axis share the work on their common
+// cells, and those along the second axis find them in the cache.
 CostModel::Side CostModel::side_of(Operand operand, int64_t items, int64_t channels) const {
   const bool is_filter = operand == &Scheme::filter;
   const auto cells = [&](int axis, int sharing_from) -> double {
@@ -91,7 +96,7 @@ CostModel::Side CostModel::side_of(Operand operand, int64_t items, int64_t chann
           instructions * (is_filter ? kFilterInstruction : kDataInstruction)};
 }
 
-// Between the whole tensor and the points, once.
+// Estimates the cycles to transform a whole tensor once, in either direction.
 double CostModel::moving(const Side& side, int64_t block_items, int64_t block_channels) const {
   const double transforming = side.floats() / request_.simd.lanes * side.item_cycles;
   const double cells = side.items * side.cells, lines = cells * side.channels / kLineFloats;
@@ -133,7 +138,8 @@ double CostModel::cycles(const Blocking& blocking) const {
   const bool shares_left = blocking.shares_left, shares_right = blocking.shares_right;
   const bool cached = shares_right && request_.constant_filter;
 
-  // How often each side is transformed. Two workers stand for all that keep a block.
+  // Count how often each operand is transformed. Where workers keep a block, two workers are
+  // assumed.
   const bool keeps = blocking.slices.size == 1;
   const double lefts = shares_left ? 1 : keeps ? blocking.bands.count() : columns.count();
   const double rights = shares_right                        ? !cached
@@ -176,7 +182,7 @@ double direct_cycles(const Request& request) {
   const bool backward = request.direction == Direction::kBackward;
   const double depth = backward ? problem.out_channels : problem.in_channels;
   const int64_t columns = (backward ? problem.in_channels : problem.out_channels) / problem.groups;
-  constexpr int64_t kRows = 72;  // Fills every register tile.
+  constexpr int64_t kRows = 72;  // This many rows fill register tiles of every height.
   const double products = outputs * taps * depth * block_step(request.simd, kRows, columns, false) /
                           kRows *
                           (request.weight_gradient ? kDirectWeightGradient : kDirectProducts);

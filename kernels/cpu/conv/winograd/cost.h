@@ -1,5 +1,6 @@
-// Estimates the cycles that a convolution takes on one core with two multiply-add pipes. The
-// constants are the same for every CPU, so that the choice of algorithm, and so the bits, repeat.
+// The cost model of Winograd convolution. It estimates the cycles on one core with two FMA units.
+// The constants are the same for every CPU, so that the choice of algorithm, and so the bits,
+// repeat.
 #pragma once
 
 #include "cpu/conv/winograd/request.h"
@@ -10,7 +11,7 @@ class CostModel {
  public:
   CostModel(const Request& request, const Tiles& tiles);
 
-  // If nothing were spread twice, and everything stayed in the cache.
+  // Returns a lower bound, in which nothing is transformed twice and everything stays in the cache.
   double least_cycles() const;
   double cycles(const Blocking& blocking) const;
 
@@ -19,8 +20,8 @@ class CostModel {
   struct Side {
     bool is_filter;
     double items, channels;
-    double cells;        // That an item takes from the tensor, or gives it.
-    double item_cycles;  // To transform one vector of an item.
+    double cells;        // The cells that one item reads from the tensor, or writes to it.
+    double item_cycles;  // The cycles to transform one vector of an item.
 
     double floats() const { return items * channels; }
   };
@@ -37,7 +38,7 @@ class CostModel {
 };
 
 double direct_cycles(const Request& request);
-// Estimates the screening that comes before any plan, which reads both factors once.
+// Estimates the screening that comes before any plan, which reads both operands once.
 double screening_cycles(const Request& request);
 
 }  // namespace ortgrad::cpu::winograd

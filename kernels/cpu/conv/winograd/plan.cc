@@ -12,7 +12,7 @@ namespace ortgrad::cpu::winograd {
 namespace {
 
 constexpr double kLeastGain = 1.08;  // A tie goes to direct sums, which are more accurate.
-// The job ends with threads waiting for the last tasks. This many tasks' time stands for that.
+// Threads wait idle for a job's last tasks. That is modelled as this many extra tasks.
 constexpr double kIdleTasks = 1;
 constexpr int kTilingsTried = 6;
 constexpr size_t kPlansKept = 512;

@@ -7,8 +7,9 @@
 
 namespace ortgrad::cpu::winograd {
 
-// The cheapest plan that is accurate enough, or none if direct sums are cheaper. A `seed` other
-// than zero draws any accurate plan instead, so that tests reach them all with small problems.
+// Returns the cheapest plan that is accurate enough, or none if direct convolution is cheaper. A
+// `seed` other than zero picks any accurate plan at random, so that tests reach them all with small
+// problems.
 std::optional<Plan> choose_plan(const Request& request, uint64_t seed);
 
 }  // namespace ortgrad::cpu::winograd

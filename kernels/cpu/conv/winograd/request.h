@@ -1,4 +1,4 @@
-// All that the choice of a plan may depend on, and the plan.
+// The input and the output of planning: all that the choice of a plan may depend on, and the plan.
 #pragma once
 
 #include "cpu/conv/winograd/blocked_gemm.h"
@@ -20,7 +20,7 @@ struct Plan {
   double saving;  // The share of the time of direct sums that it is estimated to save.
 };
 
-// The matrix product at each point.
+// The sizes of the GEMM at each point.
 struct Extents {
   int64_t groups, rows, columns, depth;
 

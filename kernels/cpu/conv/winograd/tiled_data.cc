@@ -3,13 +3,13 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-constexpr int64_t kPlaneFloats = 4096;  // One plane of a strip leaves room in the L1 cache.
+constexpr int64_t kPlaneFloats = 4096;  // With this size, one plane of a strip leaves room in L1.
 constexpr int64_t kWideChannels = 64;
-constexpr int64_t kLeastTiles = 2;  // Whole pixels are worth strips as short as this.
+constexpr int64_t kLeastTiles = 2;  // Strips may be this short in order to keep pixels whole.
 
 }  // namespace
 
-// Neighbouring tiles along the last axis, and some of their channels.
+// What is transformed at once: adjacent tiles along the last axis, and some of their channels.
 struct TiledData::Strip {
   Tile cells, inside;
   Channels channels;
@@ -20,7 +20,7 @@ struct TiledData::Strip {
   int64_t skipped(int axis) const { return inside.axes[axis].first - cells.axes[axis].first; }
 };
 
-// Channels-last tensors are not copied: the outer axis is transformed on the way in or out.
+// The pass along the outer axis, which reads or writes a channels-last tensor in place of a copy.
 struct TiledData::OuterPass {
   const Transform& transform;
   Pass pass;
@@ -57,7 +57,7 @@ void TiledData::for_each_row(Range items, int64_t most_tiles, Body body) const {
   }
 }
 
-// A strip is long in the direction in which the tensor is contiguous.
+// Cuts a piece into strips, which are long in the direction in which the tensor is contiguous.
 template <class Body>
 void TiledData::for_each_strip(Transformer& transformer, const Piece& piece,
                                const Matrices& matrices, Body body) const {
@@ -112,7 +112,7 @@ TiledData::OuterPass TiledData::outer_pass(const Strip& strip) const {
            results_ ? results_->epilogue_at(offset, strip.channels.first) : Epilogue{}}};
 }
 
-// Writes the points of the lines that the outer pass leaves out.
+// Zeroes the points of the lines that lie in the padding, which the outer pass skips.
 void TiledData::clear_padding(const Strip& strip) const {
   const int axis = tiles_.outer_axis();
   const int64_t rows = axis == 0 ? strip.cells.axes[1].count : 1;
@@ -163,7 +163,7 @@ void TiledData::transform_output(Transformer& transformer, const Matrices& from,
     }
     const auto& [depths, rows, columns] = strip.inside.axes;
     const auto& steps = strip.staged.cell_steps;
-    // Whole rows continue each other, and are then stored in longer vectors.
+    // Whole rows are contiguous, so they are stored together, in longer vectors.
     const int64_t height = columns.count == strip.cells.axes[2].count ? rows.count : 1;
     for (int64_t depth = 0; depth < depths.count; ++depth) {
       for (int64_t row = 0; row < rows.count; row += height) {

@@ -1,4 +1,5 @@
-// X, Y or a gradient of one, whose items are its tiles.
+// The input and output transforms of X, Y or a gradient of one. Each tile is a row of the GEMM's
+// matrices.
 #pragma once
 
 #include "cpu/conv/results.h"
@@ -8,7 +9,7 @@ namespace ortgrad::cpu::winograd {
 
 class TiledData final : public TiledTensor {
  public:
-  // Each group has `channels` channels. Only what has `results` can be gathered.
+  // Each group has `channels` channels. The output transform needs `results`.
   TiledData(const Microkernels& simd, const Tiles& tiles, Operand operand, const Tensor& tensor,
             int64_t channels, bool channels_last, const Results* results = nullptr);
 

@@ -3,7 +3,8 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-constexpr int64_t kFilterFloats = 4096;  // One plane of a portion leaves room in the L1 cache.
+// With this size, one plane of a portion leaves room in L1.
+constexpr int64_t kFilterFloats = 4096;
 constexpr int64_t kMostChannels = 64;
 
 }  // namespace

@@ -1,4 +1,5 @@
-// W or dW, whose items are its depth channels.
+// The filter transform of W, and the output transform that gives dW. Each depth channel is a row of
+// the GEMM's matrices.
 #pragma once
 
 #include "cpu/conv/contraction.h"
@@ -8,8 +9,8 @@ namespace ortgrad::cpu::winograd {
 
 class TiledFilter final : public TiledTensor {
  public:
-  // Values are rounded to `data_type` before they are spread, which is how a float32 master weight
-  // is used. A weight gradient's slices after the first are gathered into `later_slices`.
+  // Values are rounded to `data_type` before the transform, which is how a float32 master weight is
+  // used. A weight gradient's slices after the first are written to `later_slices`.
   TiledFilter(const Microkernels& simd, const Tiles& tiles, const Contraction& contraction,
               const Tensor& filter, bool reversed, DType data_type, float* later_slices = nullptr)
       : simd_(simd),

@@ -1,4 +1,5 @@
-// One of a convolution's three tensors, seen as a matrix at each point.
+// The interface of a convolution's three tensors as operands of the Winograd GEMM, each of which is
+// a matrix at every point.
 #pragma once
 
 #include "cpu/conv/prefetch_list.h"
@@ -10,17 +11,17 @@ namespace ortgrad::cpu::winograd {
 struct Piece {
   int64_t group;
   Range items, channels;
-  int64_t slice = 0;  // Of a weight gradient's sum.
+  int64_t slice = 0;  // The split-K slice, for a weight gradient.
 };
 
 class TiledTensor {
  public:
-  // Each moves a piece in portions that stay in the L1 cache.
+  // These transform a piece to or from its matrices, in portions that stay in the L1 cache.
   virtual void transform_input(Transformer& transformer, const Piece& piece,
                                const Matrices& to) const = 0;
   virtual void transform_output(Transformer& transformer, const Matrices& from,
                                 const Piece& piece) const = 0;
-  // Lists the memory that either will touch.
+  // Lists for prefetching the memory of the tensor that either transform will touch.
   virtual void list_prefetches(const Piece& piece, PrefetchList& prefetches) const = 0;
 
  protected:

@@ -1,4 +1,5 @@
-// How a convolution is cut into Winograd's tiles. Strides, padding and the direction end here.
+// Cuts a convolution into Winograd tiles. Code beyond this need not know about strides, padding or
+// the direction.
 #pragma once
 
 #include "cpu/conv/window.h"
@@ -12,14 +13,15 @@ inline Range clipped(Range range, int64_t size) {
   return {first, std::clamp(size, first, range.end()) - first};
 }
 
-// One of the three factors of a scheme.
+// Selects one of the three operands of a scheme: the source, the filter or the result.
 using Operand = Transform Scheme::*;
 
-// The data gradient is a correlation too: with the filter reversed, over dY spaced out by zeros.
+// One axis of the problem as a correlation. The data gradient is one too, with the filter reversed
+// and dY spaced out by zeros.
 struct Correlation {
   Sampling sampling;
   int64_t sources, results;
-  int64_t padding;  // Source cells before the first. A negative number skips some.
+  int64_t padding;  // The zeros before the first source cell. A negative number skips cells.
 
   static Correlation along(const ConvAxis& axis, Direction direction);
   bool suits(const Scheme& scheme) const;
@@ -32,14 +34,14 @@ struct TiledAxis {
   const Scheme* scheme;
 
   int64_t tiles() const { return ceil_div(correlation.results, scheme->result.cells); }
-  // The cells from one tile to the next.
+  // Returns the cells from one tile to the next.
   int64_t step(Operand operand) const {
     const int64_t results = scheme->result.cells;
     if (operand == &Scheme::result) return results;
     return scheme->sampling.up > 1 ? results / scheme->sampling.up
                                    : results * scheme->sampling.down;
   }
-  // The cells that some tiles cover, which may lie outside the tensor.
+  // Returns the cells that some tiles cover, which may lie outside the tensor.
   Range cells(Operand operand, Range tiles) const {
     const int64_t padding = operand == &Scheme::source ? correlation.padding : 0;
     return {tiles.first * step(operand) - padding,
@@ -60,7 +62,8 @@ struct Tiles {
   std::array<TiledAxis, kSpatialAxes> axes;
 
   int64_t count() const { return images * axes[0].tiles() * axes[1].tiles() * axes[2].tiles(); }
-  // The first to be spread and the last to be gathered. The last axis always has a later pass.
+  // Returns the axis that an input transform takes first, and an output transform last. It is never
+  // the last axis, which always has a pass of its own.
   int outer_axis() const { return axes[0].scheme->points > 1 ? 0 : 1; }
   int64_t points() const {
     return axes[0].scheme->points * axes[1].scheme->points * axes[2].scheme->points;

@@ -5,8 +5,9 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-constexpr int64_t kDensePitch = 64;        // A run of wider rows would crowd a few cache sets.
-constexpr int64_t kSharingFloats = 32768;  // What one task spreads of a shared factor.
+constexpr int64_t kDensePitch = 64;  // Wider rows are padded, or they would crowd a few cache sets.
+// The floats of a shared operand that one task transforms.
+constexpr int64_t kSharingFloats = 32768;
 
 }  // namespace
 

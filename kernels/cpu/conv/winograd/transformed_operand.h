@@ -1,4 +1,5 @@
-// The blocks of one factor, at the points: spread once for all workers, or by each as it goes.
+// Holds one operand of the Winograd GEMM after its transform. It is transformed once and shared, or
+// by each worker as needed.
 #pragma once
 
 #include <optional>
@@ -8,7 +9,7 @@
 
 namespace ortgrad::cpu::winograd {
 
-// The memory of a block of matrices.
+// The layout of a transformed block, which has a matrix for each point.
 struct BlockLayout {
   int64_t pitch, point_step;
 
@@ -21,7 +22,7 @@ class TransformedOperand {
   TransformedOperand(const Microkernels& simd, const Tiles& tiles, const TiledTensor& tensor,
                      Blocks items, Blocks channels);
 
-  // Spreads every block now, unless `cache` has them.
+  // Transforms every block now, unless `cache` already has them.
   void share(Runtime& runtime, int64_t groups, FilterCache* cache);
 
   const BlockLayout& layout() const { return layout_; }

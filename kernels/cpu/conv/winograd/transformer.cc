@@ -2,9 +2,10 @@
 
 namespace ortgrad::cpu::winograd {
 
-// The first axis lies between the cells and `planes_`. Then, one plane at a time so as to stay in
-// the L1 cache, the second lies between that and `rows_`, and the third between that and the
-// matrices. Where one of the first two has a single point, its two sides are the same.
+// The three passes of a transform. The first axis is transformed between the cells and `planes_`.
+// Then, one plane at a time so as to stay in L1, the second is transformed between that plane and
+// `rows_`, and the third between `rows_` and the matrices. If one of the first two axes has a
+// single point, its pass is skipped.
 class Transformer::Passes {
  public:
   Passes(Transformer& owner, Operand operand, const Staged& cells, const Matrices& matrices)

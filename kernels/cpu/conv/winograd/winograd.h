@@ -1,4 +1,6 @@
-// Convolution by Winograd's minimal filtering, for math="fast".
+// Convolution by Winograd's minimal filtering, for math="fast". It transforms tiles of the data and
+// the filter, multiplies them in one GEMM for each interpolation point, and transforms the result
+// back. It is fast because that takes several times fewer multiplications than direct sums.
 #pragma once
 
 #include "cpu/conv/operands.h"

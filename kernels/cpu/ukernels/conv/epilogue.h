@@ -1,4 +1,4 @@
-// A convolution's epilogue, on a vector of sums.
+// Applies a convolution's epilogue to a vector of sums: the bias, the residual and the clamp.
 #pragma once
 
 #include "cpu/ukernels/microkernels.h"
@@ -15,7 +15,7 @@ Floats gather(const T* from, int64_t step, int64_t count) {
   return load(gathered);
 }
 
-// The bias of the `count` columns from `column` on.
+// Adds the bias of the `count` columns from `column` on.
 ORTGRAD_INLINE Floats add_bias(const Epilogue& epilogue, Floats sums, int64_t column,
                                int64_t count) {
   if (!epilogue.bias) return sums;
@@ -35,7 +35,8 @@ ORTGRAD_INLINE Floats clamped(const Epilogue& epilogue, Floats values) {
 #endif
 }
 
-// All that follows the bias, for `count` neighbours at `offset` in the matrix that `to` starts.
+// Adds the residual to `count` values that already have their bias, clamps them, and stores them at
+// `to + offset`.
 template <class T>
 ORTGRAD_INLINE void store_some_with_epilogue(const Epilogue& epilogue, Floats values, T* to,
                                              int64_t offset, int64_t count) {

@@ -1,6 +1,6 @@
-// The multiply-add loops of direct convolution. They are fast because a whole tile of sums stays in
-// registers, because they read overlapping windows in place through offsets, and because the next
-// operands arrive from memory meanwhile.
+// The IGEMM microkernels of direct convolution. They are fast because a whole MR × NR tile of sums
+// stays in registers, because they read overlapping windows in place through offsets, and because
+// they prefetch the next operands meanwhile.
 #pragma once
 
 #include "cpu/ukernels/conv/packing.h"
@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kMr = ORTGRAD_MR;
 constexpr int kNrVectors = ORTGRAD_NR_VECTORS;
-constexpr int kDotMr = kMr * 2 / 3;  // With three columns, as many sums as a narrow tile.
+// With three columns, this gives as many sums as a narrow tile.
+constexpr int kDotMr = kMr * 2 / 3;
 
 // Calls `step(offset into a row of a, b)` for each step of the reduction.
 template <class Step>
@@ -44,7 +45,8 @@ ORTGRAD_INLINE void for_each_sum(Floats (&sums)[kRows][kVectors], T* matrix, con
   }
 }
 
-// One copy serves every shape of tile, which keeps the code small.
+// Stores a tile through the epilogue, in any type and for exactly the columns that exist. It is not
+// inlined, so that one copy serves every shape of tile and the code stays small.
 __attribute__((noinline)) void store_trimmed(const IgemmArgs& args, const Floats* sums, int64_t row,
                                              int64_t rows, int64_t column, int64_t vectors) {
   const Epilogue epilogue = *args.epilogue;
@@ -98,7 +100,7 @@ ORTGRAD_INLINE void store_tile(const IgemmArgs& args, Floats (&sums)[kRows][kVec
   }
 }
 
-// Points at rows of a, from `offset` on.
+// Sets `a` to the addresses of kRows rows of the left operand, plus `offset`.
 template <int kRows, class T>
 ORTGRAD_INLINE void find_rows(const IgemmArgs& args, int64_t row, int64_t offset,
                               const T* (&a)[kRows]) {
@@ -108,6 +110,8 @@ ORTGRAD_INLINE void find_rows(const IgemmArgs& args, int64_t row, int64_t offset
   for (int i = 0; i < kRows; ++i) a[i] = opaque(first + rows[i]);
 }
 
+// A register tile whose vectors run along the columns. With kPerLane, each column reads its own
+// channel of `a`, as in a depthwise convolution.
 template <class T, bool kPerLane, int kVectors>
 struct VectorTile {
   static constexpr int kMostRows = kPerLane                     ? kDepthwiseMr
@@ -142,7 +146,7 @@ struct VectorTile {
 
 using Quad = float __attribute__((vector_size(16)));
 
-// The totals of up to three vectors, followed by zeros.
+// Returns the sums of the lanes of up to three vectors, followed by zeros.
 template <int kCount>
 ORTGRAD_INLINE Quad add_lanes(const Floats (&sums)[kCount]) {
   const auto sum = [&](int i) ORTGRAD_INLINE_LAMBDA { return i < kCount ? sums[i] : Floats{}; };
@@ -157,6 +161,7 @@ ORTGRAD_INLINE Quad add_lanes(const Floats (&sums)[kCount]) {
   return total;
 }
 
+// A register tile of kCount columns, whose vectors run along the reduction.
 template <int kCount>
 struct DotTile {
   static constexpr int kMostRows = kDotMr, kColumns = kCount;
@@ -188,8 +193,9 @@ struct DotTile {
   }
 };
 
-// Covers some columns, a whole number of tiles wide, and the rows from `row` on with `tiles` tiles.
-// Their heights are evened out, because a low tile has too few sums to keep the multipliers busy.
+// Computes the rows from `row` on in `tiles` tiles, for a range of columns that is a whole number
+// of tiles wide. The tiles' heights are evened out, because a low tile has too few independent sums
+// to keep the FMA units busy.
 template <class Tile, int kRows = Tile::kMostRows>
 __attribute__((noinline)) void igemm_rows(const IgemmArgs& args, int64_t first_column,
                                           int64_t end_column, int64_t row, int64_t tiles) {
@@ -211,7 +217,7 @@ ORTGRAD_INLINE int64_t igemm_columns(const IgemmArgs& args, int64_t first, int64
   return covered;
 }
 
-// Whole panels first, and then one narrower tile.
+// Covers the columns with tiles that are NR wide, and then with one narrower tile.
 template <class T, bool kPerLane, int kVectors = kNrVectors>
 ORTGRAD_INLINE void igemm_vectors_from(const IgemmArgs& args, int64_t column) {
   const int64_t end = (args.columns + kLanes - 1) / kLanes * kLanes;

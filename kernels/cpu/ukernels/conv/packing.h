@@ -1,4 +1,5 @@
-// Moves matrices between tensors of any type and layout and rows of floats.
+// The packing microkernels: they copy a matrix of any type and layout into rows of floats, and back
+// through an epilogue. A matrix whose columns are contiguous is transposed in registers.
 #pragma once
 
 #include "cpu/ukernels/conv/epilogue.h"
@@ -12,8 +13,9 @@ ORTGRAD_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane..
   return shuffle<(kLane % 2 * kLanes + kLane / 4 * 4 + 2 * kHalf + kLane % 4 / 2)...>(a, b);
 }
 
-// Exchanges the off-diagonal blocks of every square of 2 * kBlock lanes, then recurses into them.
-// Squares of four are zipped instead, which every instruction set does in single instructions.
+// Transposes a square of vectors. It exchanges the off-diagonal blocks of every square of 2 *
+// kBlock lanes, then recurses into them. Squares of four are zipped instead, which every
+// instruction set does in single instructions.
 template <int kBlock = kLanes / 2, int... kLane>
 ORTGRAD_INLINE void transpose(Floats* square, std::integer_sequence<int, kLane...> lanes) {
   if constexpr (kBlock == 2) {
@@ -38,7 +40,7 @@ ORTGRAD_INLINE void transpose(Floats* square, std::integer_sequence<int, kLane..
   }
 }
 
-// Stores that miss L1 complete one after the other, unless their lines were asked for earlier.
+// Prefetches a cache line for writing. Without it, stores that miss L1 complete one at a time.
 ORTGRAD_INLINE void prepare_store(const void* to) { __builtin_prefetch(to, 1, 3); }
 
 template <class T>

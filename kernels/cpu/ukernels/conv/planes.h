@@ -1,5 +1,6 @@
-// Depthwise convolution of channels-first planes, where they lie. A plane is one flat row, each tap
-// is a shift along it, and a mask keeps out what the shift brings in from beyond an edge.
+// Depthwise convolution of channels-first planes, read in place. A plane is treated as one flat
+// row, so each tap is a shift along it. A mask hides what the shift brings in from beyond an edge.
+// It is fast because vectors are full however narrow the image is, and nothing is transposed.
 #pragma once
 
 #include "cpu/ukernels/conv/epilogue.h"
@@ -8,7 +9,7 @@
 namespace ortgrad::cpu {
 namespace {
 
-// Narrow vectors go in pairs, because a line that bypasses the cache must be written at once.
+// Narrow vectors are taken in pairs, because non-temporal stores must write a cache line at once.
 constexpr int kRunVectors = kLanes < 16 ? 2 : 1, kRunPixels = kRunVectors * kLanes;
 
 // The lanes, from `pixel` on, whose source for this tap is inside the plane.
@@ -18,7 +19,7 @@ class TapMask {
       : bits_(read<uint16_t>(planes.masks + tap * planes.mask_bytes + pixel / 8) >>
               (kLanes < 8 ? pixel % 8 : 0)) {}
 
-  // Other lanes keep their sum, even if a factor is Inf or NaN.
+  // Multiplies and adds in those lanes. The others keep their sum, even if a or b is Inf or NaN.
   ORTGRAD_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) const {
 #if defined(__AVX512F__)
     return _mm512_mask3_fmadd_ps(a, b, sum, bits_);
@@ -43,7 +44,7 @@ __attribute__((noinline)) Floats load_inside(const T* tensor, int64_t index, int
   return load(staged);
 }
 
-// The planes in one tensor. Only those near its ends need their reads `kChecked`.
+// Reads the planes of one tensor. Only planes near its ends need the bounds checks of `kChecked`.
 template <class T, bool kChecked>
 class PlaneReader {
  public:
@@ -106,7 +107,8 @@ void correlate_planes_of(const Planes planes, const PlaneFilter filter, const Ep
   }
 }
 
-// Each tap passes over a stretch that stays in L1, and fetches its share of a later one.
+// Sums the weight gradient. Each tap passes over a stretch of pixels that stays in L1, and
+// meanwhile prefetches its share of a later stretch.
 template <class T, bool kChecked>
 void sum_planes_of(const Planes planes, const void* gradient, float* totals) {
   constexpr int64_t kStretch = 16 * kLanes;

@@ -1,4 +1,5 @@
-// Brings a block into and out of floats, and repeats or folds it along an axis.
+// Converts a block to and from float32, repeats it along a broadcast axis, and reduces it along
+// one.
 #pragma once
 
 #include "cpu/ukernels/pointwise/math.h"
@@ -37,7 +38,8 @@ void narrow(const float* from, int64_t count, DType type, void* to) {
   });
 }
 
-// Every store is a whole vector. What one writes too much, the next overwrites.
+// Expands a compact array to the full one. Every store is a whole vector, and the next store
+// overwrites any excess.
 void repeat(const float* compact, const Repetition& repetition, float* full) {
   const auto [groups, times, length] = repetition;
   if (length == 1 && times <= kLanes) {
@@ -90,24 +92,24 @@ ORTGRAD_INLINE Floats combine_terms(int64_t count, Term term) {
   return total;
 }
 
-// The even lanes of a and then of b, each combined with its odd neighbour.
+// Returns the even lanes of a and then of b, each combined with its odd neighbour.
 template <class Combine, int... kLane>
 ORTGRAD_INLINE Floats combine_pairs(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
   return Combine::of(shuffle<(2 * kLane)...>(a, b), shuffle<(2 * kLane + 1)...>(a, b));
 }
 
-// Lane i of the result combines the lanes of `vectors[i]`. The vectors are used up.
+// Returns a vector whose lane i combines all the lanes of `vectors[i]`. The array is overwritten.
 template <class Combine>
 ORTGRAD_INLINE Floats combine_lanes(Floats (&vectors)[kLanes]) {
   ORTGRAD_UNROLL
-  for (int i = 0; i < kLanes - 1; ++i) {  // A tree, whose levels go round the array.
+  for (int i = 0; i < kLanes - 1; ++i) {  // This is a tree, whose levels wrap around the array.
     vectors[i] = combine_pairs<Combine>(vectors[2 * i % kLanes], vectors[(2 * i + 1) % kLanes],
                                         LaneIndices{});
   }
   return vectors[kLanes - 2];
 }
 
-// Shrinks each row to one vector, and as many of those as there are lanes to one.
+// Reduces each row to one value: first each row to one vector, and then kLanes such vectors to one.
 template <class Combine>
 void fold_rows(const float* full, int64_t rows, int64_t length, float* compact) {
   const float* const end = full + rows * length;
@@ -116,7 +118,8 @@ void fold_rows(const float* full, int64_t rows, int64_t length, float* compact) 
   const Floats identity = splat(Combine::kIdentity);
   for (int64_t first = 0; first < rows; first += kLanes, full += kLanes * length) {
     Floats partial[kLanes];
-    if (end - full >= kLanes * length + kLanes) {  // Many rows, so they are short: side by side.
+    // A block with this many rows has short ones, so they are reduced side by side.
+    if (end - full >= kLanes * length + kLanes) {
       ORTGRAD_UNROLL
       for (int row = 0; row < kLanes; ++row) {
         partial[row] = in_rest ? load(full + row * length + whole * kLanes) : identity;

@@ -1,5 +1,5 @@
 // Elementary functions of vectors. They treat zeros, subnormals, infinities and NaN as C's do.
-// Errors are in units in the last place, with or without fused multiply-add.
+// Errors are given in units in the last place (ULP), and hold with or without fused multiply-add.
 #pragma once
 
 #include "cpu/ukernels/simd/vector.h"
@@ -14,7 +14,7 @@ namespace {
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNotANumber = __builtin_nanf("");
 constexpr double kLn2 = 0.693147180559945309;
-// The high part is short, so its product with any exponent is exact.
+// ln 2 in two parts. The high part has few bits, so its product with any exponent is exact.
 constexpr float kLn2High = 0x1.62ep-1f;
 constexpr float kLn2Low = static_cast<float>(kLn2 - kLn2High);
 // Beyond these, e^x rounds to zero or to infinity.
@@ -30,7 +30,7 @@ ORTGRAD_INLINE Floats with_sign_of(Floats x, Floats size) {
 ORTGRAD_INLINE Floats at_most(Floats x, float limit) { return limit < x ? splat(limit) : x; }
 ORTGRAD_INLINE Floats at_least(Floats x, float limit) { return limit > x ? splat(limit) : x; }
 
-// These two keep a NaN in either: a true comparison is all ones, which is a NaN.
+// These two give NaN if either operand is NaN. A true comparison is all ones, which is a NaN.
 ORTGRAD_INLINE Floats minimum(Floats a, Floats b) {
   return (Floats)((Ints)(a < b ? a : b) | (a != a));
 }
@@ -38,7 +38,8 @@ ORTGRAD_INLINE Floats maximum(Floats a, Floats b) {
   return (Floats)((Ints)(a > b ? a : b) | (a != a));
 }
 
-// Ties go to even. From 2^23 on every float is whole, so the addition does the rounding.
+// Rounds to the nearest whole number, with ties to even. From 2^23 on every float is whole, so
+// adding that does the rounding.
 ORTGRAD_INLINE Floats nearest_whole(Floats x) {
   const Floats size = magnitude(x);
   return size < 0x1p23f ? with_sign_of(x, (size + 0x1p23f) - 0x1p23f) : x;
@@ -64,7 +65,7 @@ ORTGRAD_INLINE Floats square_root(Floats x) {
 #endif
 }
 
-// The constant term comes first.
+// Evaluates a polynomial by Horner's rule. The constant term comes first.
 template <class... Rest>
 ORTGRAD_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
@@ -74,41 +75,42 @@ ORTGRAD_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   }
 }
 
-// A whole number, in both types.
+// A whole number, held both as a float and as an integer.
 struct Exponent {
   Floats real;
   Ints whole;
 };
 
-// The multiple of ln 2 that is nearest to x.
+// Returns the whole n for which n ln 2 is nearest to x.
 ORTGRAD_INLINE Exponent binary_exponent(Floats x) {
-  constexpr float kShift = 0x1.8p23f;  // Leaves the rounded number in the low bits.
+  constexpr float kShift = 0x1.8p23f;  // Adding this leaves the rounded number in the low bits.
   const Floats shifted = x * static_cast<float>(1 / kLn2) + kShift;
   return {shifted - kShift, (Ints)((Words)shifted - (Words)splat(kShift))};
 }
 
 ORTGRAD_INLINE Floats power_of_two(Ints n) { return (Floats)(((Words)n + 127) << 23); }
 
-// In two halves, because the result may be a float when 2^n is not.
+// Returns x * 2^n. It multiplies in two halves, because the result may be a float when 2^n is not.
 ORTGRAD_INLINE Floats scale(Floats x, Ints n) {
   return x * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
-// e^x / 2^n - 1, by Taylor's series.
+// Returns e^x / 2^n - 1, by its Taylor series.
 ORTGRAD_INLINE Floats exp_remainder(Floats x, Floats n) {
   const Floats r = (x - n * kLn2High) - n * kLn2Low;
   return r + r * r * polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
 }
 
-// Within 1.5.
+// The error is within 1.5 ULP.
 ORTGRAD_INLINE Floats exponential(Floats x) {
   const Floats held = at_most(at_least(x, kLeastExponent), kMostExponent);
   const Exponent n = binary_exponent(held);
-  // Some CPUs are very slow to underflow, and masked logits would make them do it often.
+  // Skip results that would underflow. Some CPUs are very slow at that, and masked logits would
+  // make it common.
   return scale(x < kLeastExponent ? Floats{} : 1.0f + exp_remainder(held, n.real), n.whole);
 }
 
-// Within 3.
+// The error is within 3 ULP.
 ORTGRAD_INLINE Floats hyperbolic_tangent(Floats x) {
   const Floats twice = 2.0f * at_most(magnitude(x), 10);
   const Exponent n = binary_exponent(twice);
@@ -117,13 +119,14 @@ ORTGRAD_INLINE Floats hyperbolic_tangent(Floats x) {
   return with_sign_of(x, exp_minus_one / (exp_minus_one + 2.0f));
 }
 
-// Within 3, also where the result is tiny.
+// The error is within 3 ULP, even where the result is tiny.
 ORTGRAD_INLINE Floats sigmoid(Floats x) {
   const Floats decay = exponential(-magnitude(x));
   return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
 }
 
-// Within 1.5. The coefficients are minimax fits of erf(x)/x - 1 in x², and of ln erfc(x) in x - 1.
+// The error is within 1.5 ULP. The coefficients are minimax fits of erf(x)/x - 1 in x², and of ln
+// erfc(x) in x - 1.
 ORTGRAD_INLINE Floats error_function(Floats x) {
   const Floats size = at_most(magnitude(x), 4);
   const Floats near =
@@ -153,7 +156,8 @@ ORTGRAD_INLINE Binary decompose(Floats x) {
   return {(Floats)((above & 0x7fffff) + kRootHalf), size < kInfinity ? finite : size};
 }
 
-// Within 1. With f = m - 1 and s = f / (2 + f), ln m = 2 artanh s, and 2s = f - sf.
+// The error is within 1 ULP. For the mantissa m, with f = m - 1 and s = f / (2 + f), it uses ln m =
+// 2 artanh s and 2s = f - sf.
 ORTGRAD_INLINE Floats logarithm(Floats x) {
   const Binary parts = decompose(x);
   const Floats f = parts.mantissa - 1.0f, s = f / (2.0f + f), z = s * s;
@@ -163,7 +167,8 @@ ORTGRAD_INLINE Floats logarithm(Floats x) {
   return x < 0.0f ? splat(kNotANumber) : result;
 }
 
-// |x|^y as e^(y ln |x|), in float64 because the exponential magnifies the logarithm's error.
+// Computes |x|^y as e^(y ln |x|), in float64 because the exponential magnifies the logarithm's
+// error.
 ORTGRAD_INLINE Floats positive_power(Floats x, Floats y) {
   using Doubles = double __attribute__((vector_size(8 * kLanes)));
   const Binary parts = decompose(x);
@@ -186,7 +191,7 @@ ORTGRAD_INLINE Floats positive_power(Floats x, Floats y) {
   return rough > kMostExponent ? splat(kInfinity) : scale(held, n.whole);
 }
 
-// Within 1, and exact where the result is a float.
+// The error is within 1 ULP, and the result is exact if a float can hold it.
 ORTGRAD_INLINE Floats power(Floats x, Floats y) {
   const Ints whole = nearest_whole(y) == y, odd = whole & (nearest_whole(0.5f * y) != 0.5f * y);
   const Floats result = (Floats)((Words)positive_power(x, y) | (sign_bit(x) & (Words)odd));

@@ -1,4 +1,4 @@
-// One loop over a block for each operation of a program.
+// The vector loops that the interpreter calls: one over a block for each operation of a program.
 #pragma once
 
 #include "cpu/ukernels/pointwise/math.h"
@@ -54,7 +54,7 @@ ORTGRAD_INLINE Floats compute(Floats a, Floats b, Floats c) {
   if constexpr (kOp == Opcode::kToFloat16) return rounded_to<Float16>(a);
 }
 
-// Less than a vector goes through padded copies.
+// Applies an operation to less than one vector, through padded copies.
 __attribute__((noinline)) void apply_padded(Operation operation, const Source& a, const Source& b,
                                             const Source& c, float* out, int64_t count) {
   float padded[3][kLanes] = {};
@@ -70,7 +70,7 @@ __attribute__((noinline)) void apply_padded(Operation operation, const Source& a
 template <Opcode kOp>
 void apply(const Source& a, const Source& b, const Source& c, float* out, int64_t count) {
   if (count < kLanes) return apply_padded(apply<kOp>, a, b, c, out, count);
-  const Source x = a, y = b, z = c;  // Copies, which the stores cannot alias.
+  const Source x = a, y = b, z = c;  // The stores cannot alias these copies.
   const auto vector_at = [&](int64_t first, int64_t offset) ORTGRAD_INLINE_LAMBDA {
     return compute<kOp>(load(x.data + first * x.stride + offset),
                         load(y.data + first * y.stride + offset),

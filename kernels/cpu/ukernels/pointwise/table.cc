@@ -1,3 +1,4 @@
+// The table of the pointwise microkernels, which is compiled once for each instruction set.
 #include "cpu/ukernels/pointwise/blocks.h"
 #include "cpu/ukernels/pointwise/noise.h"
 #include "cpu/ukernels/pointwise/operations.h"

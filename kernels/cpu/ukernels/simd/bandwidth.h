@@ -1,4 +1,5 @@
-// Two ways to get more from memory: asking for it early, and writing without reading it first.
+// Software prefetching and non-temporal stores, the two ways in which the microkernels get more
+// bandwidth from memory.
 #pragma once
 
 #include "cpu/ukernels/microkernels.h"
@@ -7,13 +8,14 @@
 namespace ortgrad::cpu {
 namespace {
 
-// A CPU's own prefetcher stops at every page, and knows nothing of the jump between rows.
+// How many elements ahead to prefetch. The hardware prefetcher is not enough: it stops at every
+// page, and cannot predict the jump between rows.
 template <class T>
 constexpr int64_t kPrefetchDistance = 2048 / sizeof(T);
 
 enum class Cache { kSecond = 2, kFirst = 3 };
 
-// Asks for `kCount` elements. They may lie outside the tensor, as a prefetch never faults.
+// Prefetches `kCount` elements. They may lie outside the tensor, as a prefetch never faults.
 template <int kCount, Cache kInto = Cache::kFirst, class T>
 ORTGRAD_INLINE void prefetch(const T* base, int64_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
@@ -23,7 +25,7 @@ ORTGRAD_INLINE void prefetch(const T* base, int64_t offset) {
   }
 }
 
-// `to` must be aligned to the size of the vector.
+// Writes a vector with a non-temporal store where there is one. `to` must be aligned to its size.
 template <class Vector>
 ORTGRAD_INLINE void write_non_temporal(void* to, Vector vector) {
 #if defined(__AVX512F__)
@@ -42,8 +44,8 @@ ORTGRAD_INLINE void write_non_temporal(void* to, Vector vector) {
   write(to, vector);
 }
 
-// Stores results, past the cache if `non_temporal`. The caller must see to it that whole lines are
-// then written in a row: a line that leaves in parts is very slow.
+// Stores results, with non-temporal stores if asked. The caller must then write whole cache lines
+// one after another, because a line that is flushed in parts is very slow.
 class Writer {
  public:
   explicit Writer(bool non_temporal) : non_temporal_(non_temporal) {}

@@ -12,7 +12,7 @@ ORTGRAD_INLINE void prefetch_chunk(Chunk chunk) {
   for (int i = 0; i < kChunkLines; ++i) __builtin_prefetch(chunk.first + i * chunk.step, 0, 2);
 }
 
-// A few lines at a time, so that they never crowd out the loads that the products wait for.
+// Prefetches the next few chunks. More at once would delay the loads that the GEMM is waiting for.
 ORTGRAD_INLINE void prefetch_some(PrefetchCursor& cursor) {
   if (cursor.next >= cursor.end) return;
   const Chunk* stop = cursor.next + cursor.each_segment;
@@ -20,8 +20,9 @@ ORTGRAD_INLINE void prefetch_some(PrefetchCursor& cursor) {
   cursor.next = stop;
 }
 
-// Hides where a value came from. GCC would otherwise compute every address of a tile ahead of its
-// loops, run out of registers, and spend more instructions on them than on the products.
+// Hides from the compiler where a value came from. GCC would otherwise compute every address of a
+// tile ahead of its loops, run out of registers, and spend more instructions on addresses than on
+// multiply-adds.
 template <class T>
 ORTGRAD_INLINE T opaque(T value) {
   asm volatile("" : "+r"(value));

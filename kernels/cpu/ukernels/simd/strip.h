@@ -1,5 +1,6 @@
-// Two vectors of neighbouring elements, in whichever order is cheapest for their type. For bfloat16
-// that is the even elements, then the odd ones: widening is a shift or a mask, and no lane moves.
+// A strip is two vectors of adjacent elements, held in whichever order is cheapest for their type.
+// For bfloat16 that is the even elements, then the odd ones, because widening is then a shift or a
+// mask, and no lane moves.
 #pragma once
 
 #include "cpu/ukernels/simd/vector.h"
@@ -18,7 +19,7 @@ ORTGRAD_INLINE Strip operator-(Strip x, Strip y) { return {x.a - y.a, x.b - y.b}
 ORTGRAD_INLINE Strip operator*(Strip x, Strip y) { return {x.a * y.a, x.b * y.b}; }
 ORTGRAD_INLINE Strip splat_strip(float value) { return {splat(value), splat(value)}; }
 
-// The first operand if it is the larger, and so the second if either is NaN.
+// Returns the larger operand, or the second if either is NaN.
 ORTGRAD_INLINE Floats larger_or_second(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, a, b);  // GCC would compare and blend.
@@ -31,7 +32,7 @@ ORTGRAD_INLINE Floats larger_or_second(Floats a, Floats b) {
 
 ORTGRAD_INLINE Floats masked(Floats values, Ints keep) { return (Floats)((Ints)values & keep); }
 
-// One bit for each lane, set if a is the greater.
+// Returns one bit for each lane, which is set if a is greater than b.
 ORTGRAD_INLINE uint32_t greater_lanes(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
@@ -71,7 +72,8 @@ constexpr bool kUnzipped = false;
 template <>
 constexpr bool kUnzipped<BFloat16> = true;
 
-// Between the order of memory and that of a strip of T.
+// `arranged` reorders elements from the order of memory to that of a strip of T, and `in_order`
+// does the reverse.
 template <class T>
 ORTGRAD_INLINE Strip arranged(Strip s) {
   return kUnzipped<T> ? unzip(s, LaneIndices{}) : s;
@@ -97,11 +99,12 @@ ORTGRAD_INLINE Strip load_strip(const BFloat16* from) {
   return {(Floats)(both << 16), (Floats)(both & 0xffff0000)};
 }
 
-// A NaN must have no payload in its low half, which holds for any that comes from bfloat16 data or
-// from an invalid operation.
+// Rounds a strip to bfloat16. A NaN must have no payload in its low half, which holds for any that
+// comes from bfloat16 data or from an invalid operation.
 ORTGRAD_INLINE void store_strip(BFloat16* to, Strip s) {
 #if defined(__AVX512BW__)
-  // Rounds all the halves at once. An odd result lifts a tie above one half.
+  // Round both vectors in one comparison of the lost halves. The lowest kept bit is merged into
+  // them, so that a tie rounds up only if the result would be odd.
   const Words a = (Words)s.a, b = (Words)s.b;
   const Words kept = a >> 16 | (b & 0xffff0000), lost = (a & 0xffff) | b << 16;
   const __mmask32 up =

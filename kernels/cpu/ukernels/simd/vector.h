@@ -1,6 +1,6 @@
-// Vectors of floats, and their exact conversion from and rounding to the three element types.
-// Everything in this folder has internal linkage and calls no library template, so code for one
-// instruction set can never stand in for another's.
+// Vectors of floats, and their exact conversion from and rounding to the three element types. The
+// microkernels all have internal linkage and call no library template, so the linker can never use
+// one instruction set's code in place of another's.
 #pragma once
 
 #include <cstdint>
@@ -47,7 +47,8 @@ ORTGRAD_INLINE void write(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
-// Subtracting zero keeps the sign of a zero, so the compiler drops it. Adding would not.
+// Broadcasts a value. Subtracting zero changes nothing, not even the sign of a zero, so the
+// compiler drops it. It could not drop an addition.
 ORTGRAD_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Picks lanes from the concatenation of a and b.
@@ -109,7 +110,7 @@ ORTGRAD_INLINE void store(BFloat16* to, Floats values) {
 }
 
 #if defined(__AVX512F__)
-// The zero-masking forms, because GCC 12 warns about its own unmasked ones.
+// These use the zero-masking intrinsics, because GCC 12 warns about its own unmasked ones.
 ORTGRAD_INLINE Floats load(const Float16* from) {
   return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
 }
@@ -125,7 +126,7 @@ ORTGRAD_INLINE void store(Float16* to, Floats values) {
 ORTGRAD_INLINE Floats load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 ORTGRAD_INLINE void store(Float16* to, Floats values) { write(to, vcvt_f16_f32(values)); }
 #else
-constexpr uint32_t kExponentGap = (127 - 15) << 23;  // Between the biases of the two formats.
+constexpr uint32_t kExponentGap = (127 - 15) << 23;  // The difference of the two exponent biases.
 
 ORTGRAD_INLINE Floats load(const Float16* from) {
   const Words bits = widen_bits(read<Halves>(from));
@@ -188,7 +189,7 @@ ORTGRAD_INLINE Floats load_some(const T* from, int64_t count) {
   return load(staged);
 }
 
-// The same, but faster when a whole vector lies before `end`.
+// Does the same, but is faster when a whole vector lies before `end`.
 template <class T>
 ORTGRAD_INLINE Floats load_some(const T* from, int64_t count, const T* end) {
   if (count >= kLanes || end - from < kLanes) return load_some(from, count);

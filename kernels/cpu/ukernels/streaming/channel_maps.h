@@ -1,4 +1,6 @@
-// Per-channel affine maps.
+// Applies an affine map to each channel, which is the second pass of batch norm and of its
+// gradient. It runs at the speed of memory, because the coefficients are loaded ahead of the loops
+// and the data is prefetched.
 #pragma once
 
 #include "cpu/ukernels/streaming/channels.h"

@@ -1,4 +1,5 @@
-// Per-channel sums. Short runs are summed in float32, and the runs in float64.
+// Sums over each channel, which is the first pass of batch norm and of its gradient. Short runs are
+// summed in float32 for speed, and the runs in float64 for accuracy.
 #pragma once
 
 #include "cpu/ukernels/streaming/channels.h"
@@ -35,7 +36,7 @@ class PlaneSums {
  public:
   static constexpr int64_t kRun = 32 * kStrip;
 
-  Moments runs[2] = {};  // Two, so that an addition need not wait for the last.
+  Moments runs[2] = {};  // There are two, so that an addition need not wait for the one before.
 
   ORTGRAD_INLINE void added(int64_t elements) {
     if ((pending_ += elements) >= kRun) end_run();
@@ -73,7 +74,8 @@ void sum_planes_as(const Operands<T, kReads> in, const ChannelBlock block, const
     return Strip{masked(s.a, places.a >= first_new), masked(s.b, places.b >= first_new)};
   };
 
-  // Short planes are taken one by one through all the rows, so the next to come lie beside them.
+  // Short planes are summed one at a time through all the rows, so the data to prefetch is the next
+  // plane of the same row.
   const int64_t ahead =
       block.planes > 1 ? block.plane_stride + kStrip : prefetch_distance<T>(block, 1);
   for (int64_t plane = 0; plane < block.planes; ++plane) {
@@ -129,8 +131,8 @@ void end_runs(const Moments* runs, Strip Moments::* member, int64_t columns, dou
   for (int64_t column = 0; column < columns; ++column) totals[column] += values[column];
 }
 
-// The running sums stay in the cache, and take a few rows at a time: memory is read nearly in
-// order.
+// Sums each column. The running sums stay in the cache and take a few rows at a time, so memory is
+// read nearly in order.
 template <class T, Reads kReads>
 void sum_columns_as(const Operands<T, kReads> in, const ChannelBlock block, const float* center,
                     double* sums, double* products) {

@@ -1,4 +1,4 @@
-// What the sums and the maps over channels share.
+// The operands of the passes over channels, which channel_sums.h and channel_maps.h share.
 #pragma once
 
 #include "cpu/ukernels/simd/bandwidth.h"
@@ -9,13 +9,13 @@ namespace {
 
 constexpr int64_t kMostStrips = kMostColumns / kStrip;
 
-// Which tensors a pass reads. The common forms have loops of their own: testing for the rest
-// nearly halves their speed.
+// Which tensors a pass reads. The common forms have loops of their own, because testing for the
+// other tensors at run time nearly halves their speed.
 enum class Reads {
   kX,
   kXAndDy,
-  kLowerBoundMask,  // Both, and a gate with no upper bound.
-  kMaskBits,        // Both, and `mask_bits`.
+  kLowerBoundMask,  // X, dY, and an activation whose clamp has no upper bound.
+  kMaskBits,        // X, dY, and the activation mask as bits.
   kAnything,
 };
 
@@ -74,7 +74,7 @@ struct Operands {
   }
 };
 
-// How far on a pass over `block` finds the elements that it will soon need.
+// Returns how many elements ahead a pass over `block` should prefetch.
 template <class T>
 int64_t prefetch_distance(const ChannelBlock& block, int64_t rows_at_once) {
   const int64_t stretch = block.planes * block.length;
@@ -91,8 +91,8 @@ ORTGRAD_INLINE Reads form_of(const ChannelOperands& given) {
   return only_lower ? Reads::kLowerBoundMask : Reads::kAnything;
 }
 
-// Calls `body` with the operands in their type and form. `kMasked` is the form of a gate that the
-// pass usually meets.
+// Calls `body` with the operands in their type and form. `kMasked` is the form of activation mask
+// that gets a loop of its own in this pass.
 template <Reads kMasked, class Body>
 ORTGRAD_INLINE void with_operands(const ChannelOperands& given, Body body) {
   const Reads form = form_of(given);

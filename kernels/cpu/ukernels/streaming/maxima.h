@@ -1,4 +1,5 @@
-// Max pooling and its gradient, with channels in the lanes.
+// Max pooling and its gradient, with channels in the vector lanes. They are fast because windows of
+// 4 and 9 taps are unrolled into registers, and NaNs are handled off the main path.
 #pragma once
 
 #include "cpu/ukernels/simd/bandwidth.h"
@@ -20,7 +21,7 @@ ORTGRAD_INLINE bool any_nan(Floats values) {
 #endif
 }
 
-// For values that the type holds exactly, and so need no rounding.
+// Stores values that the type holds exactly, so that bfloat16 can skip its rounding.
 template <class T>
 ORTGRAD_INLINE void store_exact(T* to, Floats values, int64_t count) {
   store_some(to, values, count);
@@ -31,8 +32,8 @@ ORTGRAD_INLINE void store_exact(BFloat16* to, Floats values, int64_t count) {
   write(to, narrow_bits((Words)values >> 16));
 }
 
-// One vector of channels of a window. With `kTaps` it is held in registers, and with zero it may
-// have any size, and is read again on every use.
+// One vector of channels of a window. If kTaps is not zero, that many taps are held in registers.
+// If it is zero, the window may have any size, and is read again on every use.
 template <class T, int kTaps>
 class Window {
  public:
@@ -60,8 +61,8 @@ class Window {
 
   ORTGRAD_INLINE Floats operator[](int64_t tap) const { return kTaps ? held_[tap] : load_tap(tap); }
 
-  // Until this has been called, `largest` is wrong for a window with a NaN. A sum finds those
-  // cheaply. Returns false if there is certainly none.
+  // Corrects `largest` in the lanes that hold a NaN, and returns false if there is certainly none.
+  // The sum of the taps detects them cheaply.
   ORTGRAD_INLINE bool settle_nans() {
     if (__builtin_expect(!any_nan(total_), true)) return false;
     for (int64_t tap = 0; tap < run_.tap_count; ++tap) {

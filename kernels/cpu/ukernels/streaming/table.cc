@@ -1,3 +1,4 @@
+// The table of the memory-bound microkernels, which is compiled once for each instruction set.
 #include "cpu/ukernels/streaming/channel_maps.h"
 #include "cpu/ukernels/streaming/channel_sums.h"
 #include "cpu/ukernels/streaming/maxima.h"

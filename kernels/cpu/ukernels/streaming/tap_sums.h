@@ -1,4 +1,6 @@
-// Weighted sums through tables of taps, in a fixed order.
+// The microkernels of resampling: weighted sums through tables of taps, in a fixed order. Wide
+// cells are summed a vector at a time. Narrow ones are summed across lines first, and then
+// shuffled.
 #pragma once
 
 #include "cpu/ukernels/simd/bandwidth.h"
@@ -85,7 +87,7 @@ void sum_cells_as(const OutputLines lines, const Cells cells) {
 
 template <class T, class Out>
 void sum_long_cells_as(const OutputLines lines, const Cells cells) {
-  constexpr int64_t kRun = 256;  // Summing in runs keeps a long sum from stalling.
+  constexpr int64_t kRun = 256;  // Runs keep a long sum from growing so large that terms are lost.
   const T* end = static_cast<const T*>(lines.source_end);
   for_each_line<T, Out>(lines, [&](const SourceLines<T>& sources, Out* out) ORTGRAD_INLINE_LAMBDA {
     for (int64_t cell = 0; cell < cells.count; ++cell, out += cells.step) {
@@ -115,7 +117,8 @@ ORTGRAD_INLINE Floats pick(Strip s, Ints positions) {
 #endif
 }
 
-// `kGuarded` lines lie so near the end of the source that a whole strip may pass it.
+// Computes one output line by shuffles. `kGuarded` is for lines so near the end of the source that
+// reading a whole strip might pass it.
 template <bool kPairs, bool kGuarded, class T>
 ORTGRAD_INLINE void shuffle_line(const SourceLines<T>& sources, const Shuffles& shuffles,
                                  const T* end, const Writer& writer, T* out) {

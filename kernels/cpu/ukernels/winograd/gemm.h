@@ -1,5 +1,6 @@
-// The matrix products at Winograd's points. They are fast because a tile of sums stays in
-// registers, and because what is needed next is fetched meanwhile, at an even pace.
+// The GEMM microkernel of Winograd convolution, which runs one GEMM for each point. It is fast
+// because an MR × NR tile of sums stays in registers, and because it prefetches the next operands
+// meanwhile, at an even pace.
 #pragma once
 
 #include "cpu/ukernels/winograd/register_tiles.h"
@@ -10,11 +11,13 @@ namespace {
 
 constexpr int kMr = ORTGRAD_MR;
 constexpr int kNrVectors = ORTGRAD_NR_VECTORS;
-constexpr int kWinogradNarrowMr = 8;  // More would need too many registers for their addresses.
+constexpr int kWinogradNarrowMr =
+    8;  // More rows would need too many registers for their addresses.
 constexpr int64_t kChunkFloats = kChunkBytes / sizeof(float);
-constexpr int kStride = 4;  // Steps that are unrolled. Memory could not keep up with more fetches.
+// The steps that are unrolled. Memory could not keep up with more frequent prefetches.
+constexpr int kStride = 4;
 
-// What to fetch during one point: the next point's matrices, and then a part of a list.
+// Prefetches during one point's GEMM: first the next point's matrices, then a part of a list.
 struct PointPrefetcher {
   static constexpr int kSpans = 3;
   struct {
@@ -44,7 +47,7 @@ struct Panel {
   float* product;
   int64_t left_pitch, right_step, product_row, steps;
   bool accumulate;
-  int64_t pause;  // The steps from one fetch to the next.
+  int64_t pause;  // The steps from one prefetch to the next.
   PointPrefetcher prefetcher;
 };
 
@@ -94,7 +97,8 @@ ORTGRAD_INLINE void gemm_tile(Panel& panel) {
   panel.product += kRows * panel.product_row;
 }
 
-// Covers the rows with `tiles` tiles of nearly equal height: a very low one would wait on itself.
+// Covers the rows with `tiles` tiles of nearly equal height, because a very low tile has too few
+// independent sums to hide the latency of a multiply-add.
 template <bool kTransposed, int kVectors, int kRows>
 __attribute__((noinline)) void gemm_rows(Panel& panel, int64_t rows, int64_t tiles) {
   for (; rows > tiles * (kRows - 1); rows -= kRows, --tiles)
@@ -115,7 +119,7 @@ ORTGRAD_INLINE void gemm_panel(Panel& panel, int64_t rows, int64_t columns) {
   gemm_rows<kTransposed, kVectors, kRows>(panel, rows, (rows + kRows - 1) / kRows);
 }
 
-// Spreads the fetches of one point over its steps.
+// Returns the steps between prefetches at which `chunks` of them fit into one point's GEMM.
 int64_t choose_pause(const BatchedGemm& job, int64_t chunks) {
   constexpr int64_t kWidth = kNrVectors * kLanes;
   const int64_t height = job.columns < kWidth ? kWinogradNarrowMr : kMr;

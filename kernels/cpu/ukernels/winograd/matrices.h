@@ -1,5 +1,6 @@
-// Derives Winograd's matrices at compile time. To correlate is the transpose of multiplying two
-// polynomials, which is done by evaluating both at some points and interpolating the products.
+// Derives Winograd's transform matrices at compile time, by the Toom-Cook method. Correlation is
+// the transpose of multiplying two polynomials, which is done by evaluating both at some points and
+// interpolating the products.
 #pragma once
 
 #include "cpu/ukernels/winograd_kernels.h"
@@ -25,7 +26,7 @@ constexpr double kMagnitudes[][4] = {
     {0.375, 0.875, 1.25, 2.5},
 };
 
-// The finite points of a set. Opposite ones are neighbours, the positive first.
+// Returns a finite point of the set of `points`. Opposite points are adjacent, the positive first.
 constexpr double finite_point(int points, int index) {
   if (index / 2 == (points - 1) / 2) return 0;
   return kMagnitudes[points][index / 2] * (index % 2 ? -1 : 1);
@@ -41,7 +42,7 @@ struct Polynomial {
   }
 };
 
-// The monic polynomial that vanishes at every finite point of a set but `spared`.
+// Returns the monic polynomial that vanishes at every finite point of a set but `spared`.
 constexpr Polynomial vanishing(int points, int spared) {
   Polynomial product{{1}};
   for (int index = 0; index < points - 1; ++index) {
@@ -54,7 +55,7 @@ constexpr Polynomial vanishing(int points, int spared) {
   return product;
 }
 
-// From cells to points.
+// The matrix of an input transform, which maps cells to points.
 struct Matrix {
   int points = 0, cells = 0;
   double at[kMostPoints][kMostPoints] = {};
@@ -67,8 +68,8 @@ struct Matrix {
 
   constexpr bool opens_pair(int point) const { return point >= 0 && magnitude[point] != 0; }
 
-  // Opposite points are the sum and the difference of an even and an odd part, which have half
-  // the terms each. The rows of a pair give way to those two parts.
+  // Returns an entry of the matrix, with the rows of two opposite points replaced by their even and
+  // odd parts. The points are the sum and the difference of those, which have half the terms each.
   constexpr double part(int point, int cell) const {
     if (opens_pair(point)) return (at[point][cell] + at[point + 1][cell]) / 2;
     if (opens_pair(point - 1)) return (at[point - 1][cell] - at[point][cell]) / 2;
@@ -98,7 +99,8 @@ struct Comb {
   constexpr int operator[](int i) const { return first + i * step; }
 };
 
-// A plain correlation within a strided one: result i meets tap j at source i + j.
+// One polyphase component of a strided correlation. It is a plain one: result i reads source i + j
+// through tap j.
 struct Polyphase {
   int results, taps;
   Comb result, tap, source;
@@ -106,7 +108,7 @@ struct Polyphase {
 
 struct SchemeMatrices {
   Matrix source, filter, result;
-  int terms = 0;  // Of the direct sums that it replaces.
+  int terms = 0;  // The products in the direct sums that the scheme replaces.
 
   constexpr void add(const Polyphase& phase) {
     const int points = phase.results + phase.taps - 1;
@@ -148,7 +150,8 @@ struct SchemeMatrices {
     result.set(source.points, phase.result[index], 1);
   }
 
-  // Lagrange's denominator goes to the filter, so that the data's two matrices are exact.
+  // Fills in the rows of one point. Lagrange's denominator goes into the filter transform, so that
+  // the two transforms of data are exact.
   constexpr void set_point(const Polyphase& phase, int points, int index) {
     const int row = source.points;
     const Polynomial numerator = vanishing(points, index);

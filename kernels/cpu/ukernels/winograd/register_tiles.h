@@ -1,4 +1,4 @@
-// A register tile of sums, and the ways to add steps of a matrix product to it.
+// The register tiles of the Winograd GEMM, and the ways to add steps of the reduction to them.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +8,8 @@
 namespace ortgrad::cpu {
 namespace {
 
-// Walks along the sum in both factors. Constant offsets need few registers and instructions.
+// Steps through both operands along the reduction. It addresses them by constant offsets, which
+// need few registers and instructions.
 template <int kRows, bool kTransposed>
 class Operands {
  public:
@@ -63,20 +64,22 @@ struct PlainSums {
   ORTGRAD_INLINE Floats total(int row, int vector) const { return sums[row][vector]; }
 };
 
-// A tile one vector wide would load a value for each product, and 512-bit loads are slower than
-// products. So the next two load a pair of values at once, and use it twice.
+// Broadcasts two adjacent values. A tile one vector wide would load a value for each multiply-add,
+// and 512-bit loads are the slower of the two. So RowPairSums and StepPairSums load a pair of
+// values at once, and use it twice.
 ORTGRAD_INLINE Floats splat_pair(const float* pair) {
   using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
   return (Floats)(read<uint64_t>(pair) + Pairs{});
 }
 
-// Lane `kHalf` of each pair of a, each followed by the same lane of b.
+// Interleaves lane `kHalf` of each pair of a with the same lane of b.
 template <int kHalf, int... kLane>
 ORTGRAD_INLINE Floats weave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
   return shuffle<(kLane / 2 * 2 + kHalf + kLane % 2 * kLanes)...>(a, b);
 }
 
-// Pairs of rows, for the even and for the odd columns. The left factor is transposed.
+// A tile that loads two rows at once, with separate sums for the even and the odd columns. The left
+// operand must be transposed.
 template <int kRows>
 struct RowPairSums {
   Floats even[(kRows + 1) / 2] = {}, odd[(kRows + 1) / 2] = {};
@@ -102,7 +105,7 @@ struct RowPairSums {
   }
 };
 
-// Pairs of steps, likewise. A single step is paired with a row of zeros.
+// A tile that loads two steps at once, in the same way. A lone step is paired with a row of zeros.
 template <int kRows>
 struct StepPairSums {
   Floats even[kRows] = {}, odd[kRows] = {};

@@ -1,3 +1,4 @@
+// The table of the Winograd microkernels, which is compiled once for each instruction set.
 #include "cpu/ukernels/winograd/gemm.h"
 #include "cpu/ukernels/winograd/screen.h"
 #include "cpu/ukernels/winograd/transform.h"
@@ -5,8 +6,9 @@
 namespace ortgrad::cpu::ORTGRAD_ISA {
 namespace {
 
-// Results, taps, and the rest of the sampling. The validator's error rule, in
-// opset/conv_tiles.py, must know which filters are here and how many results a tile has at most.
+// The arguments are the results, the taps, and the rest of the Sampling: SchemeOf<4, 3> is F(4, 3).
+// The validator's error rule, in opset/conv_tiles.py, must know which filters are here and how many
+// results a tile has at most.
 constexpr Scheme kSchemes[] = {
     SchemeOf<1, 1>::scheme(),
 

@@ -1,5 +1,6 @@
-// Applies a constant matrix along one axis. It is fast because the loops over the matrix unroll,
-// so that its zeros and ones cost nothing, and because vectors run across the channels.
+// Winograd's input, filter and output transforms, each a constant matrix applied along one axis.
+// They are fast because the loops over the matrix unroll, so that its zeros and ones cost nothing,
+// and because vectors run across the channels.
 #pragma once
 
 #include "cpu/ukernels/conv/epilogue.h"
@@ -13,7 +14,8 @@ struct Weights {
   float at[kMostPoints][kMostPoints] = {};
 };
 
-// The odd part of a pair is divided by its magnitude, which leaves a one in it.
+// Returns the weights of an input transform. The odd part of a pair of points is divided by their
+// magnitude, so that one of its weights is 1 and needs no multiplication.
 constexpr Weights input_weights(const Matrix& matrix) {
   Weights weights;
   for (int point = 0; point < matrix.points; ++point) {
@@ -35,7 +37,8 @@ constexpr Weights output_weights(const Matrix& matrix) {
   return weights;
 }
 
-// Ones come first, so that every product has a sum to fuse with. Adding to -0 is free.
+// Sums values with constant weights. The weights of 1 come first, so that every product has a sum
+// to fuse with. The compiler drops the addition to -0.
 template <int kCount>
 ORTGRAD_INLINE Floats weighted_sum(const float* weights, const Floats (&values)[kCount]) {
   Floats sum = splat(-0.0f);
@@ -58,7 +61,8 @@ ORTGRAD_INLINE void for_each_line(const Pass& pass, Body body) {
   };
   const Loop across{(pass.length + kLanes - 1) / kLanes, kLanes, kLanes, kLanes};
   const Loop along{pass.inner, pass.cells.inner, pass.points.inner, 0};
-  const bool narrow = pass.length <= 32 && across.count < along.count;  // Too short a loop.
+  // If there are few channels, their loop is too short to be the innermost.
+  const bool narrow = pass.length <= 32 && across.count < along.count;
   const Loop middle = narrow ? across : along, inner = narrow ? along : across;
   for (int64_t outer = 0; outer < pass.outer; ++outer) {
     for (int64_t i = 0; i < middle.count; ++i) {
@@ -113,13 +117,14 @@ class TransformOf {
           cells[cell] = load(from + cell * pass.cells.element);
         });
         ORTGRAD_UNROLL
-        for (Floats& cell : cells) cell = in_register(cell);  // Or products move into the branches.
+        // Without this, the compiler would move the products into the branches.
+        for (Floats& cell : cells) cell = in_register(cell);
         transform_input_line(cells, points, pass.points.element);
       });
     });
   }
 
-  // No result lies before the tensor, so `first` is zero.
+  // A tile's results never start before the tensor, so `tensor.first` is zero here.
   static void transform_output_tensor(const Pass& given, const TensorCells& tensor) {
     const Pass pass = given;
     const Epilogue epilogue = tensor.epilogue;
@@ -147,7 +152,7 @@ class TransformOf {
 
   template <class Body>
   static ORTGRAD_INLINE void for_each_inside(uint32_t mask, Body body) {
-    mask = opaque(mask);  // Or the compiler would copy the loop for each case.
+    mask = opaque(mask);  // Without this, the compiler would copy the loop for each case.
     ORTGRAD_UNROLL
     for (int cell = 0; cell < kCells; ++cell) {
       if (__builtin_expect(mask >> cell & 1, 1)) body(cell);

@@ -1,4 +1,4 @@
-// Screens the two factors of a weight gradient.
+// Screens the two operands of a weight gradient.
 //
 // A pixel's energy is the square of its peak. A tile adds rounding noise to every tap, in
 // proportion to the energy of its dY times the mean energy of its X. A tap's signal is the energy
