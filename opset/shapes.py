@@ -127,6 +127,16 @@ def element_count(shape: Iterable[Dim]) -> Integer | None:
     return count
 
 
+def is_short(shape: Shape | None) -> bool:
+    """Whether a tensor is so small that its elements are followed, as a list of sizes is."""
+    count = 1
+    for size in shape or ():
+        if not isinstance(size, int):
+            return False
+        count *= size
+    return shape is not None and count <= LONGEST_LIST
+
+
 def is_single(shape: Shape | None) -> bool:
     return shape is not None and all(size == 1 for size in shape)
 

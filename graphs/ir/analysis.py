@@ -17,7 +17,7 @@ from ortgrad.opset.errors import blame
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array
 from ortgrad.opset.operator import Attributes, Operator, Role
-from ortgrad.opset.shapes import LONGEST_LIST, Dim, Known, Shape, element_count, shape_of
+from ortgrad.opset.shapes import Dim, Known, Shape, element_count, is_short, shape_of
 from ortgrad.opset.sizes import Size, as_extent, is_nonnegative
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.shape_rules import MALFORMED, OUTPUT_COUNT, elementwise
@@ -208,16 +208,6 @@ class ShapeAnalysis:
             names = [name for name, each in node.attributes.items() if each.value in bodies]
             results = [each for each, name in zip(results, names, strict=True) if name == taken]
         return list(map(_either, *results)) if results else []
-
-
-def is_short(shape: Shape | None) -> bool:
-    """Whether a tensor is so small that its elements are followed, as a list of sizes is."""
-    count = 1
-    for size in shape or ():
-        if not isinstance(size, int):
-            return False
-        count *= size
-    return shape is not None and count <= LONGEST_LIST
 
 
 def _is_size(size: object) -> bool:

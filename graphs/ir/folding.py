@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortgrad.graphs.files import tensor_array
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import Attributes
-from ortgrad.opset.shapes import Known
+from ortgrad.opset.shapes import Known, element_count, is_short
 from ortgrad.opset.sizes import Size
 from ortgrad.opset.standard.folds import Elementwise
 from ortgrad.opset.standard.shape_rules import MALFORMED
@@ -63,6 +63,8 @@ def fold_elements(
         return None
     if Trait.CASTS in record.traits and inputs[0] is not None:
         attributes, inputs = {"to": dtype}, inputs[:1]
+    if dtype == ir.DataType.INT64 and Trait.MOVES_DATA in record.traits:
+        inputs = [each and _with_elements(each) for each in inputs]
     arrays = [each.as_array() if each else None for each in inputs]
     given = [array for array in arrays if array is not None]
     if len(given) < sum(each is not None for each in inputs):
@@ -76,6 +78,13 @@ def fold_elements(
         result = fold(op_type, attributes, arrays)
     fits = result is not None and result.shape == output.shape
     return tuple(result.ravel().tolist()) if result is not None and fits else None
+
+
+def _with_elements(known: Known) -> Known:
+    """A list of sizes stays useful even if some of them are only known in a run."""
+    if known.values is not None or not is_short(known.shape):
+        return known
+    return Known(known.dtype, known.shape, (None,) * cast(int, element_count(known.shape or ())))
 
 
 def _each_element(

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.analysis import ShapeAnalysis, is_short
+from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import constant, discard, is_constant, is_standard, is_used
 from ortgrad.graphs.ir.provenance import add_origins, original, set_original
 from ortgrad.graphs.onnx_tools import standard_opset
 from ortgrad.opset.builder import Names
 from ortgrad.opset.numerics import FLOAT32, Array
-from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, is_single
+from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, is_short, is_single
 from ortgrad.opset.table import attributes_of, has_trait, subgraphs_of
 from ortgrad.opset.traits import Trait
 

@@ -16,6 +16,7 @@ from ortgrad.graphs.training.blueprint import Blueprint, Weights, make_inputs, m
 from ortgrad.graphs.training.export import switch_to_inference
 from ortgrad.graphs.training.settings import Settings
 from ortgrad.opset.numerics import PRECISIONS
+from ortgrad.opset.shapes import declarable, shape_of
 
 
 def forward_model(
@@ -35,10 +36,11 @@ def forward_model(
     model = mapped()
     if fixed_batch(model) is not None and not free_batch(model):
         model = mapped()
-    outputs = list(model.graph.outputs)
-    model.graph.outputs.clear()  # Or they would keep a name for a size that is fixed.
-    infer_shapes(model)
-    model.graph.outputs.extend(outputs)
+    analysis = infer_shapes(model)
+    for value in filter(is_tensor, model.graph.outputs):  # A file may name a size that is fixed.
+        pairs = list(zip(shape_of(value) or (), analysis.shape(value) or (), strict=False))
+        sizes = declarable(size if isinstance(size, int) else name for name, size in pairs)
+        value.shape = ir.Shape(sizes) if sizes else value.shape
     return model
 
 
