@@ -73,7 +73,7 @@ def map_model(
 ) -> Conversion:
     """The first half of conversion: our operators, on the file's own types, with no Cast added.
 
-    With `raise_old`, a model that is too old to be mapped is raised first.
+    With `raise_old`, which a gradient needs, operators of the oldest opsets are mapped too.
     """
     known = precision is None or (isinstance(precision, str) and precision in PRECISIONS)
     require(known, f"precision must be one of {list(PRECISIONS)}, not {precision!r}")
@@ -84,7 +84,7 @@ def map_model(
         model = raise_opset(model, OLDEST_OPSET)
         infer_shapes(model)
     op_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
-    left_to_ort = map_operators(model)
+    left_to_ort = map_operators(model, for_gradient=raise_old)
 
     if math is not None:
         _set_math(model, math)

@@ -5,6 +5,7 @@ from onnx_ir.passes.common import InlinePass
 
 from ortgrad.graphs.files import ModelSource, malformed, read_model
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.onnx_tools import FIRST_MODERN_IR_VERSION, raise_ir_version
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import DOMAIN, DOMAINS, VERSION
@@ -18,8 +19,6 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
     An `ir.Model` is used up.
     """
     model = source if isinstance(source, ir.Model) else read_model(source)
-    version = model.opset_imports.get(DOMAIN, VERSION)
-    require(version == VERSION, f"the model needs {DOMAIN} version {version}; this is {VERSION}")
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     try:
@@ -29,6 +28,9 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
     except (RuntimeError, ValueError, ir.passes.InvariantError) as error:
         raise malformed(error) from error
 
+    _check_our_version(model)
+    if model.ir_version < FIRST_MODERN_IR_VERSION:
+        raise_ir_version(model)
     names = Names(model)
     for graph in model.graphs():
         seen: set[str | None] = set()
@@ -44,6 +46,14 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
     register_schemas()
     infer_shapes(model, check_types=True)
     return model
+
+
+def _check_our_version(model: ir.Model) -> None:
+    """ORT imports every domain that it knows into the files that it saves, at version 1000."""
+    for domain in set(DOMAINS) - {node.domain for node in model.graph.all_nodes()}:
+        model.opset_imports.pop(domain, None)
+    version = model.opset_imports.get(DOMAIN, VERSION)
+    require(version == VERSION, f"the model needs {DOMAIN} version {version}; this is {VERSION}")
 
 
 def _check_inputs_exist(node: ir.Node) -> None:

@@ -1,16 +1,20 @@
 """ONNX's schemas, and its version converter, which is run without the weights."""
 
 import os
-import re
 
 import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.files import initializers, malformed, tensor_array
 from ortgrad.opset.errors import InputError, require
-from ortgrad.opset.operator import DOMAIN
+from ortgrad.opset.operator import DOMAINS
 from ortgrad.opset.table import attributes_of, describe
 
+# Before it, every initializer had to be listed as an input, though no feed could replace it.
+FIRST_MODERN_IR_VERSION = 4
+
+# The converter infers shapes, and would check our nodes before they have their Casts.
+_HIDDEN = "Hidden"
 _LARGEST_KEPT = 1024  # Bytes. Sizes, axes and scales are smaller.
 _FIRST_OPSET_WITH_BOOLEAN_MASK = 10
 _ONNX_ERRORS = (
@@ -57,10 +61,10 @@ def is_well_formed(node: ir.Node, opset: int) -> bool:
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
     """The same model at `version` or later. The argument is used up."""
     if standard_opset(model) >= version:
-        return _with_ir_version(model) if model.ir_version < 4 else model
+        return raise_ir_version(model) if model.ir_version < FIRST_MODERN_IR_VERSION else model
     if standard_opset(model) == 0:
         model.opset_imports[""] = version
-        return _with_ir_version(model)
+        return raise_ir_version(model)
     old_resizes = _old_resizes(model)
     if standard_opset(model) < _FIRST_OPSET_WITH_BOOLEAN_MASK:
         for node in model.graph.all_nodes():
@@ -68,10 +72,12 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
                 if not mask.uses() and not mask.is_graph_output():
                     mask.type = mask.shape = None
     weights = [value.const_value for value in initializers(model)]
+    for node in model.graph.all_nodes():
+        node.op_type = _HIDDEN + node.op_type if node.domain in DOMAINS else node.op_type
     try:
         proto = onnx.version_converter.convert_version(_skeleton(model), version)
     except (*_ONNX_ERRORS, onnx.version_converter.ConvertError) as error:
-        cause = _in_our_words(str(error))
+        cause = str(error).strip()
         raise InputError(f"the model cannot be raised to opset {version}: {cause}") from error
 
     raised = ir.serde.deserialize_model(proto)
@@ -85,20 +91,26 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
             value.const_value = defaults[value.name]
             raised.graph.register_initializer(value)
     raised.ir_version = model.ir_version
+    for value, original in zip(raised.graph.outputs, model.graph.outputs, strict=True):
+        value.shape = original.shape  # ONNX's inference is wrong in places.
     for node in raised.graph.all_nodes():
-        if node.op_type == "Resize" and node.outputs[0].name in old_resizes:
+        if node.domain in DOMAINS:
+            node.op_type = node.op_type.removeprefix(_HIDDEN)
+        elif node.op_type == "Resize" and node.outputs[0].name in old_resizes:
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
             node.attributes.add(ir.AttrString("nearest_mode", "floor"))
-    return _with_ir_version(raised)
+    return raise_ir_version(raised)
 
 
-def _with_ir_version(model: ir.Model) -> ir.Model:
-    if model.ir_version < 4:  # Back then every initializer had to be listed as an input.
+def raise_ir_version(model: ir.Model) -> ir.Model:
+    """Raises the IR version to what the opset needs, and to one that takes new initializers."""
+    if model.ir_version < FIRST_MODERN_IR_VERSION:
         for graph in model.graphs():
             for value in [value for value in graph.inputs if value.is_initializer()]:
                 graph.inputs.remove(value)
     opset = onnx.helper.make_opsetid("", standard_opset(model))
-    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([opset]))
+    needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
+    model.ir_version = max(model.ir_version, needed, FIRST_MODERN_IR_VERSION)
     return model
 
 
@@ -118,7 +130,7 @@ def _old_resizes(model: ir.Model) -> set[str | None]:
 
 def _overridable(model: ir.Model) -> list[ir.Value]:
     """The initializers that a feed may replace."""
-    inputs = model.graph.inputs if model.ir_version >= 4 else ()
+    inputs = model.graph.inputs if model.ir_version >= FIRST_MODERN_IR_VERSION else ()
     return [value for value in inputs if value.is_initializer()]
 
 
@@ -151,8 +163,3 @@ def _skeleton(model: ir.Model) -> onnx.ModelProto:
         if proto.graph.initializer[index].name in overridable:
             del proto.graph.initializer[index]
     return proto
-
-
-def _in_our_words(message: str) -> str:
-    pattern = rf"node (\w+)\[{re.escape(DOMAIN)}[.\w]*\] \((.*?)\): "
-    return re.sub(pattern, r"\1 node '\2': ", message.strip(), count=1)

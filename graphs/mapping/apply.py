@@ -37,13 +37,13 @@ class LeftToOrt:
         return f"{self.op_type} node {self.name!r} is left to ONNX Runtime: {self.reason}"
 
 
-def map_operators(model: ir.Model) -> list[LeftToOrt]:
+def map_operators(model: ir.Model, *, for_gradient: bool = False) -> list[LeftToOrt]:
     """Types must have been inferred. They may be inconsistent afterwards, until `insert_casts`."""
     names, left = Names(model), []
     for node in list(model.graph.all_nodes()):
         if node.domain != "" or node.op_type not in RULES:
             continue
-        source = Source(node, attributes_of(node), standard_opset(model))
+        source = Source(node, attributes_of(node), standard_opset(model), for_gradient)
         try:
             with blame(describe(node)):
                 decline_if(source.opset < OLDEST_OPSET, f"opset {source.opset} is too old")

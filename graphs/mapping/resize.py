@@ -18,7 +18,7 @@ def map_resize(op: Builder, source: Source) -> Replacement:
     mode = source.attributes.get("mode", "nearest")
     decline_if(mode != "nearest", f"its mode is {mode}, not nearest")
     if source.node.op_type == "Upsample" or source.opset < _FIRST_OPSET_WITH_COORDINATE_MODES:
-        return _map_old_resize(source)
+        return _map_old_resize(op, source)
 
     attributes = source.pick("coordinate_transformation_mode", "nearest_mode")
     coordinates = attributes.get("coordinate_transformation_mode", "half_pixel")
@@ -50,15 +50,22 @@ def _unless_empty(source: Source, index: int) -> ir.Value | None:
     return None if value is None or shape_of(value) == (0,) else value
 
 
-def _map_old_resize(source: Source) -> Replacement:
-    """These round up on an axis that shrinks, and down on one that grows. Upsample only grows."""
-    rounding = "floor"
-    if source.node.op_type == "Resize":
-        scales = fold_value(source.input(1))
-        if scales is None:
+def _map_old_resize(op: Builder, source: Source) -> Replacement:
+    """These round up on an axis that shrinks, and down on one that grows. Upsample only grows.
+
+    Where both may happen it takes two nodes of ours, which only a gradient makes worth while.
+    """
+    x, scales = source.input(0), source.input(1)
+    known = np.ones(1) if source.node.op_type == "Upsample" else fold_value(scales)
+    shrinks, grows = (True, True) if known is None else ((known < 1).any(), (known > 1).any())
+    attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if shrinks and grows:
+        if not source.for_gradient:
+            decline_if(known is not None, "at opset 10 its axes round in different ways")
             raise Declined("at opset 10 its rounding depends on scales that are not constant")
-        if (scales < 1).any():
-            decline_if(bool((scales > 1).any()), "at opset 10 its axes round in different ways")
-            rounding = "ceil"
-    attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
-    return Replacement(NEAREST_INTERP, [source.input(0), source.input(1)], attributes)
+        down = op("Min", scales, 1.0)
+        (x,) = op.ours(NEAREST_INTERP, [x, down], attributes | {"nearest_mode": "ceil"})
+        x.dtype, scales = source.input(0).dtype or FLOAT32, op("Max", scales, 1.0)
+    elif shrinks:
+        attributes["nearest_mode"] = "ceil"
+    return Replacement(NEAREST_INTERP, [x, scales], attributes)

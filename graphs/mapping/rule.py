@@ -20,6 +20,7 @@ class Source:
     node: ir.Node
     attributes: dict[str, Any]
     opset: int
+    for_gradient: bool = False  # A node that is declined would then have no gradient.
 
     def optional(self, index: int) -> ir.Value | None:
         return self.node.inputs[index] if index < len(self.node.inputs) else None

@@ -263,7 +263,7 @@ class _Lifter:
         )
 
     def _grows(self, size: Dim) -> bool:
-        """Whether a size follows the batch. `_follow` checks what decides one that has no formula."""
+        """Whether a size follows the batch. If it has no formula, `_follow` checks its causes."""
         if not isinstance(size, Size):
             return False
         multiple = exact_quotient(size, self._batch) is not None
