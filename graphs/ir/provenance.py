@@ -94,12 +94,15 @@ def set_original(value: ir.Value, tensor: Original | None) -> None:
     value.meta[_ORIGINAL] = tensor
 
 
-def roundings_by_origin(optimized: ir.Model) -> dict[str, list[AddedRounding]]:
-    """Returns the roundings that the passes added, by the name of the converted model's node."""
-    found: dict[str, list[AddedRounding]] = {}
+def roundings_by_origin(
+    converted: ir.Model, optimized: ir.Model
+) -> dict[ir.Node, list[AddedRounding]]:
+    """Returns the roundings that the passes added, for each node that they concern."""
+    nodes = {node.name: node for node in converted.graph}
+    found: dict[ir.Node, list[AddedRounding]] = {}
     for rounding in dict.fromkeys(r for node in optimized.graph for r in added_roundings(node)):
-        for name in rounding.origins:
-            found.setdefault(name, []).append(rounding)
+        for name in filter(nodes.__contains__, rounding.origins):
+            found.setdefault(nodes[name], []).append(rounding)
     return found
 
 

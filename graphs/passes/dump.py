@@ -15,7 +15,7 @@ from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.internal.program import Program
 from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.shapes import show
+from ortgrad.opset.shapes import Dim, show
 from ortgrad.opset.table import attributes_of, describe
 
 VARIABLE = "ORTGRAD_DUMP_PASSES"
@@ -27,6 +27,7 @@ class Dump:
 
     def __init__(self, editor: Editor) -> None:
         self._editor, self._numbers = editor, itertools.count()
+        self._size_names: dict[Dim, str] = {}
         root = os.environ.get(VARIABLE)
         self._folder = _new_folder(Path(root)) if root else None
 
@@ -64,14 +65,25 @@ class Dump:
 
     def _result(self, value: ir.Value) -> str:
         known = self._editor.known.get(value)
-        shape = "" if known is None or known.shape is None else show(known.shape)
+        shape = (
+            "" if known is None or known.shape is None else show(list(map(self._size, known.shape)))
+        )
         return f"{value.name}: {value.dtype.short_name() if value.dtype else '?'}{shape}"
+
+    def _size(self, size: Dim) -> Dim:
+        if size is None or isinstance(size, int):
+            return size
+        return self._size_names.setdefault(size, f"s{len(self._size_names)}")
 
 
 def _operand(value: ir.Value | None) -> str:
+    """Shows a constant number, or a short list of integers, in place of its name."""
     if value is None:
         return ""
-    short = value.const_value is not None and value.const_value.size <= _LONGEST_SHOWN
+    tensor = value.const_value
+    short = tensor is not None and tensor.size <= (
+        _LONGEST_SHOWN if tensor.dtype.is_integer() else 1
+    )
     array = constant(value) if short else None
     return f"{value.name}" if array is None else f"{array.tolist()}"
 

@@ -35,7 +35,7 @@ def estimate_node(
     evaluator: Evaluator,
     node: ir.Node,
     inputs: Sequence[Estimate | None],
-    rewrites: Rewrites | None = None,
+    rewrites: Rewrites,
 ) -> list[Estimate]:
     """The outputs before they are rounded to their type. Raises NoReference."""
     given = [item for item in inputs if item is not None]
@@ -51,7 +51,7 @@ def estimate_node(
         if reason := _why_unbounded(node, step, inputs, rule):
             return [Estimate(value, None, activation, reason) for value in step.outputs]
         errors = _errors(node, step, inputs, activation, rule)
-        if rewrites is not None and (more := rewrites.error(node, step)) is not None:
+        if (more := rewrites.error(node, step)) is not None:
             errors[0] = more if errors[0] is None else errors[0] + more
     except (IndexError, ValueError) as error:  # A faulty node upstream may have given any shape.
         raise NoReference(f"its inputs do not fit: {error}") from error

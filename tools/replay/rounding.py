@@ -13,7 +13,7 @@ from ortgrad.opset.operator import Port, Role
 from ortgrad.opset.table import operator_of
 from ortgrad.tools.replay.decisions import COMPARES
 from ortgrad.tools.replay.estimate import Estimate
-from ortgrad.tools.replay.rewrites import is_frozen_norm
+from ortgrad.tools.replay.rewrites import Rewrites, is_frozen_norm
 
 _FLOAT32 = np.dtype(np.float32)
 _BIAS_PORTS = {"ConvFprop": 2, "ConvDgrad": 3, "Gemm": 2}
@@ -32,6 +32,7 @@ class Rounding:
     narrow: np.dtype[Any] | None = None
     follows_types: bool = True  # False if a precision has overruled the types in the file.
     own: bool = False
+    rewrites: Rewrites = dataclasses.field(default_factory=Rewrites)  # What our passes recorded.
 
     def readings(self, node: ir.Node, inputs: Inputs) -> Iterator[Inputs]:
         """The inputs that the node may have computed with. One reading must explain all of it."""

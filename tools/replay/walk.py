@@ -21,7 +21,6 @@ from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_
 from ortgrad.tools.compare import Comparison
 from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE, Estimate, estimate_node
 from ortgrad.tools.replay.judge import Expectation, worst
-from ortgrad.tools.replay.rewrites import Rewrites
 from ortgrad.tools.replay.rounding import Inputs, Rounding
 from ortgrad.tools.replay.taint import reached_by_nan
 
@@ -117,13 +116,6 @@ class Walk:
             None if fixed or value.graph is not self._graph else self._trace.get(value.name or "")
         )
 
-    def _is_hidden(self, value: ir.Value) -> bool:
-        return value.graph is self._graph and self._recorded_value(value) is None
-
-    def _shape(self, value: ir.Value) -> tuple[int, ...]:
-        found = self._lookup(value)
-        return () if found is None else found.value.shape
-
     def _lookup(self, value: ir.Value | None) -> Estimate | None:
         if value is None:
             return None
@@ -153,9 +145,7 @@ class Walk:
             return [estimate for estimate in map(self._lookup, branch.outputs) if estimate]
         if subgraphs_of(node):
             raise NoReference(f"{describe(node)} repeats tensors that were not recorded")
-        # Keeping this would make a cycle, which holds the trace until the garbage collector runs.
-        rewrites = Rewrites(self._is_hidden, self._shape) if self._rounding.own else None
-        return estimate_node(self._evaluator, node, inputs, rewrites)
+        return estimate_node(self._evaluator, node, inputs, self._rounding.rewrites)
 
     def _judge(self, node: ir.Node) -> Finding:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))

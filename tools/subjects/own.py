@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert import Conversion
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.ir.provenance import original_tensors
+from ortgrad.graphs.ir.provenance import original_tensors, roundings_by_origin
 from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.runner import session_options
 from ortgrad.kernels.devices import choose_gpu
@@ -17,6 +17,7 @@ from ortgrad.kernels.library import instruction_set
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import INTERNAL_DOMAIN
 from ortgrad.opset.table import operator_of
+from ortgrad.tools.replay.rewrites import Rewrites
 from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.replay.verdicts import Progress, Verdicts, ticker
 from ortgrad.tools.report import Report
@@ -44,6 +45,7 @@ def validate_own(
     pin_dropout(model)
     check_memory(model, feeds)
     optimized = optimize(copy_model(model), gpu=gpu is not None)
+    fused = Rounding(own=True, rewrites=Rewrites(roundings_by_origin(model, optimized)))
     tick = ticker(progress, 3 * len(model.graph) + len(optimized.graph) + 1)
 
     # Each run's tensors are let go before the next run makes its own.
@@ -56,17 +58,17 @@ def validate_own(
     kernels = Verdicts(session, trace, _OWN, tick, lambda node: node.domain == INTERNAL_DOMAIN)
     trace = original_tensors(optimized, trace)
     earlier, judged = judged, _digests(trace)
-    rewrite = Verdicts(converted, trace, _OWN, tick, _changed(judged, earlier))
+    rewrite = Verdicts(converted, trace, fused, tick, _changed(judged, earlier))
     del trace
 
     # Recording everything keeps ORT from fusing standard nodes. It never fuses ours, so recording
     # only their tensors shows the graph that really runs.
     ours = [v for n in optimized.graph if operator_of(n) for v in (*n.inputs, *n.outputs)]
     trace = original_tensors(optimized, record(optimized, options, feeds, ours))
-    fusions = Verdicts(converted, trace, _OWN, tick, _changed(_digests(trace), judged))
+    fusions = Verdicts(converted, trace, fused, tick, _changed(_digests(trace), judged))
 
     nodes, evidence = Replays(plain, kernels, rewrite, fusions).blame(notes)
-    outputs = judge_outputs(model, output_names, trace, _OWN, nodes, notes)
+    outputs = judge_outputs(model, output_names, trace, fused, nodes, notes)
     tick()
     subject = f"ortgrad on cpu ({instruction_set()})" if gpu is None else f"ortgrad on cuda:{gpu}"
     return Report(nodes, outputs, tuple(notes), subject, evidence)

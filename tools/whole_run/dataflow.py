@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import operands
 from ortgrad.opset.numerics import DATA_TYPES
-from ortgrad.opset.table import subgraphs_of
+from ortgrad.opset.table import has_trait, subgraphs_of
+from ortgrad.opset.traits import Trait
 from ortgrad.tools.replay.decisions import COMPARES
 from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE
+from ortgrad.tools.replay.rewrites import is_frozen_norm
 from ortgrad.tools.replay.walk import activations
 
 _TAKES_SETTINGS = ("Dropout", "NearestInterp", "NearestInterpGrad", "Resize", "Upsample")
@@ -38,6 +41,28 @@ def divisor(node: ir.Node) -> ir.Value | None:
     """The input that may make the node's result arbitrarily large by coming close to zero."""
     index = {"Div": 1, "Pow": 0, "Reciprocal": 0}.get(node.op_type)
     return None if index is None or node.domain else node.inputs[index]
+
+
+def may_fold_into_filter(conv: ir.Node) -> bool:
+    """Whether a runtime that keeps no record may have folded a neighbour into the filter.
+
+    That is a batch norm with constant statistics after it, or an upsampling before it.
+    """
+    after = _neighbours(conv, ir.Node.successors)
+    before = _neighbours(conv, lambda node: [v.producer() for v in operands(node)])
+    return any(map(is_frozen_norm, after)) or any(has_trait(n, Trait.RESIZES) for n in before)
+
+
+def _neighbours(
+    start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node | None]]
+) -> set[ir.Node]:
+    """Returns the next nodes in one direction, also beyond those that only pass data on."""
+    pending, found = [start], set[ir.Node]()
+    while pending:
+        new = set(filter(None, step(pending.pop()))) - found
+        found |= new
+        pending += (node for node in new if has_trait(node, Trait.CASTS | Trait.MOVES_DATA))
+    return found
 
 
 def _makes_integers(node: ir.Node) -> bool:

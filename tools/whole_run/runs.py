@@ -13,7 +13,6 @@ from ortgrad.graphs.footprint import last_uses, reads
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
 from ortgrad.opset.table import attributes_of, operator_of
-from ortgrad.tools.replay.rewrites import Rewrites
 from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.replay.rules import rule_for
 from ortgrad.tools.replay.step import Step
@@ -80,7 +79,6 @@ class ExactRun(_Run):
     def __init__(self, model: ir.Model, trace: Mapping[str, Array]) -> None:
         super().__init__(model, trace, dataflow.settings(model.graph))
         self.divisors: dict[ir.Node, Array] = {}
-        self.shapes: dict[ir.Value, tuple[int, ...]] = {}
         self.unbounded: set[ir.Node] = set()  # The nodes that ran, and have no error bound.
         self._plain = Evaluator(model.opset_imports, trace)
 
@@ -90,11 +88,10 @@ class ExactRun(_Run):
         for index, reached in enumerate(reached_by_nan(self._plain, node, inputs) or ()):
             if is_float_array(result := results[index]):
                 results[index] = np.where(reached & np.isfinite(result), np.nan, result)
-        for value, array in zip(node.inputs, inputs, strict=True):
-            if value is not None and isinstance(array, np.ndarray):
-                self.shapes[value] = array.shape
-                if value is dataflow.divisor(node) and node.graph is self.model.graph:
-                    self.divisors[node] = array.astype(_FLOAT32)
+        if (divisor := dataflow.divisor(node)) and node.graph is self.model.graph:
+            array = inputs[node.inputs.index(divisor)]
+            if isinstance(array, np.ndarray):
+                self.divisors[node] = array.astype(_FLOAT32)
         if rule_for(node, self.opset) is None and any(map(is_float_array, results)):
             self.unbounded.add(node)
         return results
@@ -107,7 +104,6 @@ class RoundedRun(_Run):
         super().__init__(exact.model, exact.trace, exact.settings)
         self._divisors, self._rounding, self._noise = exact.divisors, rounding, Noise(seed)
         self._decisive = dataflow.decisive(exact.model.graph)
-        self._rewrites = Rewrites(lambda value: True, lambda value: exact.shapes.get(value, ()))
 
     def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
         run = functools.partial(self._run_exactly, node)
@@ -148,7 +144,8 @@ class RoundedRun(_Run):
         # A filter takes the type of the data. In float32, its rounding is one of many in the sum.
         if (dtype := self._type(node.inputs[0])) == _FLOAT32:
             return array
-        anew = self._rewrites.has_new_filter(node)
+        own, recorded = self._rounding.own, self._rounding.rewrites
+        anew = recorded.has_new_filter(node) if own else dataflow.may_fold_into_filter(node)
         return (self._noise.rounded_anew if anew else self._noise.rounded)(array, dtype)
 
     def _deviations(self, node: ir.Node, step: Step) -> list[Array | None]:
@@ -156,8 +153,8 @@ class RoundedRun(_Run):
         if node.outputs[0] in self._decisive and counts(node, step):
             return [None] * len(step.outputs)
         found = deviations(node, step, rule_for(node, self.opset))
-        if self._rounding.own and node.outputs[0].dtype in NARROW_TYPES:
-            parts = self._rewrites.partial_sum_error(node, step)
+        if node.outputs[0].dtype in NARROW_TYPES:
+            parts = self._rounding.rewrites.partial_sum_error(node, step)
             if parts is not None and found[0] is not None:
                 found[0] = found[0] + parts / DEVIATIONS
         return found
