@@ -41,7 +41,7 @@ _PLAIN_FIELDS = {
 }
 
 
-def parse_problem(text: str) -> Problem:
+def parse_problem(text: str, default_data: str = DATA_KINDS[0]) -> Problem:
     """Raises InputError unless the operator accepts the problem."""
     with blame(f"problem {text!r}"):
         word, *rest = text.split(":")
@@ -51,7 +51,7 @@ def parse_problem(text: str) -> Problem:
         x = Known(PRECISIONS[fields.word(tuple(PRECISIONS))], fields.integers("x", required=True))
         _check_size("x", x)
         attributes = _read_attributes(operator, fields)
-        data = fields.choice("data", DATA_KINDS) or DATA_KINDS[0]
+        data = fields.choice("data", DATA_KINDS) or default_data
         ports = form.read(operator, fields, x, attributes)
         fields.finish()
 

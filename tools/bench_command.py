@@ -123,7 +123,8 @@ def _problem_tasks(names: Sequence[str], settings: Settings) -> Iterator[_Task]:
     from ortgrad.tools.bench.problems import bench_problem
 
     for name, text in standard.select(names, settings.precision or "fp32").items():
-        problem = parse_problem(text)
+        # Grid data is summed directly, to keep it exact, so it would not time the usual kernels.
+        problem = parse_problem(text, default_data="normal")
         yield functools.partial(bench_problem, name, problem, settings, both_layouts=name != text)
 
 

@@ -49,6 +49,13 @@ def small_classifier(path):
     return path
 
 
+@pytest.mark.parametrize(("field", "exact"), [("", False), (":data=grid", True)])
+def test_a_problem_is_timed_on_normal_data_unless_it_names_other(field, exact, tmp_path):
+    bench(WGRAD + field, "--peer", "none", "--json", tmp_path / "out.json")
+    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (row["error"] == 0) == exact
+
+
 @pytest.mark.parametrize("peer", ["ort", pytest.param("pytorch", marks=needs_torch)])
 def test_problems_are_checked_and_timed_beside_a_peer(peer, tmp_path):
     result = bench(*SMALL, "--peer", peer, "--json", tmp_path / "out.json")
