@@ -253,7 +253,7 @@ def test_fusion_reads_each_further_tensor_once(shape, channels_last, passes):
 )
 def test_every_multiprocessor_has_work(shape, channels_last):
     for expression, launch in forward(shape, BF16, channels_last, make=hollow).launches().items():
-        if not expression.startswith("finish"):
+        if not expression.startswith("finalize"):
             assert math.prod(launch.grid) >= simulator.H100.multiprocessors
 
 

@@ -118,7 +118,7 @@ def test_machine_code(expression):
     code = hopper_code(VARIANTS[expression]).instructions
     if expression.endswith("true>"):
         assert loads_in_flight(code) >= 4
-        winners = expression.startswith("max_taps")
+        winners = expression.startswith("max_taps<")
         assert count_opcodes(code, "STG") == count_opcodes(code, r"STG.*128") + winners
     assert not count_opcodes(code, r"MUFU\.RCP|ATOM|RED")
 
