@@ -195,3 +195,35 @@ def test_a_model_of_integer_inputs_is_judged_too():
     trace = trace_of(model, {"i": sizes(0, 3, 8, 1, 1, 2)})
     assert ortgrad.validate(model, trace=trace).ok
     assert not ortgrad.validate(model, trace=trace | {"y": trace["y"] * F32.type(1.001)}).ok
+
+
+def test_a_loop_that_runs_until_nothing_changes_ends():
+    text = """(float[64] x) => (float[64] y) {
+        a = Abs(x)
+        y = Loop(, yes, a) <
+            body = step (int64 i, bool on, float[64] old) => (bool go, float[64] new) {
+            root = Sqrt(old)
+            new = Atan(root)
+            change = Sub(new, old)
+            most = ReduceL1<keepdims=0>(change)
+            go = Greater(most, small)
+        }>
+    }"""
+    model = parse(text, yes=np.array(True), small=np.array(1e-5, F32))
+    report = ortgrad.validate(model)
+    assert report.ok and "the length of a Loop depends on rounding" in report.notes[-1]
+
+
+def test_a_loop_of_fixed_length_is_judged():
+    text = """(float[9] x) => (float[9] y) {
+        a = Abs(x)
+        y = Loop(steps, yes, a) <
+            body = step (int64 i, bool on, float[9] old) => (bool go, float[9] new) {
+            new = Sqrt(old)
+            go = Identity(on)
+        }>
+    }"""
+    model, x = parse(text, yes=np.array(True), steps=np.array(2)), normal((9,))
+    trace = {"x": x, "a": np.abs(x), "y": np.sqrt(np.sqrt(np.abs(x)))}
+    assert ortgrad.validate(model, trace=trace).ok
+    assert not ortgrad.validate(model, trace=trace | {"y": np.sqrt(np.abs(x))}).ok

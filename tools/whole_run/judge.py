@@ -61,14 +61,15 @@ class WholeRun:
         for seed in range(runs):
             if not pending:
                 break
-            rounded = RoundedRun(self._exact, self._rounding, seed).outputs()
+            run = RoundedRun(self._exact, self._rounding, seed)
+            rounded, reasons = run.outputs(), {v.name: why for v, why in run.missing.items()}
             for name in pending:
                 if name in rounded and rounded[name].shape == self.expected[name].shape:
                     allowances[name].include(rounded[name])
                     results[name] = self._judged(allowances[name], name, observed[name])
                 else:
                     results.pop(name, None)
-                    self.missing[name] = f"the shape of {name!r} depends on rounding"
+                    self.missing[name] = reasons.get(name, "its shape depends on rounding")
             pending = [name for name in pending if name in results and not results[name].ok]
         return results
 

@@ -1,5 +1,6 @@
 """Runs a model in float64: once exactly, and then with the errors that rounding may make."""
 
+import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,9 @@ from ortgrad.tools.whole_run import dataflow
 from ortgrad.tools.whole_run.noise import Noise, counts, deviations, is_float_array
 
 _FLOAT32 = np.dtype(np.float32)
+# With random errors, a Loop that runs until it converges may never end. It gets this many times the
+# steps of the exact run.
+_MOST_STEPS = 4
 
 
 class _Run(Evaluator):
@@ -33,6 +37,7 @@ class _Run(Evaluator):
         self.model, self.trace, self.settings = model, trace, settings
         # Why a value was not computed. If the trace has it, later nodes read that.
         self.missing: dict[ir.Value, str] = {}
+        self.visits: collections.Counter[ir.Node] = collections.Counter()
 
     def outputs(self) -> dict[str, Array]:
         """Those that could be computed."""
@@ -59,7 +64,8 @@ class _Run(Evaluator):
                     raise NoReference(self.missing[value])
             inputs = [None if value is None else scope[value] for value in node.inputs]
             return dict(zip(node.outputs, self._run_in_scope(node, inputs, scope), strict=False))
-        except (NoReference, InputError) as reason:  # A recorded tensor may have any shape.
+        # A recorded tensor may have any shape.
+        except (NoReference, InputError, IndexError, ValueError) as reason:
             self.missing.update(dict.fromkeys(node.outputs, str(reason)))
             return self.recorded(node.outputs)
 
@@ -83,6 +89,7 @@ class ExactRun(_Run):
         self._plain = Evaluator(model.opset_imports, trace)
 
     def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
+        self.visits[node] += 1
         inputs = self._widened(node, inputs)
         results = list(super().run_node(node, inputs))
         for index, reached in enumerate(reached_by_nan(self._plain, node, inputs) or ()):
@@ -103,9 +110,13 @@ class RoundedRun(_Run):
     def __init__(self, exact: ExactRun, rounding: Rounding, seed: int) -> None:
         super().__init__(exact.model, exact.trace, exact.settings)
         self._divisors, self._rounding, self._noise = exact.divisors, rounding, Noise(seed)
+        self._exact_visits = exact.visits
         self._decisive = dataflow.decisive(exact.model.graph)
 
     def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
+        self.visits[node] += 1
+        if self.visits[node] > _MOST_STEPS * (self._exact_visits[node] + 1):
+            raise NoReference("the length of a Loop depends on rounding")
         run = functools.partial(self._run_exactly, node)
         inputs = self._widened(node, inputs)
         if node.outputs and self.settings.issuperset(node.outputs):
