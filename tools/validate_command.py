@@ -189,9 +189,13 @@ def _repro_request(folder: Path, report: "Report", request: _Request) -> _Reques
     """The request that fails again on what was saved in `folder`."""
     from ortgrad.tools.case_files import MODEL_FILE
     from ortgrad.tools.findings import failed_node
+    from ortgrad.tools.gradient_check.evidence import RuleEvidence
     from ortgrad.tools.repro import TRACE_FILE
 
     again = _Request(folder, precision=request.precision, math=request.math)
+    if isinstance(report.evidence, RuleEvidence):
+        model, inputs = folder / MODEL_FILE, folder / TRACE_FILE
+        return dataclasses.replace(again, model=model, inputs=inputs, backward=True)
     if (node := failed_node(report)) and node.odd_one_out == "ort":
         return dataclasses.replace(again, device=request.device)  # The trace itself is sound.
     return dataclasses.replace(again, model=folder / MODEL_FILE, trace=folder / TRACE_FILE)

@@ -362,6 +362,7 @@ def test_the_command_reports_a_wrong_rule_and_saves_it(fault, tmp_path, monkeypa
     assert json.loads((tmp_path / "r.json").read_text())["first_failure"] == "middle"
 
     again = "case/model.onnx --inputs case/trace.npz --backward"
+    assert f"ortgrad validate {again}" in result.stdout
     assert [node.op_type for node in onnx.load("case/model.onnx").graph.node] == ["Sinh"]
     assert "FAIL: Sinh node 'middle'" in validate(again).stdout
     sinh_rule()
