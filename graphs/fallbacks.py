@@ -1,4 +1,4 @@
-"""The nodes of a GPU session that ORT has placed on the CPU."""
+"""Lists the nodes of a GPU session that ORT has placed on the CPU."""
 
 import dataclasses
 
@@ -18,7 +18,7 @@ class CpuFallback:
 def cpu_fallbacks(
     session: onnxruntime.InferenceSession, model: ir.Model
 ) -> tuple[CpuFallback, ...]:
-    """From ORT's own record, less the arithmetic on shapes and scalars that belongs on the host."""
+    """Reads ORT's own record, and leaves out the shape arithmetic that belongs on the host."""
     if get_ep_name() not in session.get_providers():
         return ()
     expected = {node.name for node in model.graph if is_host_arithmetic(node)}

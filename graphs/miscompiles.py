@@ -10,18 +10,19 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import optional
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.kernels.library import onnxruntime_version
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import shape_of
+from ortgrad.opset.table import has_trait
+from ortgrad.opset.traits import Trait
 
 _LAYER_NORM = ("LayerNormFusionL1", "LayerNormFusionL2")
 _RMS_NORM = "SimplifiedLayerNormFusion"
 # Before this version, both fusions put 1e-5 for any epsilon but a float32 constant on the right.
 _READS_ANY_EPSILON = (1, 32)
 
-_PASS_THROUGH = ("Cast", "CastLike", "Dropout", "Identity")
-_STOP_TRANSPOSES = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Shape")
 _FUSED_CLIP_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _RESIZABLE_AXES = ({2, 3}, {1, 2})  # Of a 4-D tensor, by ORT's linear kernel.
 
@@ -46,7 +47,7 @@ def _mistakes(node: ir.Node, perms: frozenset[tuple[int, ...]]) -> Iterator[str]
             yield from _false_normalization(node)
         case "Clip" if _made_by(node.inputs[0], "Relu") and not _has_fusable_type(node):
             yield "FuseReluClip"  # It throws, and the session does not load.
-        case "MatMul" if any(map(_moves_last_axis, perms)) and _may_be_vector(_input(node, 1)):
+        case "MatMul" if any(map(_moves_last_axis, perms)) and _may_be_vector(optional(node, 1)):
             yield "MatmulTransposeFusion"  # The fused product with a vector ignores the Transpose.
         case "Resize" if any(_cannot_resize_before(node, perm) for perm in perms):
             yield "TransposeOptimizer_CPUExecutionProvider"
@@ -64,18 +65,20 @@ def _false_normalization(div: ir.Node) -> Iterator[str]:
     power = _fed_by(variance, "Pow")
     if root is None or add is None or variance is None or power is None:
         return
-    centring = _made_by(_input(power, 0), "Sub")
+    centring = _made_by(optional(power, 0), "Sub")
     mean = _fed_by(centring, "ReduceMean")
-    exponent = _constant(_input(power, 1))
+    exponent = _constant(optional(power, 1))
     genuine = (
         all(_attribute(each, "keepdims", 1) for each in (variance, mean) if each is not None)
         and exponent is not None
         and exponent.size == 1
         and exponent.item() == 2
-        and _made_by(_input(div, 1), "Sqrt") is root
-        and _source(_input(div, 0)) is _source(_input(power, 0))
+        and _made_by(optional(div, 1), "Sqrt") is root
+        and _source(optional(div, 0)) is _source(optional(power, 0))
         and (
-            centring is None or mean is None or _made_by(_input(centring, 1), "ReduceMean") is mean
+            centring is None
+            or mean is None
+            or _made_by(optional(centring, 1), "ReduceMean") is mean
         )
         and _is_plain_epsilon(add, variance)
         and _keeps_its_shape(power.inputs[0], add)
@@ -88,7 +91,7 @@ def _false_normalization(div: ir.Node) -> Iterator[str]:
 def _is_plain_epsilon(add: ir.Node, variance: ir.Node) -> bool:
     if onnxruntime_version() >= _READS_ANY_EPSILON:
         return True
-    value = _input(add, 1)
+    value = optional(add, 1)
     if value is None or _made_by(add.inputs[0], "ReduceMean") is not variance:
         return False
     epsilon = _constant(value)
@@ -127,7 +130,7 @@ def _cannot_resize_before(resize: ir.Node, perm: tuple[int, ...]) -> bool:
         return False
     if mode != "linear" or "axes" in resize.attributes:
         return True
-    scales = _constant(_input(resize, 2))
+    scales = _constant(optional(resize, 2))
     if scales is not None and scales.shape == (4,):
         resized = np.flatnonzero(scales != 1).tolist()
     else:
@@ -142,7 +145,7 @@ def _cannot_resize_before(resize: ir.Node, perm: tuple[int, ...]) -> bool:
 
 
 def _carry_transposes(node: ir.Node, transposes: _Transposes) -> None:
-    if node.op_type in _STOP_TRANSPOSES:
+    if node.op_type == "Shape" or has_trait(node, Trait.CONTRACTS):
         return
     perms = frozenset[tuple[int, ...]]().union(*(transposes.get(v, ()) for v in node.inputs))
     if node.op_type == "Transpose":
@@ -155,7 +158,7 @@ def _carry_transposes(node: ir.Node, transposes: _Transposes) -> None:
 
 
 def _perm(transpose: ir.Node) -> tuple[int, ...]:
-    """It is empty if the Transpose reverses an unknown number of axes."""
+    """Returns the order of the axes, which is empty if an unknown number of them is reversed."""
     perm = _attribute(transpose, "perm", None)
     if isinstance(perm, list | tuple):
         return tuple(perm)
@@ -163,7 +166,7 @@ def _perm(transpose: ir.Node) -> tuple[int, ...]:
 
 
 def _fed_by(node: ir.Node | None, op_type: str) -> ir.Node | None:
-    """The first node of this type that makes one of the node's inputs."""
+    """Returns the first node of this type that makes one of the node's inputs."""
     makers = (_made_by(value, op_type) for value in (() if node is None else node.inputs))
     return next((maker for maker in makers if maker is not None), None)
 
@@ -175,18 +178,18 @@ def _made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
 
 
 def _source(value: ir.Value | None) -> ir.Value | None:
-    while value is not None and (node := value.producer()) and node.op_type in _PASS_THROUGH:
-        value = _input(node, 0)
+    while value is not None and (node := value.producer()) and _passes_through(node):
+        value = optional(node, 0)
     return value
+
+
+def _passes_through(node: ir.Node) -> bool:
+    return has_trait(node, Trait.CASTS) or node.op_type == "Dropout" or node.op_type == "Identity"
 
 
 def _constant(value: ir.Value | None) -> Array | None:
     source = _source(value)
     return None if source is None else fold_value(source)
-
-
-def _input(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def _attribute(node: ir.Node, name: str, default: object) -> object:

@@ -8,7 +8,7 @@ with op.arithmetic():
 import collections
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +25,17 @@ if TYPE_CHECKING:
 
 # A list or an integer becomes an int64 constant, and a float one of the builder's `float_type`.
 Operand = ir.Value | Sequence[int] | Array | int | float
+
+
+def as_attributes(given: Mapping[str, Any]) -> list[ir.Attr]:
+    """Leaves out each None. Lists of integers are common, and onnx-ir is slow to recognise them."""
+    return [
+        ir.AttrInt64s(name, value)
+        if isinstance(value, list | tuple) and all(type(item) is int for item in value)
+        else ir.convenience.convert_attribute(name, value)
+        for name, value in given.items()
+        if value is not None
+    ]
 
 
 class Names:
@@ -100,9 +111,7 @@ class Builder:
         **attributes: Any,
     ) -> list[ir.Value]:
         """Add a node with `count` outputs, and return them. An attribute of None is left out."""
-        given = {key: value for key, value in attributes.items() if value is not None}
-        converted = ir.convenience.convert_attributes(given)
-        return self._add(domain, op_type, inputs, converted, [None] * count)
+        return self._add(domain, op_type, inputs, as_attributes(attributes), [None] * count)
 
     def ours(
         self,

@@ -91,6 +91,8 @@ class Attribute:
         return tuple(self._integer(item) for item in value)
 
     def _integer(self, value: Any) -> int:
+        if type(value) is int and (self.least or 0) <= value < 2**63:  # It is the usual case.
+            return value
         whole = isinstance(value, numbers.Integral) and int(value).bit_length() < 64
         require(whole, f"{self.name} takes 64-bit integers, not {value!r}")
         return int(self._at_least(int(value)))

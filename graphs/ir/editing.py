@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.graphs.files import tensor_array
+from ortgrad.opset.builder import as_attributes
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.table import operator_of, subgraphs_of
 
@@ -49,36 +50,36 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or _has_uses(value, 1)
+    return value.is_graph_output() or _count_uses(value, 1) > 0
 
 
 def has_one_use(value: ir.Value) -> bool:
-    return _has_uses(value, 1) and not _has_uses(value, 2)
+    return _count_uses(value, 2) == 1
 
 
-def _has_uses(value: ir.Value, count: int) -> bool:
-    """Whether nodes read the value at least `count` times.
+def _count_uses(value: ir.Value, enough: int) -> int:
+    """Counts how often nodes read the value, but may stop at `enough`.
 
     `uses()` copies them all, so to call it once for each user would take quadratic time. A long
     list is therefore kept, and is copied again only when too few of its entries still hold.
     """
     noted = value.meta[_NOTED_USES] if _NOTED_USES in value.meta else []  # noqa: SIM401
     valid = 0
-    while valid < count <= len(noted):
+    while valid < enough <= len(noted):
         node, index = noted[-1 - valid]
         if optional(node, index) is value:
             valid += 1
         else:
             del noted[-1 - valid]
-    if valid == count:
-        return True
+    if valid == enough:
+        return valid
     if len(uses := value.uses()) > _FEW_USES:
         value.meta[_NOTED_USES] = list(uses)
-    return len(uses) >= count
+    return len(uses)
 
 
 def set_attributes(node: ir.Node, **attributes: Any) -> None:
-    for attribute in ir.convenience.convert_attributes(attributes):
+    for attribute in as_attributes(attributes):
         node.attributes.add(attribute)
 
 
@@ -131,7 +132,9 @@ def remove_dead(
         for reader in (node, *inner_nodes(node)) if node.attributes else (node,):
             if upstream:
                 pending += [value.producer() for value in operands(reader)]
-            reader.resize_inputs(0)
+            for index, value in enumerate(reader.inputs):
+                if value is not None:
+                    reader.replace_input_with(index, None)
     for graph, removed in dead.items():
         if removed:
             graph.remove(removed)

@@ -67,7 +67,7 @@ class Editor:
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= LONGEST_LIST else None
         if key in self._small_constants:
             return self._small_constants[key]
-        tensor = ir.tensor(np.require(array, requirements="C"))
+        tensor = ir.Tensor(np.require(array, requirements="C"))
         value = self.add_initializer(tensor, "ortgrad/constant")
         if key is not None:
             self._small_constants[key] = value
@@ -83,6 +83,8 @@ class Editor:
 
     def replace(self, node: ir.Node, *values: ir.Value) -> None:
         """Lets the users of the node's first outputs read `values`, which are equal to them."""
+        if values == node.outputs:
+            return
         for old, new in zip(node.outputs, values, strict=False):
             if new.producer() is not None and original(new) is None:
                 if not is_used(new) and self.shape(old) is not None:

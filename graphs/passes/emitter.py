@@ -1,18 +1,20 @@
 """Adds nodes to a graph that is being rewritten."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import constant, is_constant
+from ortgrad.graphs.ir.editing import constant, is_constant, is_standard
 from ortgrad.graphs.ir.folding import can_fold, fold
 from ortgrad.graphs.ir.provenance import set_origins
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.builder import Builder, Operand
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import Program
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
+from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.shapes import Known, Shape
 
 
@@ -44,6 +46,19 @@ class Emitter(Builder):
             if result is not None:
                 return self.add_constant(result)
         return super().__call__(op_type, *values, **attributes)
+
+    def step(self, name: str, *inputs: Operand, dtype: ir.DataType | None = None) -> ir.Value:
+        """A standard node that is this very step becomes it in place, which saves much time."""
+        node = self._sources[0]
+        same = is_standard(node, name) and not node.attributes and len(inputs) == len(node.inputs)
+        if same and all(map(operator.is_, inputs, node.inputs)):
+            (result,) = node.outputs
+            if result.dtype == (
+                dtype or (ir.DataType.BOOL if OPERATIONS[name].is_test else FLOAT32)
+            ):
+                node.domain = STEP
+                return result
+        return super().step(name, *inputs, dtype=dtype)
 
     def reduce(self, kind: str, value: ir.Value, axes: Iterable[int], keepdims: int) -> ir.Value:
         attributes = {"kind": kind, "axes": list(axes), "keepdims": keepdims}

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.collector import collector_paused
 from ortgrad.graphs.ir.provenance import mark_originals
 from ortgrad.graphs.mapping.apply import OLDEST_OPSET
 from ortgrad.graphs.onnx_tools import is_well_formed, raise_opset, standard_opset
@@ -80,6 +81,7 @@ def pipeline(*, everything: bool) -> list[Callable[[Editor], Pass]]:
     ]
 
 
+@collector_paused()
 def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
     """Returns the same function, with the same inputs and outputs. The argument is used up."""
     everything, opset = gpu or training, standard_opset(model)

@@ -14,7 +14,7 @@ from ortgrad.graphs.ir.editing import operands
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, is_scalar, write_program
+from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, ScalarLists, is_scalar, write_program
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, Program
 from ortgrad.opset.internal.program_operations import STEP
@@ -34,13 +34,14 @@ class ElementwiseFusion(Pass):
         places = {node: place for place, node in enumerate(editor.graph)}
         groups.sort(key=lambda group: places[group[-1]])
         merged = (sorted(each, key=places.__getitem__) for each in _with_sole_users(editor, groups))
+        self._scalar_lists: ScalarLists = {}
         self._groups = {group[-1]: group for group in merged if group[0].domain == STEP}
 
     def matches(self, node: ir.Node) -> bool:
         return node in self._groups
 
     def rewrite(self, node: ir.Node) -> None:
-        write_program(self.builder(node), self._groups[node])
+        write_program(self.builder(node), self._groups[node], self._scalar_lists)
 
 
 def _is_plain_reduce(node: ir.Node) -> bool:

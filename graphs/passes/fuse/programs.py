@@ -19,6 +19,8 @@ from ortgrad.opset.traits import Trait
 # A member adds at most three leaves, its operation and a rounding.
 MOST_MEMBERS = MOST_STEPS // 5
 
+ScalarLists = dict[tuple[ir.Value, ...], ir.Value | None]
+
 _ROUNDINGS = {
     each.rounds_to: name for name, each in OPERATIONS.items() if each.rounds_to != FLOAT32
 }
@@ -38,7 +40,8 @@ def is_scalar(editor: Editor, value: ir.Value, user: ir.Node) -> bool:
     )
 
 
-def write_program(op: Emitter, members: list[ir.Node]) -> None:
+def write_program(op: Emitter, members: list[ir.Node], scalar_lists: ScalarLists) -> None:
+    """`scalar_lists` holds those that earlier programs made, and that later ones may share."""
     editor, last, writer = op.editor, members[-1], _Writer(op.editor)
     steps = [node for node in members if node.domain == STEP]
     for step in steps:
@@ -51,7 +54,9 @@ def write_program(op: Emitter, members: list[ir.Node]) -> None:
     program = writer.build.finish(places, [value.dtype or FLOAT32 for value in outputs])
 
     shape = None if last.domain == STEP else optional(last, SHAPE_PORT)
-    inputs = port_inputs(list(writer.tensors), _scalar_list(op, list(writer.scalars)), shape)
+    if (scalars := tuple(writer.scalars)) not in scalar_lists:
+        scalar_lists[scalars] = _scalar_list(op, scalars)
+    inputs = port_inputs(list(writer.tensors), scalar_lists[scalars], shape)
     operator = POINTWISE if last.domain == STEP else REDUCE
     made = op.ours(operator, inputs, attributes_of(last) | program.attributes(), len(outputs))
     node = made[0].producer()
@@ -76,8 +81,10 @@ class _Writer:
         self.unrounded[step.outputs[0]] = (
             places[0] if is_cast else self.build(step.op_type, *places)
         )
+        if step.outputs[0].dtype == FLOAT32:
+            return
         chosen = operands(step)[step.op_type == "Where" :]
-        copies = is_cast or STANDARD[step.op_type].traits & Trait.SELECTS
+        copies = is_cast or Trait.SELECTS in STANDARD[step.op_type].traits
         if copies and all(self._fits(value, step) for value in chosen):
             self._exact.add(step.outputs[0])
 
@@ -99,7 +106,7 @@ class _Writer:
         return self.build.scalar(self.scalars.setdefault(value, len(self.scalars)))
 
 
-def _scalar_list(op: Emitter, scalars: list[ir.Value]) -> ir.Value | None:
+def _scalar_list(op: Emitter, scalars: tuple[ir.Value, ...]) -> ir.Value | None:
     items = [
         op.reshape(each if each.dtype == FLOAT32 else op("Cast", each, to=int(FLOAT32)), (1,))
         for each in scalars
