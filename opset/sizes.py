@@ -125,6 +125,17 @@ def function(name: str, *operands: Hashable, signed: bool = False) -> Size:
     return Size({(atom,): 1})
 
 
+def as_quotient(size: Size) -> tuple[Integer, int, int]:
+    """Writes a size as `(base + offset) // divisor`, which is what sliding windows make of one."""
+    offset = size.terms.get((), 0)
+    monomial, _ = _leading_term(size)
+    if size - offset != Size({monomial[:1]: 1}) or monomial[0].function != "floor":
+        return size - offset, offset, 1
+    dividend, divisor = monomial[0].operands
+    inner = dividend.terms.get((), 0)
+    return dividend - inner, inner + offset * divisor, divisor
+
+
 def depends_on(size: object, other: Size) -> bool:
     """Whether `size` may change with an input axis that `other` changes with."""
     return not _inputs([size]).isdisjoint(_inputs([other]))

@@ -3,15 +3,26 @@
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import set_attributes
+from ortgrad.opset.batch_norm import BATCH_NORM_MIXED, BATCH_NORM_MIXED_GRAD
+from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
+from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM, FUSED_BATCH_NORM_GRAD
+from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
 from ortgrad.opset.operator import Operator
-from ortgrad.opset.table import INTERNAL_OPERATORS, operator_of
+from ortgrad.opset.table import operator_of
+
+_EXTENDED = (
+    (CONV_FPROP, FUSED_CONV_FPROP),
+    (CONV_DGRAD, FUSED_CONV_DGRAD),
+    (CONV_WGRAD, FUSED_CONV_WGRAD),
+    (BATCH_NORM_MIXED, FUSED_BATCH_NORM),
+    (BATCH_NORM_MIXED_GRAD, FUSED_BATCH_NORM_GRAD),
+)
+_FUSED = {(each.domain, each.name): pair[1] for pair in _EXTENDED for each in pair}
 
 
 def fused_form(node: ir.Node | None) -> Operator | None:
-    if node is None or operator_of(node) is None:
-        return None
-    name = node.op_type.removeprefix("Fused").replace("Mixed", "")
-    return INTERNAL_OPERATORS.get(f"Fused{name}")
+    """Returns the internal operator that the node is, or that extends it."""
+    return None if node is None else _FUSED.get((node.domain, node.op_type))
 
 
 def make_fused(node: ir.Node) -> None:

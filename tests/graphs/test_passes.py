@@ -130,6 +130,23 @@ def test_a_tensor_is_found_by_its_record_and_not_by_its_name():
         np.testing.assert_array_equal(found[name], moved.transpose(0, 3, 1, 2))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "MaxPool<kernel_shape=[3, 1], strides=[2, 1], pads=[1, 0, 1, 0]>({})",
+        "AveragePool<kernel_shape=[2, 1], strides=[2, 1], ceil_mode=1>({})",
+        "Conv<strides=[3, 1], pads=[2, 1, 0, 1]>({}, w)",
+        "Conv<pads=[0, 1, 0, 1]>({}, w)",
+    ],
+)
+def test_a_size_behind_sliding_windows_is_computed_from_the_inputs(layer):
+    body = f"c = {CONV}(x, w) a = {layer.format('c')} y = {layer.format('a')} s = Shape(y)"
+    model = parse(f"(float[N, 4, H, 6] x) => (y, s) {{ {body} }}", **CONSTANTS)
+    feeds = [{"x": np.zeros((2, 4, height, 6), np.float32)} for height in range(5, 15)]
+    after = assert_unchanged(model, *feeds)
+    assert [node.inputs[0].name for node in after.graph if node.op_type == "Shape"] == ["x"]
+
+
 def test_the_page_lists_every_pass():
     names = {getattr(each, "func", each).__name__ for each in pipeline.pipeline(everything=True)}
     assert set(re.findall(r"^\| `([A-Z]\w+)` \|", PAGE.read_text(), re.M)) == names

@@ -1,1 +1,1 @@
-"""What `validate` can judge: our own kernels, another provider, or a trace."""
+"""The backends that `validate` can test: our own kernels, another provider, or a trace."""

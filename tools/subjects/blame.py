@@ -47,7 +47,7 @@ class Replays(NamedTuple):
 
 
 def _new_failures(results: Results, known: Results) -> dict[str, NodeResult]:
-    """Those that no known failure explains."""
+    """Returns the failures that no known failure explains."""
     return {
         name: result
         for name, result in results.items()

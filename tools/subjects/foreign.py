@@ -28,7 +28,7 @@ def validate_trace(
     notes: list[str],
     progress: Progress | None,
 ) -> Report:
-    """`mapped` is only the first half of a conversion: another runtime has none of our Casts."""
+    """Judges a trace. `mapped` is only half converted, as another runtime has none of our Casts."""
     model, rounding = mapped.model, foreign_rounding(mapped.model, precision)
     check_memory(model, trace, records=False)
     tick = ticker(progress, len(model.graph) + 1)
@@ -41,7 +41,7 @@ def validate_trace(
 
 
 def record_provider(model: ir.Model, provider: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """Uses up the model."""
+    """Runs the lowered model on a provider, and returns its tensors. The model is used up."""
     installed = onnxruntime.get_available_providers()
     if provider not in installed:
         raise DeviceError(f"provider {provider!r} is not installed; ORT has {', '.join(installed)}")

@@ -55,7 +55,7 @@ def needed_bytes(model: ir.Model, given: Mapping[str, Array], records: bool) -> 
 
 
 def _with_shapes(model: ir.Model, given: Mapping[str, Array]) -> ir.Model:
-    """A copy whose shapes are those of a run on these inputs, as far as they can be inferred."""
+    """Returns a copy whose shapes are those of a run on these inputs, where they can be inferred."""
     model = copy_model(model)
     for value in model.graph.inputs:
         if value.name in given:
@@ -69,7 +69,7 @@ def _with_shapes(model: ir.Model, given: Mapping[str, Array]) -> ir.Model:
 
 
 def _sizes(graph: ir.Graph, given: Mapping[str, Array]) -> dict[ir.Value, int]:
-    """The elements of each value. One of unknown shape counts as its node's largest input."""
+    """Counts the elements of each value. One of unknown shape takes its node's largest input."""
 
     def size(value: ir.Value, otherwise: int) -> int:
         if value.name in given:

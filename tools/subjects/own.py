@@ -38,7 +38,7 @@ def validate_own(
     notes: list[str],
     progress: Progress | None,
 ) -> Report:
-    """Uses up the model."""
+    """Records three runs, replays them, and assigns the blame. The model is used up."""
     model, gpu, options = converted.model, choose_gpu(device), session_options(device)
     notes += map(str, converted.left_to_ort)
     output_names = {value.name for value in model.graph.outputs}
@@ -75,7 +75,7 @@ def validate_own(
 
 
 def _changed(digests: Digests, judged: Digests) -> Callable[[ir.Node], bool]:
-    """Bits that have been judged once need no second look."""
+    """Selects the nodes with an output whose bits have not been judged before."""
     names = {name for name, digest in digests.items() if digest != judged.get(name)}
     return lambda node: any(value.name in names for value in node.outputs)
 

@@ -20,7 +20,7 @@ def record(
     watched: Iterable[ir.Value | None],
     provider: str | None = None,
 ) -> dict[str, Array]:
-    """The feeds, the outputs and the watched tensors of one run."""
+    """Returns the feeds, the outputs and the watched tensors of one run."""
     options.enable_cpu_mem_arena = False  # An arena grows in leaps, and gives nothing back.
     outputs = model.graph.outputs
     declared = len(outputs)
@@ -38,7 +38,7 @@ def record(
 
 
 def _is_recordable(value: ir.Value) -> bool:
-    """ORT hands out neither strings beside bf16, nor types that NumPy lacks."""
+    """Whether ORT can hand the value out. It refuses strings beside bf16, and types NumPy lacks."""
     if not isinstance(value.type, ir.TensorType):
         return value.type is None
     dtype = value.type.dtype.numpy()
@@ -50,7 +50,7 @@ def computed_values(model: ir.Model) -> list[ir.Value]:
 
 
 def pin_dropout(model: ir.Model) -> None:
-    """Make every session draw the same masks, and output them for the reference to use."""
+    """Makes every session draw the same masks, and outputs them for the reference to use."""
     if standard_opset(model) < _FIRST_OPSET_WITH_DROPOUT_SEED:
         return
     names = Names(model)

@@ -11,7 +11,6 @@ from ortgrad.graphs.mapping.rule import Declined
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.shapes import Known
 
 
 class ExpandSinking(Pass):
@@ -43,5 +42,4 @@ class ExpandWidening(Pass):
     def rewrite(self, node: ir.Node) -> None:
         op, y = self.builder(node), node.outputs[0]
         full = op("Expand", op.step("Cast", operand(node, 0), dtype=FLOAT32), operand(node, 1))
-        self.editor.known[full] = Known(FLOAT32, self.editor.shape(y))
         self.editor.replace(node, op.step("Cast", full, dtype=y.dtype))

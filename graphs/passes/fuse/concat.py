@@ -53,9 +53,9 @@ class ConcatFusion(Pass):
         decline_if(spans[-1].stop != conv.w_shape[1], "the parts do not add up to the channels")
         op, dy = self.builder(split, conv.node), operand(conv.node, 0)
         results: list[ir.Value] = []
-        for part, span in zip(split.outputs, spans, strict=True):
+        for span in spans:
             offsets = [0, len(span) - conv.w_shape[1], *[0] * len(conv.problem.axes)]
-            x_shape = thin.size_list(op, operand(conv.node, 2), offsets, editor.shape(part))
+            x_shape = op("Add", operand(conv.node, 2), offsets)
             w = _filter_part(op, conv, span)
             results += op.ours(conv.operator, [dy, w, x_shape], conv.attributes)
         editor.replace(split, *results)

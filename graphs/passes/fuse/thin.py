@@ -11,12 +11,10 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import has_one_use, is_standard, operand
 from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fused_forms import fused_form
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
 from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
 from ortgrad.opset.operator import Attributes, Operator
-from ortgrad.opset.shapes import Known, Shape
 from ortgrad.opset.table import attributes_of, describe, has_trait
 from ortgrad.opset.traits import Trait
 
@@ -61,14 +59,6 @@ def writer(editor: Editor, value: ir.Value) -> Thin:
         raise Declined("its input is not a plain data gradient")
     decline_if(not has_one_use(value), "its input has other users")
     return _as_thin(editor, node)
-
-
-def size_list(op: Emitter, sizes: ir.Value, offsets: list[int], result: Shape | None) -> ir.Value:
-    """Returns `sizes + offsets`, which is known to spell `result`."""
-    total = op("Add", sizes, offsets)
-    if total.producer() is not None:
-        op.editor.known[total] = Known(ir.DataType.INT64, (len(offsets),), result)
-    return total
 
 
 def _as_thin(editor: Editor, node: ir.Node) -> Thin:

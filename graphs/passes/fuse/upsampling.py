@@ -73,8 +73,7 @@ def _forward(
 ) -> ir.Value:
     filters, channels, *kernel = conv.w_shape
     growth = [sum(axis.pads) - k + 1 for axis, k in zip(conv.problem.axes, kernel, strict=True)]
-    y = op.editor.shape(conv.node.outputs[0])
-    y_shape = thin.size_list(op, large_shape, [0, filters - channels, *growth], y)
+    y_shape = op("Add", large_shape, [0, filters - channels, *growth])
     inputs = [x, _merged_filter(op, conv, factors), y_shape, *conv.node.inputs[2:]]
     return op.ours(FUSED_CONV_DGRAD, inputs, _strided(conv, factors))[0]
 
