@@ -55,7 +55,7 @@ def needed_bytes(model: ir.Model, given: Mapping[str, Array], records: bool) -> 
 
 
 def _with_shapes(model: ir.Model, given: Mapping[str, Array]) -> ir.Model:
-    """Returns a copy whose shapes are those of a run on these inputs, where they can be inferred."""
+    """Returns a copy with the shapes of a run on these inputs, where they can be inferred."""
     model = copy_model(model)
     for value in model.graph.inputs:
         if value.name in given:
