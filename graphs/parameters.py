@@ -107,6 +107,7 @@ def _uses(model: ir.Model) -> dict[ir.Value, list[_Use]]:
         if value.const_value is not None and is_float(value.const_value.dtype.numpy())
     }
     origins, computed = {value: value for value in uses}, _computed_weights(model)
+    settings = _computed_settings(model)
     for node in model.graph:
         for index, value in enumerate(read_inputs(node)):
             if value is None or value not in origins:
@@ -115,6 +116,8 @@ def _uses(model: ir.Model) -> dict[ir.Value, list[_Use]]:
                 origins.update(dict.fromkeys(node.outputs, origins[value]))
             elif index == 0 and _centres(node) and node.outputs[0] in computed:
                 uses[origins[value]].append(_Use(node, index, "weight"))
+            elif settings.issuperset(node.outputs) and not parameter_roles(node):
+                uses[origins[value]].append(_Use(node, index, "constant"))
             else:
                 uses[origins[value]].append(_Use(node, index, _role(node, index, origins[value])))
     return uses
@@ -133,6 +136,22 @@ def _computed_weights(model: ir.Model) -> set[ir.Value | None]:
         passes = has_trait(node, Trait.SCALES) or _centres(node) or _is_transparent(node)
         if passes and not found.isdisjoint(node.outputs):
             found.update(node.inputs[:1])
+    return found
+
+
+def _computed_settings(model: ir.Model) -> set[ir.Value]:
+    """The values that end up only in settings, such as the scales of a Resize."""
+    found: set[ir.Value] = set()
+
+    def is_setting(node: ir.Node, index: int) -> bool:
+        data = 1 if has_trait(node, Trait.RESIZES) else record_of(node).data
+        return (data is not None and index >= data) or found.issuperset(node.outputs)
+
+    for node in reversed(model.graph):
+        for value in node.outputs:
+            uses = () if value.is_graph_output() else value.uses()
+            if uses and all(is_setting(*use) for use in uses):
+                found.add(value)
     return found
 
 

@@ -28,6 +28,7 @@ Inputs = Sequence[Known | None]
 
 _NOTHING = Known()
 _INT64 = ir.DataType.INT64
+_TENSOR = ir.AttributeType.TENSOR
 
 
 class ShapeAnalysis:
@@ -145,7 +146,7 @@ class ShapeAnalysis:
     ) -> Sequence[Known]:
         first = inputs[0] if inputs else None
         match node.op_type:
-            case "Constant" if isinstance(attributes.get("value"), ir.TensorProtocol):
+            case "Constant" if "value" in attributes and node.attributes["value"].type == _TENSOR:
                 return [_of_tensor(attributes["value"], read=True)]
             case "Constant" if len(attributes) == 1 and (array := _literal(attributes)) is not None:
                 return [_of_tensor(ir.tensor(array), read=True)]
