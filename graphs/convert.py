@@ -10,13 +10,14 @@ from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.files import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.loading import load_model
-from ortgrad.graphs.mapping.apply import OLDEST_OPSET, LeftToOrt, map_operators
+from ortgrad.graphs.mapping.apply import OLDEST_OPSET, RULES, LeftToOrt, map_operators
 from ortgrad.graphs.onnx_tools import raise_opset, standard_opset
 from ortgrad.graphs.precision import set_precision
 from ortgrad.opset.conv import MATH
 from ortgrad.opset.errors import ConversionWarning, require
-from ortgrad.opset.numerics import PRECISIONS
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS
+from ortgrad.opset.operator import DOMAINS
+from ortgrad.opset.table import operator_of, subgraphs_of
 
 _FIRST_OPSET_WITH_BF16 = 13
 
@@ -62,6 +63,29 @@ def finish_conversion(conversion: Conversion, precision: str | None) -> Conversi
         model = raise_opset(model, _FIRST_OPSET_WITH_BF16)
     infer_shapes(model, check_types=True)
     return dataclasses.replace(conversion, model=model)
+
+
+def convert_additions(model: ir.Model) -> ir.Model:
+    """Finishes a model from `map_model` to which nodes were added. The argument is used up.
+
+    Most training steps hold only float32 and nothing to map. Those are not analysed here, because
+    the passes do that anyway, and a step is many times the size of its model.
+    """
+    model.graph.sort()
+    if any(map(_needs_conversion, model.graph)):
+        infer_shapes(model)
+        map_operators(model)
+        return finish_conversion(Conversion(model, [], {}), None).model
+    return model
+
+
+def _needs_conversion(node: ir.Node) -> bool:
+    if node.domain not in ("", *DOMAINS) or node.op_type in RULES or subgraphs_of(node):
+        return True
+    narrows = node.attributes.get_int("to") in NARROW_TYPES
+    return narrows or any(
+        each and each.dtype in NARROW_TYPES for each in (*node.inputs, *node.outputs)
+    )
 
 
 def map_model(

@@ -1,7 +1,9 @@
 """A trainer's buffers, and the two sessions that run on them."""
 
+import contextlib
+import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,9 +27,22 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A graph is many small objects. Python would search them all for cycles, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Engine:
     """With a `progress` to resume from, `weights` must give the optimizer's state too."""
 
+    @_without_garbage_collection()
     def __init__(
         self,
         blueprint: Blueprint,

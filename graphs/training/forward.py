@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ortgrad.graphs.casts import is_tensor
-from ortgrad.graphs.convert import convert_model, map_model
+from ortgrad.graphs.convert import convert_additions, map_model
 from ortgrad.graphs.gradient.prepare import replace_dropout
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.lower import LOWERED_OPSET
@@ -60,4 +60,4 @@ def evaluation_graph(blueprint: Blueprint, weights: Weights, settings: Settings)
     for value in [value for value in model.graph.outputs if not is_tensor(value)]:
         model.graph.outputs.remove(value)
     make_inputs(model, blueprint.weight_names)
-    return convert_model(model).model
+    return convert_additions(model)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.casts import is_tensor
-from ortgrad.graphs.convert import convert_model, map_model
+from ortgrad.graphs.convert import convert_additions, map_model
 from ortgrad.graphs.gradient.backward import add_backward
 from ortgrad.graphs.gradient.prepare import prepare, replace_dropout, running_statistics
 from ortgrad.graphs.ir.editing import remove_dead
@@ -97,7 +97,7 @@ def step_graph(
     signature = Signature(
         inputs, outputs, objective.contract, ranks, trained, writer.state, controls
     )
-    return convert_model(model).model, signature
+    return convert_additions(model), signature
 
 
 def _loss_model(source: bytes, math: str | None) -> ir.Model:
