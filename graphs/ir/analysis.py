@@ -29,6 +29,9 @@ Inputs = Sequence[Known | None]
 _NOTHING = Known()
 _INT64 = ir.DataType.INT64
 _TENSOR = ir.AttributeType.TENSOR
+_PLAIN_ATTRIBUTES = frozenset(
+    ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")
+)
 
 
 class ShapeAnalysis:
@@ -45,7 +48,7 @@ class ShapeAnalysis:
         self.known: dict[ir.Value, Known] = {}
         self._opset = model.opset_imports.get("", 0)
         self._variables, self._check_types = set(variables), check_types
-        self._onnx = OnnxInference(self._opset)
+        self._onnx = OnnxInference(model.opset_imports)
         self._memo: dict[Hashable, Sequence[Known]] = {}
 
     def info(self, value: ir.Value) -> Known:
@@ -88,6 +91,8 @@ class ShapeAnalysis:
             found = self._control_flow(node, bodies, inputs)
         elif node.domain == "" and node.outputs:
             found = self._standard(node, record, attributes, inputs)
+        elif node.outputs:
+            found = self._onnx.infer(node, inputs)
         for index, value in enumerate(node.outputs):
             result = self._complete(value, found[index] if index < len(found) else _NOTHING, inputs)
             if record.fold and node.domain == "" and is_short(result.shape):
@@ -135,7 +140,7 @@ class ShapeAnalysis:
                 else each
                 for port, each in zip(operator.inputs, inputs, strict=False)
             ]
-        key = _key(node, attributes, inputs)
+        key = _key(node, inputs)
         if key not in self._memo:
             with blame(describe(node)):
                 self._memo[key] = operator.infer(attributes, inputs)
@@ -158,7 +163,7 @@ class ShapeAnalysis:
         found = self._by_rule(node, record, attributes, inputs)
         if found and found[0].dtype is not None and found[0].shape is not None:
             return found
-        key = _key(node, attributes, inputs)
+        key = _key(node, inputs)
         by_onnx = self._memo.get(key) or self._onnx.infer(node, inputs)
         # A `Known` does not describe what is no tensor, so such a node cannot stand for another.
         if all(each.dtype for each in (*inputs, *by_onnx) if each):
@@ -202,7 +207,7 @@ class ShapeAnalysis:
                 self.infer(inner)
         results = [[self.info(value) for value in body.outputs] for body in bodies]
         if node.op_type != "If" or len({len(each) for each in results}) > 1:
-            return [Known(each.dtype) for each in results[0][-len(node.outputs) :]]
+            return _after_loop(node, inputs, results[0][-len(node.outputs) :])
         condition = inputs[0].values if inputs and inputs[0] else None
         if condition in ((True,), (False,)):
             taken = "then_branch" if condition == (True,) else "else_branch"
@@ -241,11 +246,29 @@ def _all_integers(attributes: Attributes) -> bool:
     return all(isinstance(value, int) for value in attributes.values())
 
 
-def _key(node: ir.Node, attributes: Attributes, inputs: Inputs) -> Hashable:
+def _key(node: ir.Node, inputs: Inputs) -> Hashable:
     """Nodes with the same key have the same shapes, and networks repeat their layers."""
-    settings = [(k, tuple(v) if isinstance(v, list) else v) for k, v in attributes.items()]
+    settings = [
+        (name, each.value) if each.type in _PLAIN_ATTRIBUTES else object()
+        for name, each in node.attributes.items()
+    ]
     named = [bool(value.name) for value in node.outputs]
     return node.domain, node.op_type, *settings, *inputs, *named
+
+
+def _after_loop(node: ir.Node, inputs: Inputs, results: Sequence[Known]) -> list[Known]:
+    """A loop gives the values that it carries, and then stacks of what each iteration gave."""
+    scanned = node.attributes.get_int("num_scan_inputs", 0)
+    carried = inputs[2:] if node.op_type == "Loop" else inputs[: len(inputs) - scanned]
+    found = []
+    for index, each in enumerate(results):
+        shape = None if each.shape is None else (None,) * len(each.shape)
+        if index >= len(carried):
+            shape = None if shape is None else (None, *shape)
+        elif (first := carried[index]) is None or len(first.shape or ()) != len(shape or ()):
+            shape = None
+        found.append(Known(each.dtype, shape if node.op_type == "Loop" or scanned else None))
+    return found
 
 
 def _either(first: Known, second: Known | None = None) -> Known:

@@ -1,8 +1,8 @@
-"""What ONNX's schemas tell of one standard node: its types, and its shapes if we have no rule."""
+"""What ONNX's schemas tell of one node: its types, and its shapes if we have no rule."""
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -48,8 +48,8 @@ def tied_type(node: ir.Node, opset: int, inputs: Sequence[Known | None]) -> ir.D
 class OnnxInference:
     """Runs ONNX's inference on single nodes. It carries dynamic sizes through by their names."""
 
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = opsets
         self._names: dict[Dim, str] = {}
         self._sizes: dict[str, Dim] = {}
         # The types of sequences and other containers, which hold the shapes of their tensors.
@@ -57,7 +57,10 @@ class OnnxInference:
 
     def infer(self, node: ir.Node, inputs: Sequence[Known | None]) -> list[Known]:
         """ONNX refuses the mixes of float types that real files have, so float32 is tried too."""
-        found = self._infer(node, inputs)
+        opset = self._opsets.get(node.domain, 0)
+        if not onnx.defs.has(node.op_type, opset, node.domain):
+            return [Known()] * len(node.outputs)
+        found = self._infer(node, opset, inputs)
         narrow = [bool(each and each.dtype in NARROW_TYPES) for each in inputs]
         if found[0].dtype is not None or not any(narrow):
             return found
@@ -65,13 +68,13 @@ class OnnxInference:
             Known(FLOAT32, each.shape) if each and is_narrow else each
             for each, is_narrow in zip(inputs, narrow, strict=True)
         ]
-        first = tied_type(node, self._opset, inputs)
+        first = tied_type(node, opset, inputs) if node.domain == "" else None
         return [
             Known(first if each.dtype == FLOAT32 else each.dtype, each.shape)
-            for each in self._infer(node, wide)
+            for each in self._infer(node, opset, wide)
         ]
 
-    def _infer(self, node: ir.Node, inputs: Sequence[Known | None]) -> list[Known]:
+    def _infer(self, node: ir.Node, opset: int, inputs: Sequence[Known | None]) -> list[Known]:
         types, data = {}, {}
         for value, known in zip(node.inputs, inputs, strict=True):
             if value is None or known is None or not value.name:
@@ -88,8 +91,8 @@ class OnnxInference:
             else:
                 return [Known()] * len(node.outputs)
         try:
-            schema = onnx.defs.get_schema(node.op_type, self._opset)
-            imports = [onnx.helper.make_opsetid("", self._opset)]
+            schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+            imports = [onnx.helper.make_opsetid(*each) for each in self._opsets.items()]
             found = onnx.shape_inference.infer_node_outputs(
                 schema, ir.serde.serialize_node(node), types, data, None, imports
             )

@@ -1,13 +1,12 @@
 """A trainer's buffers, and the two sessions that run on them."""
 
-import contextlib
-import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ortgrad.graphs.ir.collector import collector_paused
 from ortgrad.graphs.training.blueprint import Blueprint, Weights
 from ortgrad.graphs.training.bound import BoundRunner, Placement
 from ortgrad.graphs.training.buffers import Buffers, allocate_sets
@@ -27,22 +26,10 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A graph is many small objects. Python would search them all for cycles, again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Engine:
     """With a `progress` to resume from, `weights` must give the optimizer's state too."""
 
-    @_without_garbage_collection()
+    @collector_paused()
     def __init__(
         self,
         blueprint: Blueprint,

@@ -1,0 +1,106 @@
+"""A fixed batch is lifted wherever the examples do not mix, and nowhere else."""
+
+import numpy as np
+import onnx
+import pytest
+
+from ortgrad import Trainer
+from support.data import normal, sizes
+from support.models import EXPORTED, parse, run_stock
+from support.optimized import assert_close
+
+pytestmark = pytest.mark.host_only
+
+# Both sides round sums of up to some hundred float32 terms, in different orders.
+ROUNDING = 2**-16
+
+
+def model_with(body, batch):
+    """`a` holds 3 tokens of 4 features for each example."""
+    lists = {
+        "zero": [0],
+        "one": [1],
+        "back": [-1],
+        "start": [-99],
+        "shift": [1, 0, 0, -1, 0, 0],
+        "tokens": [batch, 1, 4],
+        "heads": [3, batch * 2, 2],
+        "rows": [3 * batch, 4],
+        "apart": [3, batch, 4],
+        "flat": [batch, -1],
+        "larger": [batch, 6, 4],
+    }
+    constants = {name: sizes(*items) for name, items in lists.items()}
+    constants |= {"first": np.int64(0), "order": np.arange(batch)[::-1].copy()}
+    weights = {"w": normal((4, 4)), "token": normal((1, 1, 4)), "own": normal((batch, 3, 4))}
+    text = f"(float[{batch}, 3, 4] x) => (y) {{ a = MatMul(x, w) {body} }}"
+    return parse(text, **constants, **weights)
+
+
+def assert_lifted(model, batch, freeze=()):
+    trainer = Trainer(model, loss="mse", threads=1, freeze=freeze)
+    (given,) = trainer.inputs
+    assert given.shape[0] == "batch"
+    x = normal((3 * batch, *given.shape[1:]))
+    expected = np.concatenate([run_stock(model, {"x": part})[0] for part in np.split(x, 3)])
+    assert_close(trainer.evaluate(x)[0], expected, ROUNDING)
+    return trainer, x, expected
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Expand(token, tokens) j = Concat<axis=1>(t, a) y = Softmax<axis=1>(j)",
+        """t = Transpose<perm=[1,0,2]>(a) h = Reshape(t, heads) q = Transpose<perm=[1,0,2]>(h)
+        k = Transpose<perm=[1,2,0]>(h) s = MatMul(q, k) p = Softmax(s) v = MatMul(p, q)
+        u = Transpose<perm=[1,0,2]>(v) r = Reshape(u, rows) g = Gemm(r, w) o = Reshape(g, apart)
+        y = Transpose<perm=[1,0,2]>(o)""",
+        "c = CumSum(a, one) y = Reshape(c, flat)",
+        "r = Resize(a, , , larger) y = Gather<axis=1>(r, first)",
+        'e = Einsum<equation="bij,bkj->bik">(x, x) p = Softmax(e) y = MatMul(p, a)',
+    ],
+    ids=["class token", "attention", "flatten", "resize", "einsum"],
+)
+def test_it_is_lifted(body, batch):
+    trainer, x, y = assert_lifted(model_with(body, batch), batch)
+    assert trainer.step(x, y + 1) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "freeze"), [("vit.dynamo.batch1-cubic", "pos"), ("encoder.legacy.batch1", ())]
+)
+def test_it_is_lifted_from_real_exports(name, freeze):
+    assert_lifted(onnx.load(EXPORTED / f"transformers/{name}.onnx"), 1, freeze)
+
+
+def test_it_is_lifted_with_a_new_head():
+    path = EXPORTED / "transformers/vit.dynamo.batch1-cubic.onnx"
+    trainer = Trainer(path, classes=5, freeze="pos", threads=1)
+    x = normal((4, *trainer.inputs[0].shape[1:]))
+    losses = [trainer.step(x, [0, 4, 2, 1]) for _ in range(3)]
+    assert trainer.evaluate(x)[0].shape == (4, 5) and losses[2] < losses[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = CumSum(a, first)",
+        "y = Slice(a, back, start, zero, back)",
+        "y = Pad(a, shift)",
+        "y = Gather(a, order)",
+        "y = Add(a, own)",
+        "y = LayerNormalization<axis=0>(a, own)",
+        "t = Transpose<perm=[1,2,0]>(a) s = Softmax(t) y = Transpose<perm=[2,0,1]>(s)",
+        "s = Shape(x) n = Gather(s, zero) f = Cast<to=1>(n) y = Div(a, f)",
+        "s = Shape(x) n = Gather(s, zero) f = Cast<to=1>(n) r = Sqrt(f) y = Div(a, r)",
+        "s = Shape(x) n = Gather(s, zero) y = Gather<axis=1>(a, n)",
+        "f = Reshape(a, flat) g = Gemm<transB=1>(f, f) y = MatMul(g, f)",
+        "t = Reshape(a, apart) y = ReduceSum<keepdims=0>(t, zero)",
+    ],
+)
+def test_it_stays_where_examples_mix(body):
+    model, x = model_with(body, 2), normal((2, 3, 4))
+    trainer = Trainer(model, loss="mse", threads=1)
+    assert trainer.inputs[0].shape == (2, 3, 4)
+    assert_close(trainer.evaluate(x)[0], run_stock(model, {"x": x})[0], ROUNDING)
