@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.shapes import shape_of
-from ortgrad.opset.table import describe, subgraphs_of
-
-_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+from ortgrad.opset.table import describe, has_trait, subgraphs_of
+from ortgrad.opset.traits import Trait
 
 
 def check_fits(graph: ir.Graph, element_bytes: int | None = None) -> None:
@@ -18,7 +17,7 @@ def check_fits(graph: ir.Graph, element_bytes: int | None = None) -> None:
     `element_bytes` replaces the size of every type, for work that holds wider copies.
     """
     for node in graph:
-        values = node.outputs if node.op_type in _VIEWS else [*node.inputs, *node.outputs]
+        values = node.outputs if has_trait(node, Trait.RESHAPES) else [*node.inputs, *node.outputs]
         require_memory(f"{describe(node)}: it", _bytes(values, element_bytes))
     edges = [*graph.inputs, *graph.outputs]
     require_memory("holding all inputs and outputs", _bytes(edges, None))

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from ortgrad.graphs.files import initializers, malformed, tensor_array
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.operator import DOMAINS
-from ortgrad.opset.table import attributes_of, describe
+from ortgrad.opset.table import attributes_of, describe, record_of
+from ortgrad.opset.traits import Trait
 
 # Before it, every initializer had to be listed as an input, though no feed could replace it.
 FIRST_MODERN_IR_VERSION = 4
@@ -118,7 +119,7 @@ def _old_resizes(model: ir.Model) -> set[str | None]:
     """The outputs of resizes whose meaning the version converter would change."""
     if standard_opset(model) > 10:
         return set()
-    nodes = [node for node in model.graph.all_nodes() if node.op_type in ("Resize", "Upsample")]
+    nodes = [node for node in model.graph.all_nodes() if Trait.RESIZES in record_of(node).traits]
     for node in nodes:
         nearest = attributes_of(node).get("mode", "nearest") == "nearest"
         require(

@@ -11,14 +11,13 @@ from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.training.blueprint import Weights, make_masters
 from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.operator import DOMAINS
-
-BATCH_NORMS = ("BatchNormalization", "BatchNormMixed")
+from ortgrad.opset.table import parameter_roles
 
 
 def switch_to_inference(model: ir.Model) -> None:
     """Batch norm uses its running statistics, and Dropout does nothing. Both nodes stay."""
     for node in list(model.graph.all_nodes()):
-        if node.op_type in BATCH_NORMS:
+        if "mean" in parameter_roles(node).values():
             _use_running_statistics(node)
         elif node.op_type == "Dropout" and node.domain == "" and len(node.inputs) > 2:
             mode = operands(node)[-1]

@@ -4,6 +4,10 @@ import re
 
 import onnx_ir as ir
 
+from ortgrad.opset.conv import CONV_FPROP
+from ortgrad.opset.table import has_trait, operator_of
+from ortgrad.opset.traits import Trait
+
 # What PyTorch's two exporters, ORT's optimizer and tf2onnx call a folded weight or its result.
 _FOLDED_WEIGHT = re.compile(r"onnx::Conv_\d+|.*ConvBnFusion.*|.*fused_bn.*")
 _FOLDED_OUTPUT = re.compile(r"getitem(_\d+)?")
@@ -17,14 +21,18 @@ ADVICE = (
 
 
 def has_folded_batch_norm(model: ir.Model) -> bool:
-    convolutions = [node for node in model.graph if node.op_type in ("Conv", "ConvFprop")]
+    convolutions = [node for node in model.graph if _is_convolution(node)]
     bare = [node for node in convolutions if not _is_normalised(node)]
-    no_norms = not any("Norm" in node.op_type for node in model.graph)
+    no_norms = not any(has_trait(node, Trait.NORMALIZES) for node in model.graph)
     return any(map(_has_folded_names, bare)) or (no_norms and len(bare) >= _DEEP)
 
 
+def _is_convolution(node: ir.Node) -> bool:
+    return node.op_type == "Conv" or operator_of(node) is CONV_FPROP
+
+
 def _is_normalised(convolution: ir.Node) -> bool:
-    return any("Norm" in user.op_type for user in convolution.successors())
+    return any(has_trait(user, Trait.NORMALIZES) for user in convolution.successors())
 
 
 def _has_folded_names(convolution: ir.Node) -> bool:

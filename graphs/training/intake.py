@@ -16,10 +16,10 @@ from ortgrad.graphs.training.losses import LOSSES
 from ortgrad.graphs.writing import Role
 from ortgrad.opset.errors import InputError, TrainingWarning, blame, require
 from ortgrad.opset.numerics import DATA_TYPES, Array
-from ortgrad.opset.table import describe
+from ortgrad.opset.table import describe, record_of
+from ortgrad.opset.traits import Trait
 
 _CALLER = 3  # Counted from `take_in`: whoever made the Trainer.
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +63,14 @@ def take_in(
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     if has_folded_batch_norm(model):
         warnings.warn(ADVICE, TrainingWarning, stacklevel=_CALLER)
-    random = next((n for n in model.graph.all_nodes() if n.op_type.startswith(_RANDOM)), None)
+    random = next(filter(_draws_from_ort, model.graph.all_nodes()), None)
     if random is not None:
         message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     new_head = [] if classes is None else replace_head(model, floats[chosen], classes, seed)
     return Intake(*Blueprint.of(model), chosen, new_head, files)
+
+
+def _draws_from_ort(node: ir.Node) -> bool:
+    """The trainer draws a Dropout's mask itself."""
+    return Trait.RANDOM in record_of(node).traits and node.op_type != "Dropout"
