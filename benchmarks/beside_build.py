@@ -66,8 +66,8 @@ def workloads(names, batch):
 
     from ortgrad.opset.problem_string import parse_problem
     from ortgrad.tools.bench.instance import Instance
-    from ortgrad.tools.bench.resnet import resnet18
     from ortgrad.tools.bench.standard import select
+    from ortgrad.tools.models.resnet import resnet18
 
     random = np.random.default_rng(0)
     for name in names:

@@ -85,7 +85,7 @@ def main():
     install_idle_driver()
 
     import ortgrad
-    from ortgrad.tools.bench.resnet import resnet18
+    from ortgrad.tools.models.resnet import resnet18
 
     model, settings = resnet18(), {"device": "cuda", "precision": options.precision}
     feeds = {"x": np.zeros((options.batch, 3, 224, 224), np.float32)}

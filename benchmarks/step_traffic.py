@@ -17,7 +17,7 @@ from host_time import install_idle_driver
 import ortgrad
 from ortgrad.kernels.cuda.plan import Buffer, Zero
 from ortgrad.kernels.cuda.planners import plan_node, read_request
-from ortgrad.tools.bench.resnet import resnet18
+from ortgrad.tools.models.resnet import resnet18
 
 COLUMNS = ("nodes", "launches", "MB by nodes", "MB by launches")
 

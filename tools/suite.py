@@ -10,7 +10,7 @@ from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.graphs.kernel_tour import kernel_tour
 from ortgrad.opset.errors import OrtGradError, blame
 from ortgrad.tools.report import NodeResult, OutputResult, Report
-from ortgrad.tools.validate import validate
+from ortgrad.tools.validate.api import validate
 
 Runs = Mapping[tuple[str, str], Report]  # By model and precision.
 

@@ -14,10 +14,10 @@ from ortgrad.opset.numerics import Array
 from ortgrad.opset.problem_string import format_problem
 from ortgrad.opset.shapes import Known
 from ortgrad.opset.table import OPERATORS
-from ortgrad.tools.cases import validate_case
+from ortgrad.tools.cases.check import validate_case
 from ortgrad.tools.compare import compare
 from ortgrad.tools.report import NodeResult, Report
-from ortgrad.tools.validate import validate
+from ortgrad.tools.validate.api import validate
 from ortgrad.tools.words import printable
 
 _MOST_SHOWN = 5

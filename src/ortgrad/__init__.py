@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ortgrad.kernels.devices import register
     from ortgrad.opset.schema import register_schemas
     from ortgrad.tools.report import Report
-    from ortgrad.tools.validate import validate
+    from ortgrad.tools.validate.api import validate
 
 __all__ = [
     "SGD",
@@ -63,7 +63,7 @@ _HOMES = {
     "register": "kernels.devices",
     "register_gradient": "graphs.gradient.api",
     "register_schemas": "opset.schema",
-    "validate": "tools.validate",
+    "validate": "tools.validate.api",
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ortgrad
-from ortgrad.tools.bench.resnet import resnet18
+from ortgrad.tools.models.resnet import resnet18
 from support.data import floats, normal
 from support.models import load_exported, parse
 

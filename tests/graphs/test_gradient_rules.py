@@ -8,7 +8,7 @@ from ortgrad.graphs.convert import map_model
 from ortgrad.graphs.gradient.api import applied_rules
 from ortgrad.graphs.gradient.rules.table import RULES
 from ortgrad.graphs.loading import load_model
-from ortgrad.tools.gradient_check.node_rules import check_rules
+from ortgrad.tools.validate.gradient_check.node_rules import check_rules
 from support.gradients import check_gradient
 from support.models import declare, parse
 

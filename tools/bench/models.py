@@ -31,7 +31,7 @@ from ortgrad.tools.bench.results import Result, Side, torch_side
 from ortgrad.tools.bench.settings import OURS, PYTORCH, STOCK, Settings
 from ortgrad.tools.bench.timing import race
 from ortgrad.tools.compare import relative_error
-from ortgrad.tools.feeds import DYNAMIC_SIZE, complete_feeds
+from ortgrad.tools.validate.feeds import DYNAMIC_SIZE, complete_feeds
 
 
 @dataclasses.dataclass(frozen=True)

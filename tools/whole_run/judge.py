@@ -20,9 +20,9 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.opset.table import subgraphs_of
 from ortgrad.tools.compare import relative_error
-from ortgrad.tools.feeds import complete_feeds
 from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.report import NodeResult, OutputResult
+from ortgrad.tools.validate.feeds import complete_feeds
 from ortgrad.tools.whole_run.allowance import Allowance
 from ortgrad.tools.whole_run.runs import ExactRun, RoundedRun
 from ortgrad.tools.words import count

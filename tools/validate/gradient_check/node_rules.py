@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ortgrad.graphs.evaluate import NoReference
 from ortgrad.graphs.gradient.backward import AppliedRule
 from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float
-from ortgrad.tools.gradient_check.differences import (
+from ortgrad.tools.validate.gradient_check.differences import (
     EPSILON,
     Probe,
     Pullback,
@@ -22,7 +22,7 @@ from ortgrad.tools.gradient_check.differences import (
     probe,
     require_room,
 )
-from ortgrad.tools.gradient_check.unrounded import (
+from ortgrad.tools.validate.gradient_check.unrounded import (
     Tensors,
     Unrounded,
     ancestors,

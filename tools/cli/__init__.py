@@ -5,12 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ortgrad.tools import flags
-from ortgrad.tools.bench_command import bench
+from ortgrad.tools.cli import bench, export, flags, train, validate
 from ortgrad.tools.console import messages_as_text, say, tell
-from ortgrad.tools.export_command import export
-from ortgrad.tools.train_command import train
-from ortgrad.tools.validate_command import validate
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -93,7 +89,7 @@ def _read_for(output: Path, path: Path) -> "ir.Model":
     return model
 
 
-main.add_command(validate)
-main.add_command(export)
-main.add_command(train)
-main.add_command(bench)
+main.add_command(validate.validate)
+main.add_command(export.export)
+main.add_command(train.train)
+main.add_command(bench.bench)

@@ -9,11 +9,11 @@ from typing import Any
 from ortgrad.graphs.session import InferenceSession
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.case_files import MODEL_FILE, DataSet, read_case, write_case
-from ortgrad.tools.feeds import complete_feeds
+from ortgrad.tools.cases.files import MODEL_FILE, DataSet, read_case, write_case
 from ortgrad.tools.report import NodeResult, Report
 from ortgrad.tools.stored_outputs import Results, judge_stored
-from ortgrad.tools.validate import validate
+from ortgrad.tools.validate.api import validate
+from ortgrad.tools.validate.feeds import complete_feeds
 
 __all__ = ["validate_case", "write_case"]
 

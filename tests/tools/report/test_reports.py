@@ -20,12 +20,12 @@ import onnx
 import pytest
 
 from ortgrad.tools import suite, terminal
+from ortgrad.tools.cases.repro import write_repro
 from ortgrad.tools.error_map import error_map
 from ortgrad.tools.findings import ratio_text
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report
 from ortgrad.tools.report_html import to_html
 from ortgrad.tools.report_json import to_json
-from ortgrad.tools.repro import write_repro
 from ortgrad.tools.words import shell_line
 
 pytestmark = pytest.mark.host_only
@@ -203,7 +203,7 @@ def test_version_1_of_the_json_report():
 
 def test_every_json_field_is_documented():
     text = to_json(Report((FAULT,), (OutputResult("y", 0.5),)), "")
-    page = (Path(__file__).parents[2] / "docs" / "validation.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "validation.md").read_text()
     assert set(re.findall(r'"(\w+)":', text)) <= set(re.findall(r"`(\w+)`", page))
 
 

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from ortgrad.graphs.gradient.api import gradient_name
 from ortgrad.opset.shapes import show
-from ortgrad.tools.gradient_check.differences import WrongElement
-from ortgrad.tools.gradient_check.evidence import rule_evidence
-from ortgrad.tools.gradient_check.node_rules import Fault, Unchecked
-from ortgrad.tools.gradient_check.whole_model import WholeFault
 from ortgrad.tools.report import Element, Evidence, NodeResult, Report
+from ortgrad.tools.validate.gradient_check.differences import WrongElement
+from ortgrad.tools.validate.gradient_check.evidence import rule_evidence
+from ortgrad.tools.validate.gradient_check.node_rules import Fault, Unchecked
+from ortgrad.tools.validate.gradient_check.whole_model import WholeFault
 
 
 @dataclasses.dataclass

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 import ortgrad
 from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.opset.table import OPERATORS
-from ortgrad.tools.case_files import VERSION_KEY, read_case
-from ortgrad.tools.catalogue import all_cases
+from ortgrad.tools.cases.catalogue import all_cases
+from ortgrad.tools.cases.files import VERSION_KEY, read_case
 from ortgrad.tools.cli import main
 from support.data import BF16, TYPES
 from support.models import run_stock

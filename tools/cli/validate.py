@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import ortgrad
-from ortgrad.tools import flags
+from ortgrad.tools.cli import flags
 from ortgrad.tools.words import shell_line
 
 if TYPE_CHECKING:
@@ -91,8 +91,8 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
 
     from ortgrad.kernels.devices import choose_gpu
     from ortgrad.tools import report_html, report_json, suite, terminal
+    from ortgrad.tools.cases.repro import write_repro
     from ortgrad.tools.environment import describe_environment
-    from ortgrad.tools.repro import write_repro
 
     gpu = None if request.provider or request.trace else choose_gpu(request.options["device"])
     with terminal.progress_bar() as progress:
@@ -150,8 +150,8 @@ def _check_outputs(
     """Find out now what would otherwise fail after a long run, or destroy an input."""
     from ortgrad.graphs.files import model_files
     from ortgrad.graphs.writing import check_distinct, check_outputs, real_path, writing
-    from ortgrad.tools.case_files import case_files, case_inputs
-    from ortgrad.tools.repro import TRACE_FILE, check_repro
+    from ortgrad.tools.cases.files import case_files, case_inputs
+    from ortgrad.tools.cases.repro import TRACE_FILE, check_repro
 
     if not (json or html or repro):
         return
@@ -172,8 +172,8 @@ def _check_outputs(
 
 def _judge(model: Path, request: _Request, progress: Callable[[int, int], None]) -> "Report":
     from ortgrad.graphs.files import read_model
-    from ortgrad.tools.cases import validate_case
-    from ortgrad.tools.feeds import read_arrays, required_inputs
+    from ortgrad.tools.cases.check import validate_case
+    from ortgrad.tools.validate.feeds import read_arrays, required_inputs
 
     options = {**request.options, "precision": request.precision, "progress": progress}
     options["trace"] = None if request.trace is None else read_arrays(request.trace)
@@ -187,10 +187,10 @@ def _judge(model: Path, request: _Request, progress: Callable[[int, int], None])
 
 def _repro_request(folder: Path, report: "Report", request: _Request) -> _Request:
     """The request that fails again on what was saved in `folder`."""
-    from ortgrad.tools.case_files import MODEL_FILE
+    from ortgrad.tools.cases.files import MODEL_FILE
+    from ortgrad.tools.cases.repro import TRACE_FILE
     from ortgrad.tools.findings import failed_node
-    from ortgrad.tools.gradient_check.evidence import RuleEvidence
-    from ortgrad.tools.repro import TRACE_FILE
+    from ortgrad.tools.validate.gradient_check.evidence import RuleEvidence
 
     again = _Request(folder, precision=request.precision, math=request.math)
     if isinstance(report.evidence, RuleEvidence):

@@ -8,7 +8,7 @@ import numpy as np
 from ortgrad.graphs.writing import staged
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.case_files import MODEL_FILE, check_replaceable, write_case
+from ortgrad.tools.cases.files import MODEL_FILE, check_replaceable, write_case
 from ortgrad.tools.report import Evidence
 
 TRACE_FILE = "trace.npz"

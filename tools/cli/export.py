@@ -21,8 +21,8 @@ def export(
     A NAME is one from --list, a pattern such as 'wgrad_*', or a problem string such as
     wgrad:bf16:nhwc:x=1x23x56x98:w=128x3x3x98:stride=3:pad=4x5. Without any, writes every case.
     """
-    from ortgrad.tools.catalogue import select_cases
-    from ortgrad.tools.export import export_cases
+    from ortgrad.tools.cases.catalogue import select_cases
+    from ortgrad.tools.cases.export import export_cases
 
     if list_only:
         for name, case in select_cases(names).items():

@@ -10,7 +10,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from ortgrad import InputError
-from ortgrad.tools.feeds import complete_feeds, read_arrays
+from ortgrad.tools.validate.feeds import complete_feeds, read_arrays
 from support.data import BF16, F32, normal
 from support.models import parse
 

@@ -10,8 +10,8 @@ from ortgrad.graphs.casts import insert_casts
 from ortgrad.graphs.evaluate import declare
 from ortgrad.graphs.files import to_proto
 from ortgrad.opset.numerics import Array, is_float
-from ortgrad.tools.gradient_check.node_rules import Fault
 from ortgrad.tools.report import Evidence
+from ortgrad.tools.validate.gradient_check.node_rules import Fault
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

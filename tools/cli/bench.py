@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ortgrad.opset.machine import usable_cpus
-from ortgrad.tools import flags
 from ortgrad.tools.bench import standard, table
 from ortgrad.tools.bench.results import JSON_VERSION, Result
 from ortgrad.tools.bench.settings import PEERS, PYTORCH, Settings
+from ortgrad.tools.cli import flags
 from ortgrad.tools.console import say, tell
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def _problem_tasks(names: Sequence[str], settings: Settings) -> Iterator[_Task]:
 def _model_task(target: str, workload: "Workload", settings: Settings) -> _Task:
     from ortgrad.graphs.files import read_model
     from ortgrad.tools.bench.models import bench_model
-    from ortgrad.tools.bench.resnet import resnet18
+    from ortgrad.tools.models.resnet import resnet18
 
     if target != RESNET:
         read_model(target)  # A bad file is refused before anything is timed.

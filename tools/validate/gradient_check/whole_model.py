@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ortgrad.graphs.evaluate import NoReference
 from ortgrad.graphs.gradient.api import gradient_name, is_float_tensor
 from ortgrad.opset.numerics import Array, widen
-from ortgrad.tools.gradient_check.differences import (
+from ortgrad.tools.validate.gradient_check.differences import (
     EPSILON,
     Probe,
     Pullback,
@@ -23,7 +23,7 @@ from ortgrad.tools.gradient_check.differences import (
     probe,
     require_room,
 )
-from ortgrad.tools.gradient_check.unrounded import (
+from ortgrad.tools.validate.gradient_check.unrounded import (
     Tensors,
     Unrounded,
     ancestors,

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 
 from ortgrad.graphs.training.optimizers import OPTIMIZERS
 from ortgrad.opset.errors import require
-from ortgrad.tools import flags
+from ortgrad.tools.cli import flags
 
 _IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
 _POSITIVE = click.IntRange(min=1)

@@ -13,11 +13,11 @@ from onnx.backend.test.loader import load_model_tests
 
 from ortgrad import InputError
 from ortgrad.graphs.builtin import BUILTIN_MODELS
-from ortgrad.tools import cases
-from ortgrad.tools.cases import validate_case, write_case
-from ortgrad.tools.catalogue import select_cases
+from ortgrad.graphs.session import InferenceSession
+from ortgrad.tools.cases.catalogue import select_cases
+from ortgrad.tools.cases.check import validate_case, write_case
+from ortgrad.tools.cases.export import export_cases
 from ortgrad.tools.cli import main
-from ortgrad.tools.export import export_cases
 from support.data import floats
 from support.models import parse
 
@@ -153,8 +153,8 @@ def test_onnxs_own_cases(tmp_path, name):
 
 
 def test_a_node_without_a_bound_fails_if_its_run_is_wrong(tmp_path, monkeypatch):
-    run = cases.InferenceSession.run
-    monkeypatch.setattr(cases.InferenceSession, "run", lambda *given: [run(*given)[0] * 1.01])
+    run = InferenceSession.run
+    monkeypatch.setattr(InferenceSession, "run", lambda *given: [run(*given)[0] * 1.01])
     model, x = parse("(float[2] x) => (float[2] y) { y = Acos(x) }"), floats(0, 0.5)
     write_case(tmp_path, model, {"x": x}, {"y": np.arccos(x)})
     assert failures(validate_case(tmp_path))["Acos"].startswith("'y' is ")

@@ -17,7 +17,7 @@ from ortgrad.graphs.writing import Role, check_distinct, real_path, staged, writ
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.array_files import read_named
-from ortgrad.tools.feeds import required_inputs
+from ortgrad.tools.validate.feeds import required_inputs
 
 CASE_VERSION = 1
 # In the model's metadata, so that other runners see nothing but the usual files.

@@ -15,7 +15,7 @@ from support.training import linear
 
 pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures("workplace")]
 
-RELEASED = Path(__file__).parents[1] / "promises" / "version1"
+RELEASED = Path(__file__).parents[2] / "promises" / "version1"
 
 
 def test_no_two_outputs_have_one_checkpoint():

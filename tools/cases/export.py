@@ -18,9 +18,9 @@ from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.problem import Problem, sizes_of
 from ortgrad.opset.shapes import show
-from ortgrad.tools.case_files import case_files, check_replaceable, write_case
-from ortgrad.tools.catalogue import Case
-from ortgrad.tools.feeds import complete_feeds
+from ortgrad.tools.cases.catalogue import Case
+from ortgrad.tools.cases.files import case_files, check_replaceable, write_case
+from ortgrad.tools.validate.feeds import complete_feeds
 
 
 def export_cases(

@@ -185,7 +185,7 @@ def test_another_provider(traced):
 
 @pytest.mark.host_only
 def test_the_documented_way_to_dump_a_trace(traced):
-    page = (Path(__file__).parents[2] / "docs" / "validation.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "validation.md").read_text()
     snippet = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
     Path("it's mine.onnx").rename("model.onnx")
     feeds = {"x": traced["x"]}

@@ -11,7 +11,7 @@ import pytest
 import ortgrad
 import ortgrad.testing
 from ortgrad.testing import assert_case, assert_operator, assert_valid
-from ortgrad.tools.cases import write_case
+from ortgrad.tools.cases.check import write_case
 from support.data import BF16, F32, floats, normal
 from support.models import parse
 
@@ -27,7 +27,7 @@ def test_it_does_not_import_pytest():
 
 
 def test_the_manuals_examples_run_and_cover_the_module(tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs" / "cases.md").read_text()
+    text = (Path(__file__).parents[3] / "docs" / "cases.md").read_text()
     (snippet,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert set(re.findall(r"assert_\w+", snippet)) == set(ortgrad.testing.__all__)
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,1 @@
+"""The models that ship with ortgrad, built in code with seeded weights."""
