@@ -1,6 +1,6 @@
 """Runs a whole model in float64.
 
-Our nodes run on their own references, and standard ones on `reference/` or else on onnx.reference.
+Each node runs on its record's reference, or else on onnx.reference.
 Nothing is rounded, so a Cast to a float type changes nothing. Arithmetic that only ever sees
 float32 constants and shapes stays in float32, because resize scales depend on its rounding.
 """
@@ -17,26 +17,13 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.reference.table import REFERENCES, run_reference
 from ortgrad.opset.errors import InputError, OrtGradError, blame
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array, is_float, widen
-from ortgrad.opset.table import attributes_of, describe, operator_of
+from ortgrad.opset.standard.call import Call, Reference, defaults
+from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.traits import Trait
 
 Scope = MutableMapping[ir.Value, Array]
-
-# Random, not tensors, or rounding to integers at ties that float64 would break differently.
-_WITHOUT_REFERENCE = (
-    "Bernoulli",
-    "DynamicQuantizeLinear",
-    "Multinomial",
-    "Optional",
-    "QLinear",
-    "QuantizeLinear",
-    "Random",
-    "Scan",
-)
-# onnx.reference sums in the type of its inputs, which would spend the bound on its own rounding.
-_SUMS = ("CumSum", "Einsum", "Gemm", "GlobalAveragePool", "MatMul", "Mean", "Reduce", "Sum")
 
 
 class NoReference(OrtGradError):
@@ -90,7 +77,7 @@ class Evaluator:
         if operator := operator_of(node):
             with blame(describe(node)):
                 return operator.reference(attributes, inputs)
-        if node.op_type.startswith(_WITHOUT_REFERENCE):
+        if has_trait(node, Trait.NO_REFERENCE | Trait.RANDOM) and node.op_type != "Dropout":
             raise NoReference(f"{describe(node)} has no reference")
 
         inputs = _promoted(inputs)
@@ -104,10 +91,11 @@ class Evaluator:
             training = bool(inputs[2:] and inputs[2])
             kept = [first, np.ones(first.shape, bool)][: len(node.outputs)]
             return self._drop(node, first, inputs[1])[: len(kept)] if training else kept
-        elif node.op_type in REFERENCES:
+        elif reference := record_of(node).reference:
             with _as_no_reference(node):
-                return _rounded_like(inputs, run_reference(node, self.opset, inputs))
-        elif node.op_type.startswith(_SUMS):
+                return _rounded_like(inputs, _run_reference(reference, node, self.opset, inputs))
+        elif has_trait(node, Trait.CONTRACTS | Trait.REDUCES | Trait.SUMS):
+            # onnx.reference sums in the type of its inputs, which would spend the bound.
             wide = [widen(each) if _is_float_array(each) else each for each in inputs]
             results = self._run_standard(node, wide)
             if (
@@ -160,6 +148,18 @@ class Evaluator:
         arrays = (np.asarray(each) if isinstance(each, np.generic) else each for each in results)
         by_name: dict[str, Any] = dict(zip(names, arrays, strict=True))
         return [by_name.get(value.name or "", np.empty(0)) for value in node.outputs]
+
+
+def _run_reference(
+    reference: Reference, node: ir.Node, opset: int, inputs: Sequence[Array | None]
+) -> list[Array]:
+    """Returns an array for each output of a standard node. It is empty for an omitted one."""
+    wide = [widen(each) if _is_float_array(each) else each for each in inputs]
+    wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
+    attributes = {**defaults(node.op_type, opset), **attributes_of(node)}
+    with np.errstate(all="ignore"):
+        results = reference(Call(attributes, wide, opset, wanted))
+    return [np.asarray(results[i]) if i < wanted else np.empty(0) for i in range(len(node.outputs))]
 
 
 @contextlib.contextmanager

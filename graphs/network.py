@@ -33,6 +33,8 @@ class Network(Builder):
     def add_node(self, node: ir.Node) -> None:
         if operator := ALL_OPERATORS.get(node.op_type):
             node.domain, self._graph.opset_imports[operator.domain] = operator.domain, VERSION
+        for index, value in enumerate(node.outputs):
+            value.name = f"{node.name}:{index}"
         super().add_node(node)
 
     def input(self, name: str, shape: Sequence[int | str], dtype: int = FLOAT32) -> ir.Value:

@@ -75,4 +75,5 @@ BATCH_NORM_MIXED_GRAD = Operator(
     reference_rule=batch_norm_reference.gradient,
     error_rule=batch_norm_reference.gradient_error,
     lowering_rule=batch_norm_lowering.gradient,
+    traits=Trait.NORMALIZES,
 )

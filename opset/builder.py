@@ -185,11 +185,15 @@ class Builder:
             return float(math.prod(sizes))
         return self.cast(self("ReduceProd", self.shape(value, axes), keepdims=0), self.float_type)
 
+    def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
+        """For a shape that `is_spellable`, and that is sure to hold as many elements."""
+        if self.known(value).shape == shape:
+            return value
+        return self("Reshape", value, [size if isinstance(size, int) else -1 for size in shape])
+
     def reshape_like(self, value: ir.Value, like: ir.Value) -> ir.Value:
-        sizes = self.known(like).shape
-        listed = [size if isinstance(size, int) else -1 for size in sizes or ()]
-        if sizes is not None and listed.count(-1) <= 1 and 0 not in listed:
-            return self("Reshape", value, listed)
+        if (sizes := self.known(like).shape) is not None and is_spellable(sizes):
+            return self("Reshape", value, [size if isinstance(size, int) else -1 for size in sizes])
         return self("Reshape", value, self.shape(like), allowzero=1)
 
     def expand_like(self, value: ir.Value | float, like: ir.Value) -> ir.Value:
@@ -223,3 +227,8 @@ class Builder:
         ]
         self.add_node(ir.Node(domain, op_type, values, attributes, outputs=outputs, name=name))
         return outputs
+
+
+def is_spellable(shape: Shape) -> bool:
+    """Whether a constant can ask Reshape for this shape, at every opset."""
+    return 0 not in shape and sum(not isinstance(size, int) for size in shape) <= 1

@@ -16,6 +16,10 @@ class DeviceError(OrtGradError, RuntimeError):
     """A device, instruction set or version of ONNX Runtime that is not available."""
 
 
+class Declined(Exception):  # Not an error: the node stays as it is.
+    """The reason why a node cannot be rewritten."""
+
+
 class ConversionWarning(UserWarning):
     """A node that resembles one of ortgrad's operators was left to ONNX Runtime."""
 
@@ -27,6 +31,11 @@ class TrainingWarning(UserWarning):
 def require(condition: bool, cause: str) -> None:
     if not condition:
         raise InputError(cause)
+
+
+def decline_if(condition: bool, reason: str) -> None:
+    if condition:
+        raise Declined(reason)
 
 
 @contextlib.contextmanager

@@ -162,5 +162,5 @@ NEAREST_INTERP_GRAD = Operator(
     reference_rule=_gradient,
     error_rule=_gradient_error,
     lowering_rule=_lower_gradient,
-    traits=Trait.RESIZES,
+    traits=Trait.SUMS | Trait.RESIZES,
 )

@@ -73,6 +73,11 @@ def read_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
     return node.inputs[: record_of(node).reads]
 
 
+def float_settings(node: ir.Node) -> Sequence[ir.Value | None]:
+    """Returns the inputs that set a scale or a rate. Their gradient is defined as zero."""
+    return node.inputs[1:] if has_trait(node, Trait.RESIZES) or node.op_type == "Dropout" else ()
+
+
 def check_node(node: ir.Node) -> None:
     """Check what needs no shapes: one of our nodes' name, attributes and number of ports."""
     with blame(describe(node)):

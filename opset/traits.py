@@ -12,10 +12,16 @@ class Trait(enum.Flag):
     ELEMENTWISE = enum.auto()
     # It compares numbers and gives booleans.
     COMPARES = enum.auto()
+    # It tells which elements have some property, or where they are, without any arithmetic.
+    INSPECTS = enum.auto()
+    # It is constant between the points at which it jumps.
+    STEPWISE = enum.auto()
     # It combines booleans.
     LOGICAL = enum.auto()
     # It multiplies or divides its first input by its second.
     SCALES = enum.auto()
+    # Every runtime gives the float that is nearest to its exact result.
+    CORRECTLY_ROUNDED = enum.auto()
     # It changes only the type of its first input.
     CASTS = enum.auto()
     # Each result is one of its operands, perhaps with another sign, so it never needs rounding.
@@ -40,11 +46,17 @@ class Trait(enum.Flag):
     RESIZES = enum.auto()
     # It sums products of its first two inputs, as a convolution or a matrix product does.
     CONTRACTS = enum.auto()
-    # It divides by a statistic of its first input, such as a deviation or a norm.
+    # It only adds up terms, so it is exact on small integers.
+    SUMS = enum.auto()
+    # It divides by a statistic of its input, such as a deviation, or is the gradient of that.
     NORMALIZES = enum.auto()
 
     # It makes a tensor of any size from small inputs.
     GENERATES = enum.auto()
+    # The size of its output follows from float values, so a rounding can change it.
+    SIZED_BY_VALUES = enum.auto()
+    # The float64 reference cannot evaluate it.
+    NO_REFERENCE = enum.auto()
     # It can give other results for the same inputs.
     RANDOM = enum.auto()
 

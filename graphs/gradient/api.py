@@ -9,8 +9,7 @@ from ortgrad.graphs.convert import map_model
 from ortgrad.graphs.files import ModelSource, to_proto
 from ortgrad.graphs.gradient.backward import AppliedRule, add_backward, apply_rules
 from ortgrad.graphs.gradient.prepare import prepare
-from ortgrad.graphs.gradient.rule import Rule
-from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.gradient.rules import RULES
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.lower import lower_model
@@ -19,6 +18,7 @@ from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import require
 from ortgrad.opset.operator import INTERNAL_DOMAIN
 from ortgrad.opset.shapes import declarable, shape_of
+from ortgrad.opset.standard.record import Rule
 
 
 def gradient(

@@ -1,14 +1,13 @@
 """The reverse walk, which visits only the nodes between `wrt` and the seeds."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.gradient.emitter import Emitter
-from ortgrad.graphs.gradient.rule import Forward, Gradients
-from ortgrad.graphs.gradient.rules.table import rule_for
+from ortgrad.graphs.gradient.builder import BackwardBuilder
+from ortgrad.graphs.gradient.rules import captured, downstream, is_discrete, rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import omit_unused_outputs, remove_dead
 from ortgrad.graphs.onnx_tools import check_attributes
@@ -16,7 +15,8 @@ from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import blame, require
 from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.operator import DOMAINS, Role
-from ortgrad.opset.table import attributes_of, describe, operator_of, read_inputs, subgraphs_of
+from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.table import describe, operator_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,10 +62,10 @@ class _Walk:
     def __init__(self, model: ir.Model, wrt: Sequence[ir.Value]) -> None:
         analysis = infer_shapes(model, variables=wrt)
         self._forward = list(model.graph)
-        self._op = Emitter(model, Names(model), analysis)
-        data = {v for v in model.graph.inputs if not v.is_initializer() and not _is_discrete(v)}
-        self._active = _downstream(self._forward, wrt)
-        self._activations = _downstream(self._forward, data)
+        self._op = BackwardBuilder(model, Names(model), analysis)
+        data = {v for v in model.graph.inputs if not v.is_initializer() and not is_discrete(v)}
+        self._active = downstream(self._forward, wrt)
+        self._activations = downstream(self._forward, data)
         self._sums: dict[ir.Value, ir.Value] = {}
         self.emitted = self._op.nodes
 
@@ -91,7 +91,7 @@ class _Walk:
             self._check_attributes(node)
             arriving = [self._total(value) for value in node.outputs]
             self._op.turn_to(next((value for value in node.outputs if value.name), node.outputs[0]))
-            forward = Forward(node, node.inputs, node.outputs, attributes_of(node), wanted)
+            forward = Node.of(node, self._op.opset, wanted)
             made = len(self._op.nodes)
             with self._op.arithmetic():
                 parts = _checked(rule(self._op, forward, *arriving), node)
@@ -165,28 +165,6 @@ def _label_float32_ports(nodes: Iterable[ir.Node]) -> None:
             for port, value in zip(operator.outputs, node.outputs, strict=False):
                 if port.role is Role.FLOAT32:
                     value.dtype = ir.DataType.FLOAT
-
-
-def _is_discrete(value: ir.Value) -> bool:
-    return value.dtype is not None and not value.dtype.is_floating_point()
-
-
-def captured(node: ir.Node) -> Iterator[ir.Value | None]:
-    """Yields every value that the node's subgraphs read."""
-    for graph in subgraphs_of(node):
-        yield from graph.outputs
-        for inner in graph.all_nodes():
-            yield from inner.inputs
-
-
-def _downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
-    """The sources, and the float values that are computed from their elements."""
-    found = set(sources)
-    for node in nodes:
-        inputs = read_inputs(node)
-        if not (found.isdisjoint(inputs) and found.isdisjoint(captured(node))):
-            found.update(value for value in node.outputs if not _is_discrete(value))
-    return found
 
 
 def _prune(model: ir.Model, nodes: Sequence[ir.Node], results: set[ir.Value]) -> None:

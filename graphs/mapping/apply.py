@@ -8,10 +8,10 @@ import onnx_ir as ir
 from ortgrad.graphs.mapping.batch_norm import map_batch_norm
 from ortgrad.graphs.mapping.conv import map_conv, map_conv_transpose
 from ortgrad.graphs.mapping.resize import map_resize
-from ortgrad.graphs.mapping.rule import Declined, Replacement, Rule, Source, decline_if
+from ortgrad.graphs.mapping.rule import Replacement, Rule, Source
 from ortgrad.graphs.onnx_tools import check_attributes, standard_opset
 from ortgrad.opset.builder import Builder, Names
-from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.opset.errors import Declined, InputError, blame, decline_if, require
 from ortgrad.opset.numerics import DATA_TYPES, type_name
 from ortgrad.opset.operator import DOMAIN, VERSION
 from ortgrad.opset.table import attributes_of, check_node, describe

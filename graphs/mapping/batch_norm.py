@@ -1,8 +1,9 @@
 """BatchNormalization becomes BatchNormMixed."""
 
-from ortgrad.graphs.mapping.rule import Replacement, Source, decline_if
+from ortgrad.graphs.mapping.rule import Replacement, Source
 from ortgrad.opset.batch_norm import BATCH_NORM_MIXED, RANKS
 from ortgrad.opset.builder import Builder
+from ortgrad.opset.errors import decline_if
 from ortgrad.opset.shapes import shape_of
 
 _FIRST_OPSET_WITH_TRAINING_MODE = 14

@@ -4,11 +4,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.graphs.mapping.rule import Declined, Replacement, Source, decline_if
+from ortgrad.graphs.mapping.rule import Replacement, Source
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP
 from ortgrad.opset.conv_problem import SAME_MODES, ConvAxis, ConvProblem, spatial_rank
-from ortgrad.opset.errors import require
+from ortgrad.opset.errors import Declined, decline_if, require
 from ortgrad.opset.shapes import Dim, shape_of, show
 
 

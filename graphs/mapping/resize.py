@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.folding import fold_value
-from ortgrad.graphs.mapping.rule import Declined, Replacement, Source, decline_if
+from ortgrad.graphs.mapping.rule import Replacement, Source
 from ortgrad.opset.builder import Builder
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.nearest import NEAREST_INTERP
 from ortgrad.opset.nearest_index import COORDINATE_MODES
 from ortgrad.opset.numerics import FLOAT32

@@ -11,10 +11,6 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.operator import Operator
 
 
-class Declined(Exception):  # Not an error: ORT runs the node.
-    """The reason why our operators cannot express a node."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Source:
     node: ir.Node
@@ -43,8 +39,3 @@ class Replacement:
 
 # A rule emits helper nodes only once it can no longer decline.
 Rule = Callable[[Builder, Source], Replacement]
-
-
-def decline_if(condition: bool, reason: str) -> None:
-    if condition:
-        raise Declined(reason)

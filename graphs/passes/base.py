@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from ortgrad.graphs.mapping.rule import Declined
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
+from ortgrad.opset.errors import Declined
 
 
 @dataclasses.dataclass

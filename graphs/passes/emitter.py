@@ -1,9 +1,10 @@
 """Adds nodes to a graph that is being rewritten."""
 
+import functools
 import operator
-from collections.abc import Iterable
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant, is_constant, is_standard
@@ -11,8 +12,6 @@ from ortgrad.graphs.ir.folding import can_fold, fold
 from ortgrad.graphs.ir.provenance import set_origins
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.builder import Builder, Operand
-from ortgrad.opset.internal.pointwise import REDUCE
-from ortgrad.opset.internal.program import Program
 from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
 from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.shapes import Known, Shape
@@ -40,6 +39,10 @@ class Emitter(Builder):
         self.editor.infer(node)
 
     def __call__(self, op_type: str, /, *inputs: Operand | None, **attributes: Any) -> ir.Value:
+        if inputs[1:] and _takes_axes_as_attribute(op_type, self.editor.opset):
+            axes = inputs[1]
+            attributes["axes"] = self.integers(axes) if isinstance(axes, ir.Value) else axes
+            inputs = inputs[:1]
         values = [None if item is None else self.value(item) for item in inputs]
         if can_fold(op_type) and all(value and is_constant(value) for value in values):
             result = fold(op_type, attributes, list(map(constant, values)))
@@ -60,20 +63,15 @@ class Emitter(Builder):
                 return result
         return super().step(name, *inputs, dtype=dtype)
 
-    def reduce(self, kind: str, value: ir.Value, axes: Iterable[int], keepdims: int) -> ir.Value:
-        attributes = {"kind": kind, "axes": list(axes), "keepdims": keepdims}
-        return self.ours(REDUCE, [value], {**Program.identity().attributes(), **attributes})[0]
-
     def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
-        """To a shape that `is_spellable`, and that is sure to hold as many elements."""
-        if self.editor.shape(value) == shape:
-            return value
-        result = self("Reshape", value, [size if isinstance(size, int) else -1 for size in shape])
-        if not is_constant(result):
+        result = super().reshape(value, shape)
+        if result is not value and not is_constant(result):
             self.editor.known[result] = Known(value.dtype, shape)
         return result
 
 
-def is_spellable(shape: Shape) -> bool:
-    """Whether a constant can ask Reshape for this shape, at every opset."""
-    return 0 not in shape and sum(not isinstance(size, int) for size in shape) <= 1
+@functools.cache
+def _takes_axes_as_attribute(op_type: str, opset: int) -> bool:
+    """Rules are written for recent opsets, in which the axes of such an operator are an input."""
+    schema = onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+    return schema is not None and schema.max_input == 1 and "axes" in schema.attributes

@@ -110,6 +110,7 @@ FUSED_BATCH_NORM_GRAD = Operator(
     error_rule=_gradient_error,
     lowering_rule=_lower_gradient,
     domain=INTERNAL_DOMAIN,
+    traits=Trait.NORMALIZES,
 )
 
 OPERATORS = (FUSED_BATCH_NORM, FUSED_BATCH_NORM_GRAD)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.builder import Builder, Operand
+from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import require
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, PROGRAM_ATTRIBUTES, Program
 from ortgrad.opset.internal.program_lowering import lower_program
@@ -151,19 +151,27 @@ def _reduce_errors(node: Operands[Array]) -> list[Array]:
     return [result.as_type(*node.attributes["types"]).error]
 
 
+def add_reduce(op: Builder, kind: str, x: ir.Value, axes: Sequence[int], keepdims: int) -> ir.Value:
+    attributes = {"kind": kind, "axes": list(axes), "keepdims": keepdims}
+    return op.ours(REDUCE, [x], {**Program.identity().attributes(), **attributes})[0]
+
+
+def reduce_to_shape(op: Builder, op_type: str, x: ir.Value, shape: ir.Value) -> ir.Value:
+    """Applies a standard reduction along the axes that broadcasting `shape` to X would stretch."""
+    missing = op("Shape", op("Shape", x)) - op("Shape", shape)
+    padded = op.concat(op("Expand", 1, missing), shape)
+    axes = op("Squeeze", op("NonZero", op("Equal", padded, 1)), [0])
+    return op("Reshape", op(op_type, x, axes, noop_with_empty_axes=1), shape, allowzero=1)
+
+
 def _lower_reduce(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     (terms,) = lower_program(op, *_unpack(node))
-    shape = node.get("shape")
-    axes: Operand | None = node.attributes["axes"] or None
-    if shape is not None:
-        missing = op("Shape", op("Shape", terms)) - op("Shape", shape)
-        padded = op.concat(op("Expand", 1, missing), shape)
-        axes = op("Squeeze", op("NonZero", op("Equal", padded, 1)), [0])
 
     def reduce(op_type: str, values: ir.Value) -> ir.Value:
-        if shape is None:
-            return op(op_type, values, axes, keepdims=node.attributes["keepdims"])
-        return op("Reshape", op(op_type, values, axes, noop_with_empty_axes=1), shape, allowzero=1)
+        if "shape" in node.inputs:
+            return reduce_to_shape(op, op_type, values, node["shape"])
+        axes = node.attributes["axes"] or None
+        return op(op_type, values, axes, keepdims=node.attributes["keepdims"])
 
     if node.attributes["kind"] == "max":  # ORT's ReduceMax can miss a NaN.
         nans = op.cast(reduce("ReduceSum", op.cast(op("IsNaN", terms))), ir.DataType.BOOL)

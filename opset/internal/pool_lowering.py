@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.builder import Builder, Operand
 from ortgrad.opset.conv_problem import SAME_MODES
-from ortgrad.opset.internal.pool_problem import PoolAxis, pool_axes
+from ortgrad.opset.internal.pool_problem import PoolAxis, window_axes
 from ortgrad.opset.internal.taps import LoweredTaps, along, scatter_add
 from ortgrad.opset.operator import Operands
 
@@ -29,7 +29,7 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 def gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     dy = op.cast(node["dY"])
-    axes = [_Windows(op, node, axis) for axis in pool_axes(node.attributes)]
+    axes = [_Windows(op, node, axis) for axis in window_axes(node.attributes)]
     if node.attributes["kind"] == "average":
         for windows in axes:
             dy = windows.average().apply_transposed(dy)
@@ -91,6 +91,6 @@ class _Windows:
             return axis.pads
         padded = count * axis.stride + (axis.kernel - axis.stride)
         total = padded - self.size
-        smaller = total / 2
-        larger = total - smaller
-        return (smaller, larger) if axis.auto_pad == "SAME_UPPER" else (larger, smaller)
+        # As in ORT, the division rounds a negative total towards zero.
+        begin = (total if axis.auto_pad == "SAME_UPPER" else total + 1) / 2
+        return begin, total - begin

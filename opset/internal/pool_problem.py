@@ -15,6 +15,11 @@ class PoolAxis(ConvAxis):
     kernel: int
     ceil_mode: bool
 
+    @property
+    def may_crop(self) -> bool:
+        """Whether SAME padding is negative for some sizes, as the windows skip cells."""
+        return self.auto_pad in SAME_MODES and self.stride > self.kernel
+
     def windows(self, size: Dim) -> Dim:
         if isinstance(size, Size):
             return count_windows(
@@ -38,6 +43,14 @@ class PoolAxis(ConvAxis):
 
 
 def pool_axes(attributes: Attributes) -> list[PoolAxis]:
+    """Returns the axes of a pooling that our kernels can run."""
+    axes = window_axes(attributes)
+    for axis in axes:
+        require(not axis.may_crop, f"{axis.auto_pad} takes no stride beyond the kernel")
+    return axes
+
+
+def window_axes(attributes: Attributes) -> list[PoolAxis]:
     kernel, auto_pad = attributes["kernel_shape"], attributes["auto_pad"]
     rank = len(kernel)
     require(rank <= 3, f"kernel_shape {show(kernel)} must have 1 to 3 values")
@@ -66,8 +79,8 @@ def pool_axes(attributes: Attributes) -> list[PoolAxis]:
     for axis in axes:
         require(max(axis.pads) < axis.kernel, "pads must be smaller than kernel_shape")
         # ORT's pooling departs from ONNX there, so no one answer is right.
-        plain = auto_pad not in SAME_MODES or (axis.dilation == 1 and axis.stride <= axis.kernel)
-        require(plain, f"{auto_pad} takes no dilation, and no stride beyond the kernel")
+        plain = auto_pad not in SAME_MODES or axis.dilation == 1
+        require(plain, f"{auto_pad} takes no dilation")
     return axes
 
 

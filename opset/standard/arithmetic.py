@@ -1,49 +1,341 @@
 """Arithmetic and elementary functions, element by element."""
 
-from ortgrad.opset.standard import folds, shape_rules
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.opset.builder import Builder
+from ortgrad.opset.errors import decline_if
+from ortgrad.opset.internal.program import RESULT_TYPES
+from ortgrad.opset.numerics import (
+    FLOAT32,
+    Array,
+)
+from ortgrad.opset.operator import READABLE_TYPES
+from ortgrad.opset.standard import bounds, folds, shape_rules
+from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
+from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.standard.gradient_builder import GradientBuilder
+from ortgrad.opset.standard.kernels import as_step, require_float32
 from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.reference import activations
+from ortgrad.opset.sums import roundoff_along
 from ortgrad.opset.traits import Trait
 
+_BOOL = ir.DataType.BOOL
+
+
+def _zero_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    return []
+
+
+def _sum_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    return [op.sum_to(dy, value) for value in node.operands()]
+
+
+def _sub_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    return [op.sum_to(dy, node.x), -op.sum_to(dy, node.input(1))]
+
+
+def _mul_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    a, b = node.x, node.input(1)
+    return [op.sum_to(dy * b, a), op.sum_to(dy * a, b)]
+
+
+def _div_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    divisor = node.input(1)
+    share = dy / divisor
+    return [op.sum_to(share, node.x), -op.sum_to(share * node.y, divisor)]
+
+
+def _pow_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    """As in PyTorch, a zero exponent or base gives zero where the formula would give NaN."""
+    base, exponent = node.x, op.cast(node.input(1), op.float_type)
+    fixed = op.contents(node.input(1))
+    if fixed is not None and fixed.ndim == 0 and fixed != 0:
+        power = float(fixed)
+        slope = (base if power == 2 else op("Pow", base, power - 1)) * power
+    else:
+        lowered = op("Where", op("Equal", exponent, 0.0), 0.0, exponent - 1.0)
+        slope = op("Pow", base, lowered) * exponent
+    logarithm = op("Log", op("Where", op("Equal", base, 0.0), 1.0, op.cast(base, op.float_type)))
+    dexponent = op.sum_to(dy * node.y * logarithm, node.input(1))
+    return [op.sum_to(dy * slope, base), dexponent]
+
+
+def _extreme_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    """Inputs that tie share the gradient. The result is computed again: Y may have been rounded."""
+    best = op(node.source.op_type, *node.operands())
+    wins = [op("Equal", value, best) for value in node.operands()]
+    counts = [op("Where", win, 1.0, 0.0) for win in wins]
+    share = dy / functools.reduce(operator.add, counts)
+    return [
+        op.sum_to(op("Where", win, share, 0.0), value)
+        for win, value in zip(wins, node.operands(), strict=True)
+    ]
+
+
+def _where_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    chosen = op.sum_to(op("Where", node.x, dy, 0.0), node.input(1))
+    return [None, chosen, op.sum_to(op("Where", node.x, 0.0, dy), node.input(2))]
+
+
+def _cast_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    """Rounding to a narrow type is left to the walk, which knows whether X is a weight."""
+    if ir.DataType.DOUBLE not in (node.x.dtype, node.y.dtype):
+        return [dy]
+    return [op.cast(dy, node.x.dtype or op.float_type)]
+
+
+def _as_steps(name: str) -> Callable[[Builder, Node], ir.Value]:
+    """Returns the fast form that combines any number of inputs with one operation."""
+
+    def fast(op: Builder, node: Node) -> ir.Value:
+        require_float32(node.inputs)
+        return functools.reduce(functools.partial(op.step, name), node.operands())
+
+    return fast
+
+
+def _fast_pow(op: Builder, node: Node) -> ir.Value:
+    exponent = op.contents(node.input(1))
+    if node.x.dtype == FLOAT32 and exponent is not None and exponent.size == 1 and exponent == 2:
+        decline_if(op.sizes(node.x) != op.sizes(node.y), "its exponent adds axes")
+        return op.step("Mul", node.x, node.x)
+    return as_step(op, node)
+
+
+def _fast_cast(op: Builder, node: Node) -> ir.Value:
+    x, dtype = node.x, node.y.dtype
+    decline_if(x.dtype not in READABLE_TYPES or dtype not in RESULT_TYPES, "programs lack its type")
+    if dtype == _BOOL:
+        return op.step("Not", op.step("Equal", x, 0.0))
+    return op.step("Cast", x, dtype=dtype)
+
+
+def _sum_error(node: Evaluation) -> list[Array]:
+    terms = np.stack(np.broadcast_arrays(*node.operands()))
+    return [roundoff_along(terms, 0, extra=2) * bounds.sizes(node)]
+
+
+def _where_spread(node: Evaluation, errors: Errors) -> list[Array]:
+    """Where the condition is in doubt, the result may be the other operand, with its error."""
+    condition, yes, no = map(node.input, range(3))
+    unsure, yes_error, no_error = (errors.get(index, np.zeros(())) for index in range(3))
+    either = np.abs(np.subtract(yes, no, dtype=np.float64)) + yes_error + no_error
+    either = np.where(np.isnan(either), np.inf, either)
+    return [np.where(unsure != 0, either, np.where(condition, yes_error, no_error))]
+
+
 RECORDS = (
-    Record("Add", Trait.ELEMENTWISE, fold=folds.ADD),
-    Record("Sub", Trait.ELEMENTWISE, fold=folds.SUB),
-    Record("Mul", Trait.ELEMENTWISE | Trait.SCALES, fold=folds.MUL),
-    Record("Div", Trait.ELEMENTWISE | Trait.SCALES, fold=folds.DIV),
-    Record("Sum", Trait.ELEMENTWISE),
-    Record("Mean", Trait.ELEMENTWISE),
-    Record("Sqrt", Trait.ELEMENTWISE, fold=folds.SQRT),
-    Record("Erf", Trait.ELEMENTWISE),
-    Record("Sin", Trait.ELEMENTWISE),
-    Record("Cos", Trait.ELEMENTWISE),
-    Record("Atan", Trait.ELEMENTWISE),
-    Record("Ceil", Trait.ELEMENTWISE, fold=folds.CEIL),
-    Record("Floor", Trait.ELEMENTWISE, fold=folds.FLOOR),
-    Record("Round", Trait.ELEMENTWISE),
-    Record("Sign", Trait.ELEMENTWISE),
+    Record(
+        "Add",
+        Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED,
+        fold=folds.ADD,
+        gradient=_sum_gradient,
+        fast=as_step,
+        bound=bounds.rounds(1),
+    ),
+    Record(
+        "Sub",
+        Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED,
+        fold=folds.SUB,
+        gradient=_sub_gradient,
+        fast=as_step,
+        bound=bounds.rounds(1),
+    ),
+    Record(
+        "Mul",
+        Trait.ELEMENTWISE | Trait.SCALES | Trait.CORRECTLY_ROUNDED,
+        fold=folds.MUL,
+        gradient=_mul_gradient,
+        fast=as_step,
+        bound=bounds.rounds(1),
+    ),
+    Record(
+        "Div",
+        Trait.ELEMENTWISE | Trait.SCALES,
+        pole=1,
+        fold=folds.DIV,
+        gradient=_div_gradient,
+        fast=as_step,
+        bound=bounds.rounds(2),
+    ),
+    Record(
+        "Sum",
+        Trait.ELEMENTWISE | Trait.SUMS,
+        gradient=_sum_gradient,
+        fast=_as_steps("Add"),
+        bound=Bound(_sum_error),
+    ),
+    Record(
+        "Mean",
+        Trait.ELEMENTWISE,
+        decomposition=lambda op, node: op("Sum", *node.inputs) / float(len(node.inputs)),
+        reference=lambda call: [np.mean(np.broadcast_arrays(*call.operands()), 0)],
+    ),
+    Record(
+        "Sqrt",
+        Trait.ELEMENTWISE,
+        fold=folds.SQRT,
+        gradient=lambda op, node, dy: [dy / (node.y * 2.0)],
+        fast=as_step,
+        bound=bounds.rounds(2),
+    ),
+    Record(
+        "Erf",
+        Trait.ELEMENTWISE,
+        gradient=lambda op, node, dy: [
+            dy * (op("Exp", node.x * node.x * -1.0) * (2 / math.sqrt(math.pi)))
+        ],
+        fast=as_step,
+        reference=activations.erf,
+        bound=bounds.library(),
+    ),
+    Record(
+        "Sin",
+        Trait.ELEMENTWISE,
+        gradient=lambda op, node, dy: [dy * op("Cos", node.x)],
+        bound=bounds.library(),
+    ),
+    Record(
+        "Cos",
+        Trait.ELEMENTWISE,
+        gradient=lambda op, node, dy: [dy * -op("Sin", node.x)],
+        bound=bounds.library(),
+    ),
+    Record(
+        "Atan",
+        Trait.ELEMENTWISE,
+        gradient=lambda op, node, dy: [dy / (node.x * node.x + 1.0)],
+        bound=bounds.library(),
+    ),
+    Record(
+        "Ceil",
+        Trait.ELEMENTWISE | Trait.STEPWISE,
+        fold=folds.CEIL,
+        gradient=_zero_gradient,
+        fast=as_step,
+        bound=EXACT,
+    ),
+    Record(
+        "Floor",
+        Trait.ELEMENTWISE | Trait.STEPWISE,
+        fold=folds.FLOOR,
+        gradient=_zero_gradient,
+        fast=as_step,
+        bound=EXACT,
+    ),
+    Record(
+        "Round",
+        Trait.ELEMENTWISE | Trait.STEPWISE,
+        gradient=_zero_gradient,
+        fast=as_step,
+        bound=EXACT,
+    ),
+    Record(
+        "Sign",
+        Trait.ELEMENTWISE | Trait.STEPWISE,
+        gradient=_zero_gradient,
+        fast=as_step,
+        bound=EXACT,
+    ),
     Record("Mod", Trait.ELEMENTWISE, fold=folds.mod),
-    Record("Abs", Trait.ELEMENTWISE | Trait.SELECTS),
-    Record("Neg", Trait.ELEMENTWISE | Trait.SELECTS, fold=folds.NEG),
-    Record("Max", Trait.ELEMENTWISE | Trait.SELECTS, fold=folds.MAX),
-    Record("Min", Trait.ELEMENTWISE | Trait.SELECTS, fold=folds.MIN),
-    Record("Where", Trait.ELEMENTWISE | Trait.SELECTS, fold=folds.WHERE),
-    Record("Exp", Trait.ELEMENTWISE | Trait.STAYS_WIDE),
-    Record("Log", Trait.ELEMENTWISE | Trait.STAYS_WIDE),
-    Record("Pow", Trait.ELEMENTWISE | Trait.STAYS_WIDE),
-    Record("Reciprocal", Trait.ELEMENTWISE | Trait.STAYS_WIDE),
-    Record("Equal", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.EQUAL),
-    Record("Greater", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.GREATER),
-    Record("GreaterOrEqual", Trait.ELEMENTWISE | Trait.COMPARES),
-    Record("Less", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.LESS),
-    Record("LessOrEqual", Trait.ELEMENTWISE | Trait.COMPARES),
-    Record("And", Trait.ELEMENTWISE | Trait.LOGICAL),
-    Record("Or", Trait.ELEMENTWISE | Trait.LOGICAL),
-    Record("Xor", Trait.ELEMENTWISE | Trait.LOGICAL),
-    Record("Not", Trait.ELEMENTWISE | Trait.LOGICAL, fold=folds.NOT),
-    Record("IsInf", Trait.ELEMENTWISE),
-    Record("IsNaN", Trait.ELEMENTWISE),
-    Record("Cast", Trait.ELEMENTWISE | Trait.CASTS, fold=folds.cast),
+    Record(
+        "Abs",
+        Trait.ELEMENTWISE | Trait.SELECTS,
+        gradient=lambda op, node, dy: [dy * op("Sign", node.x)],
+        fast=as_step,
+    ),
+    Record(
+        "Neg",
+        Trait.ELEMENTWISE | Trait.SELECTS,
+        fold=folds.NEG,
+        gradient=lambda op, node, dy: [-dy],
+        fast=as_step,
+    ),
+    Record(
+        "Max",
+        Trait.ELEMENTWISE | Trait.SELECTS,
+        fold=folds.MAX,
+        gradient=_extreme_gradient,
+        fast=_as_steps("Max"),
+    ),
+    Record(
+        "Min",
+        Trait.ELEMENTWISE | Trait.SELECTS,
+        fold=folds.MIN,
+        gradient=_extreme_gradient,
+        fast=_as_steps("Min"),
+    ),
+    Record(
+        "Where",
+        Trait.ELEMENTWISE | Trait.SELECTS,
+        fold=folds.WHERE,
+        gradient=_where_gradient,
+        fast=as_step,
+        bound=Bound(None, _where_spread),
+    ),
+    Record(
+        "Exp",
+        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
+        gradient=lambda op, node, dy: [dy * node.y],
+        fast=as_step,
+        bound=bounds.library(lambda x, y: 0),
+    ),
+    Record(
+        "Log",
+        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
+        gradient=lambda op, node, dy: [dy / node.x],
+        fast=as_step,
+        bound=bounds.library(),
+    ),
+    Record(
+        "Pow",
+        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
+        pole=0,
+        gradient=_pow_gradient,
+        fast=_fast_pow,
+        bound=bounds.library(lambda x, y: np.abs(y * np.log(np.where(y == 0, 1, np.abs(y))))),
+    ),
+    Record(
+        "Reciprocal",
+        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
+        pole=0,
+        gradient=lambda op, node, dy: [dy * -(node.y * node.y)],
+        fast=as_step,
+        bound=bounds.rounds(2),
+    ),
+    Record("Equal", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.EQUAL, fast=as_step),
+    Record("Greater", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.GREATER, fast=as_step),
+    Record("GreaterOrEqual", Trait.ELEMENTWISE | Trait.COMPARES, fast=as_step),
+    Record("Less", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.LESS, fast=as_step),
+    Record("LessOrEqual", Trait.ELEMENTWISE | Trait.COMPARES, fast=as_step),
+    Record("And", Trait.ELEMENTWISE | Trait.LOGICAL, fast=as_step),
+    Record("Or", Trait.ELEMENTWISE | Trait.LOGICAL, fast=as_step),
+    Record("Xor", Trait.ELEMENTWISE | Trait.LOGICAL, fast=as_step),
+    Record("Not", Trait.ELEMENTWISE | Trait.LOGICAL, fold=folds.NOT, fast=as_step),
+    Record("IsInf", Trait.INSPECTS | Trait.ELEMENTWISE, fast=as_step),
+    Record("IsNaN", Trait.INSPECTS | Trait.ELEMENTWISE, fast=as_step),
+    Record(
+        "Cast",
+        Trait.ELEMENTWISE | Trait.CASTS,
+        fold=folds.cast,
+        gradient=_cast_gradient,
+        fast=_fast_cast,
+    ),
     Record("BitCast", Trait.FIXED_TYPES),
     Record(
-        "CastLike", Trait.CASTS, data=1, reads=1, shape_rule=shape_rules.like_input, fold=folds.cast
+        "CastLike",
+        Trait.CASTS,
+        data=1,
+        reads=1,
+        shape_rule=shape_rules.like_input,
+        fold=folds.cast,
+        gradient=_cast_gradient,
     ),
 )

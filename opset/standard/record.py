@@ -1,17 +1,26 @@
 """The record that holds all that ortgrad knows of one standard operator."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+import onnx_ir as ir
+
+from ortgrad.opset.builder import Builder
+from ortgrad.opset.standard.bounds import Bound
+from ortgrad.opset.standard.call import Gradients, Node, Reference
 from ortgrad.opset.standard.folds import Fold
 from ortgrad.opset.standard.mixing import MixingRule
 from ortgrad.opset.standard.shape_rules import ShapeRule
 from ortgrad.opset.traits import Trait
 
+# A gradient rule gets a GradientBuilder, a Node, and for each output its gradient or None.
+# Nodes that turn out to be unused are removed, so a rule need not ask what is wanted.
+Rule = Callable[..., Gradients]
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """An operator without a record still runs, on ONNX Runtime's kernel."""
+    """An operator without a record still runs, on ONNX Runtime's kernel. See docs/extending.md."""
 
     name: str
     traits: Trait = Trait.NONE
@@ -22,6 +31,8 @@ class Record:
     data: int | None = None
     # How many of the first inputs have their elements read. The rest lend a shape or a type.
     reads: int | None = None
+    # The input that can make the result arbitrarily large by coming close to zero.
+    pole: int | None = None
     # The built-in loss that applies this activation itself, and so takes it off a model's end.
     loss: str | None = None
     # Without a shape rule, an elementwise operator broadcasts, and any other gets ONNX's inference.
@@ -30,3 +41,19 @@ class Record:
     fold: Fold | None = None
     # Tells the axes that it mixes. Without this, the traits may; else it is taken to mix them all.
     mixes: MixingRule | None = None
+    # Writes the operator as simpler standard ones, whose rules serve for any of the next that it
+    # lacks, except the reference. It returns its first output or several, or raises Declined.
+    decomposition: Callable[[Builder, Node], ir.Value | Sequence[ir.Value]] | None = None
+    gradient: Rule | None = None
+    # Writes it with our operators and with steps of programs, or raises Declined.
+    fast: Callable[[Builder, Node], ir.Value] | None = None
+    # Evaluates it in float64, sharing nothing with the other rules. The default is onnx.reference.
+    reference: Reference | None = None
+    # An operator that only moves, selects or casts values needs none: it is exact.
+    bound: Bound | None = None
+
+    def decompose(self, op: Builder, node: Node) -> Sequence[ir.Value]:
+        assert self.decomposition is not None
+        with op.arithmetic():
+            results = self.decomposition(op, node)
+        return [results] if isinstance(results, ir.Value) else results

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import ortgrad
 from ortgrad.graphs.gradient.api import gradient, register_gradient
-from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.gradient.rules import RULES
 from ortgrad.tools.cli import main
 from support.gradients import check_gradient, run
 from support.models import EXPORTED, load_exported, parse

@@ -6,7 +6,7 @@ import pytest
 
 from ortgrad.graphs.convert import map_model
 from ortgrad.graphs.gradient.api import applied_rules
-from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.gradient.rules import RULES
 from ortgrad.graphs.loading import load_model
 from ortgrad.tools.validate.gradient_check.node_rules import check_rules
 from support.gradients import check_gradient
@@ -163,6 +163,9 @@ CASES = [
     case("y = GroupNormalization<num_groups=2, stash_type=11>(x, s, c)", x=IMAGE, s=(4,), c=(4,)),
     case("y = LayerNormalization<axis=2>(x, s, c)", x=IMAGE, s=(5, 6), c=(5, 6)),
     case("y = LayerNormalization(x, s)", x=WIDE, s=(4,)),
+    case("y = RMSNormalization<axis=2>(x, s)", 23, x=IMAGE, s=(5, 6)),
+    *(case(f"y = LpNormalization<p={p}, axis=1>(x)", x=IMAGE) for p in (1, 2)),
+    case("p = Exp(x) y = ReduceLogSum<keepdims=0>(p, a)", x=IMAGE, a=[-1, 1]),
     case("y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)", x=IMAGE),
     case("y = MaxPool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1>(x)", x=IMAGE),
     case("y, i = MaxPool<kernel_shape=[2], dilations=[2]>(x)", outputs="y i", x=(2, 2, 6)),

@@ -12,11 +12,10 @@ from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.files import copy_model
 from ortgrad.graphs.ir import editing, provenance
 from ortgrad.graphs.ir.provenance import Original, Rounded
-from ortgrad.graphs.mapping.rule import decline_if
 from ortgrad.graphs.passes import pipeline
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.steps import is_step
-from ortgrad.opset.errors import InputError
+from ortgrad.opset.errors import InputError, decline_if
 from support.data import floats, ints, normal
 from support.models import parse
 from support.optimized import assert_unchanged, op_types, optimized

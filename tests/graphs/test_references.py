@@ -11,7 +11,7 @@ from onnx import helper
 
 import ortgrad
 from ortgrad.graphs.evaluate import NoReference, evaluate
-from ortgrad.graphs.reference.table import REFERENCES
+from ortgrad.opset.standard.table import STANDARD
 from support.models import bare_session, declare, model_of, parse
 
 pytestmark = pytest.mark.host_only
@@ -161,6 +161,7 @@ def others():
         yield call("Slice", x, [start], [end], [-1], [step])
     yield call("Slice", x, starts=[1], ends=[-1], axes=[1], opset=9)
     yield from (call("Flatten", y, axis=axis) for y in (x, x[:0]) for axis in (0, -1, 4))
+    yield call("Mean", x, noise(5), x)
     yield call("Unsqueeze", x, axes=[3, 0], opset=9)
     yield call("Squeeze", noise(1, 2, 1, 1), axes=[3, 0], opset=9)
 
@@ -186,7 +187,7 @@ def test_they_agree_with_stock_ort(name):
 
 def test_every_reference_is_swept():
     swept = {model.graph.node[0].op_type for calls in SWEEPS.values() for model, _ in calls}
-    assert swept == set(REFERENCES)
+    assert swept == {name for name, record in STANDARD.items() if record.reference}
 
 
 def test_an_average_counts_the_padding_but_not_what_ceil_mode_adds():

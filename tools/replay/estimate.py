@@ -8,15 +8,12 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.table import attributes_of, describe, operator_of
-from ortgrad.tools.replay.decisions import COMPARES, DECIDES, doubt
+from ortgrad.opset.standard.bounds import Bound, Evaluation
+from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.traits import Trait
+from ortgrad.tools.replay.bounds import bound_for
+from ortgrad.tools.replay.decisions import doubt
 from ortgrad.tools.replay.rewrites import Rewrites
-from ortgrad.tools.replay.rules import Rule, rule_for
-from ortgrad.tools.replay.step import Step
-
-READS_ONLY_THE_SHAPE = ("Shape", "Size")
-_SIZED_BY_VALUES = ("Range", "Unique")
-_DECIDES_EXACTLY = (*COMPARES, "ArgMax", "ArgMin", "Cast", "CastLike", "IsInf", "IsNaN", "NonZero")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +36,15 @@ def estimate_node(
 ) -> list[Estimate]:
     """The outputs before they are rounded to their type. Raises NoReference."""
     given = [item for item in inputs if item is not None]
-    activation = node.op_type not in READS_ONLY_THE_SHAPE and any(i.activation for i in given)
+    activation = record_of(node).reads != 0 and any(i.activation for i in given)
     values = [None if item is None else _working_value(node, item) for item in inputs]
 
     def run(arrays: Sequence[Array | None]) -> Sequence[Array]:
         return evaluator.run_node(node, list(arrays))
 
     try:
-        step = Step(attributes_of(node), values, run(values), run)
-        rule = rule_for(node, evaluator.opset)
+        step = Evaluation(attributes_of(node), values, run(values), run)
+        rule = bound_for(node, evaluator.opset)
         if reason := _why_unbounded(node, step, inputs, rule):
             return [Estimate(value, None, activation, reason) for value in step.outputs]
         errors = _errors(node, step, inputs, activation, rule)
@@ -68,10 +65,10 @@ def _working_value(node: ir.Node, item: Estimate) -> Array:
 
 
 def _why_unbounded(
-    node: ir.Node, step: Step, inputs: Sequence[Estimate | None], rule: Rule | None
+    node: ir.Node, step: Evaluation, inputs: Sequence[Estimate | None], rule: Bound | None
 ) -> str | None:
     """Such outputs can still be held to their shape and to being finite. Raises NoReference."""
-    if node.op_type in READS_ONLY_THE_SHAPE:
+    if record_of(node).reads == 0:
         return None
     given = [item for item in inputs if item is not None]
     reason = next((item.unbounded for item in given if item.unbounded), None)
@@ -81,32 +78,32 @@ def _why_unbounded(
         reason = reason or f"{describe(node)} has no error bound"
     elif floats and rule is not None and rule.spread is None and uncertain:
         reason = reason or f"{describe(node)} needs its inputs to be recorded"
-    if reason and uncertain and (node.op_type in _SIZED_BY_VALUES or not floats):
+    if reason and uncertain and (has_trait(node, Trait.SIZED_BY_VALUES) or not floats):
         raise NoReference(reason)
     return reason
 
 
 def _errors(
     node: ir.Node,
-    step: Step,
+    step: Evaluation,
     inputs: Sequence[Estimate | None],
     activation: bool,
-    rule: Rule | None,
+    rule: Bound | None,
 ) -> list[Array | None]:
     uncertain = {
         index: item.error
         for index, item in enumerate(inputs)
-        if item is not None and item.error is not None and node.op_type not in READS_ONLY_THE_SHAPE
+        if item is not None and item.error is not None and record_of(node).reads != 0
     }
     floats = [isinstance(array, np.ndarray) and is_float(array.dtype) for array in step.outputs]
     if not any(floats):
-        if uncertain and activation and node.op_type in DECIDES:
-            return [doubt(node.op_type, step, uncertain)]
+        if uncertain and activation and has_trait(node, Trait.COMPARES | Trait.LOGICAL):
+            return [doubt(node, step, uncertain)]
         if uncertain and activation:
             raise NoReference(f"{describe(node)} decides by values that were not recorded")
         if (
             activation
-            and node.op_type not in _DECIDES_EXACTLY
+            and not has_trait(node, Trait.CASTS | Trait.COMPARES | Trait.INSPECTS)
             and any(i and i.is_float for i in inputs)
         ):
             raise NoReference(f"{describe(node)} decides by float arithmetic that has no bound")

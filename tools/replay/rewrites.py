@@ -16,8 +16,8 @@ from ortgrad.graphs.ir.provenance import AddedRounding, Rounded
 from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
 from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP
 from ortgrad.opset.numerics import FLOAT32, Array, rounding_error, widen
+from ortgrad.opset.standard.bounds import Evaluation, by_products
 from ortgrad.opset.table import operator_of
-from ortgrad.tools.replay.step import Step, by_products
 
 
 def is_frozen_norm(node: ir.Node) -> bool:
@@ -30,7 +30,7 @@ class Rewrites:
 
     added: Mapping[ir.Node, Sequence[AddedRounding]] = dataclasses.field(default_factory=dict)
 
-    def error(self, node: ir.Node, step: Step) -> Array | None:
+    def error(self, node: ir.Node, step: Evaluation) -> Array | None:
         """Returns what the first output may be off by, beyond its arithmetic."""
         error = self.partial_sum_error(node, step)
         if not _has_filter(node) or not self.has_new_filter(node):
@@ -39,7 +39,7 @@ class Rewrites:
         (more,) = by_products(step, {1: 2 * _rounding(node, step.input(1))})
         return more if error is None else error + more
 
-    def partial_sum_error(self, node: ir.Node, step: Step) -> Array | None:
+    def partial_sum_error(self, node: ir.Node, step: Evaluation) -> Array | None:
         """Returns the share of `error` that comes from summing over the parts of a Concat."""
         if is_frozen_norm(node):  # Its shift is folded into the first part's sum.
             cuts = len(self._cuts(node))
@@ -52,7 +52,7 @@ class Rewrites:
     def has_new_filter(self, conv: ir.Node) -> bool:
         return any(each.what is Rounded.FILTER for each in self.added.get(conv, ()))
 
-    def _partial_sums(self, conv: ir.Node, step: Step) -> Iterator[Array]:
+    def _partial_sums(self, conv: ir.Node, step: Evaluation) -> Iterator[Array]:
         """Bounds each partial sum by the whole sum and by what is still to be added."""
         x, w, rest = step.input(0), step.input(1), np.zeros(())
         for end, start in itertools.pairwise([x.shape[1], *self._cuts(conv)[::-1]]):

@@ -10,14 +10,12 @@ import onnx_ir as ir
 
 from ortgrad.opset.numerics import NARROW_TYPES, Array, rounding_error, widen
 from ortgrad.opset.operator import Port, Role
-from ortgrad.opset.table import operator_of
-from ortgrad.tools.replay.decisions import COMPARES
+from ortgrad.opset.table import has_trait, operator_of, parameter_roles
+from ortgrad.opset.traits import Trait
 from ortgrad.tools.replay.estimate import Estimate
 from ortgrad.tools.replay.rewrites import Rewrites, is_frozen_norm
 
 _FLOAT32 = np.dtype(np.float32)
-_BIAS_PORTS = {"ConvFprop": 2, "ConvDgrad": 3, "Gemm": 2}
-_CHOOSES = (*COMPARES, "Clip", "Max", "Min", "Where")
 
 Inputs = Sequence[Estimate | None]
 
@@ -80,7 +78,8 @@ class Rounding:
         if self.narrow is None or not holds(self.narrow, got):
             return _after_rounding(estimate, got.dtype if got.itemsize < 4 else _FLOAT32)
         # Some runtimes round a product before they add its bias.
-        index = _BIAS_PORTS.get(node.op_type, len(inputs))
+        roles = parameter_roles(node) if has_trait(node, Trait.CONTRACTS) else {}
+        index = next((index for index, role in roles.items() if role == "bias"), len(inputs))
         bias = inputs[index] if index < len(inputs) else None
         if bias is None:
             return _after_rounding(estimate, self.narrow)
@@ -110,7 +109,7 @@ class Rounding:
             index: (item.activation, index if item.value.ndim > 1 else None)
             for index, item in enumerate(inputs)
             if item is not None and item.is_float and not holds(narrow, item.value)
-            if item.activation or "Nearest" not in node.op_type  # Scales are never narrowed.
+            if item.activation or not has_trait(node, Trait.RESIZES)  # Scales are never narrowed.
         }
         kinds = sorted(set(classes.values()), key=str)
         for choice in itertools.product((True, False), repeat=len(kinds)):
@@ -143,7 +142,11 @@ def _after_rounding(estimate: Estimate, dtype: np.dtype[Any]) -> Array:
 
 def _takes_constants_as_they_are(node: ir.Node) -> bool:
     """In our own runs. `Rewrites` answers for a convolution's filter."""
-    return not is_frozen_norm(node) if operator_of(node) else node.op_type in _CHOOSES
+    return (
+        not is_frozen_norm(node)
+        if operator_of(node)
+        else has_trait(node, Trait.COMPARES | Trait.SELECTS)
+    )
 
 
 def _with_master_weight_rounded(node: ir.Node, inputs: Inputs) -> Inputs:

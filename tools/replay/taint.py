@@ -6,12 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator
+from ortgrad.opset.conv import CONV_WGRAD
 from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.table import attributes_of, subgraphs_of
+from ortgrad.opset.table import attributes_of, has_trait, operator_of, subgraphs_of
+from ortgrad.opset.traits import Trait
 
 # Stands in for a NaN, with either sign. It outweighs any data, and a few products stay finite.
 _HUGE = 1e30
-_MULTIPLIES = ("BatchNorm", "Conv", "Gemm", "MatMul", "Resize", "Upsample")
 
 
 def reached_by_nan(
@@ -22,9 +23,11 @@ def reached_by_nan(
     A reference that selects, as a maximum does, may drop a NaN which a runtime keeps. So an element
     also counts if it changes with what stands in for the NaN.
     """
-    kind = node.op_type.removeprefix("Fused")
+    operator = operator_of(node)
+    interpolates = operator is None and has_trait(node, Trait.RESIZES)
+    gives_filter = operator is not None and operator.outputs == CONV_WGRAD.outputs
     # An infinity is an ordinary value, such as a mask, except where products may make a NaN of it.
-    multiplies = kind.startswith(_MULTIPLIES)
+    multiplies = interpolates or has_trait(node, Trait.CONTRACTS | Trait.NORMALIZES)
     spoiled = {
         index: mask
         for index, array in enumerate(inputs)
@@ -35,11 +38,12 @@ def reached_by_nan(
         return None
     if subgraphs_of(node):
         return [np.array(True)] * len(node.outputs)
-    if kind in ("Resize", "Upsample") and 0 in spoiled:
+    if interpolates and 0 in spoiled:
         (result,) = evaluator.run_node(node, list(inputs))
         axes = np.flatnonzero(np.not_equal(result.shape, spoiled[0].shape))
         spoiled[0] = _with_neighbours(spoiled[0], axes)
-    if kind.startswith("Conv") and kind != "ConvWgrad" and 1 in spoiled:
+    convolves = has_trait(node, Trait.CONTRACTS) and has_trait(node, Trait.WINDOWED)
+    if convolves and not gives_filter and 1 in spoiled:
         spoiled[1] = _on_every_tap(node, spoiled[1])
 
     def run_with(stand_in: float) -> Sequence[Array]:
@@ -49,7 +53,7 @@ def reached_by_nan(
         return evaluator.run_node(node, arrays)
 
     masks = list(map(_differs, *map(run_with, (np.nan, _HUGE, -_HUGE))))
-    return [_on_every_tap(node, masks[0]), *masks[1:]] if kind == "ConvWgrad" else masks
+    return [_on_every_tap(node, masks[0]), *masks[1:]] if gives_filter else masks
 
 
 def _differs(with_nan: Array, above: Array, below: Array) -> Array:

@@ -17,9 +17,9 @@ from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import DOMAIN
 from ortgrad.opset.problem_string import format_problem
-from ortgrad.opset.table import attributes_of, describe, operator_of, subgraphs_of
+from ortgrad.opset.table import attributes_of, describe, operator_of, record_of, subgraphs_of
 from ortgrad.tools.compare import Comparison
-from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE, Estimate, estimate_node
+from ortgrad.tools.replay.estimate import Estimate, estimate_node
 from ortgrad.tools.replay.judge import Expectation, worst
 from ortgrad.tools.replay.rounding import Inputs, Rounding
 from ortgrad.tools.replay.taint import reached_by_nan
@@ -204,6 +204,6 @@ def activations(graph: ir.Graph) -> set[ir.Value]:
         if not value.is_initializer() and value.dtype != ir.DataType.INT64
     }
     for node in graph.all_nodes():
-        if node.op_type not in READS_ONLY_THE_SHAPE and not found.isdisjoint(reads(node)):
+        if record_of(node).reads != 0 and not found.isdisjoint(reads(node)):
             found.update(node.outputs)
     return found

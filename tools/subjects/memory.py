@@ -14,7 +14,7 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import shape_of
-from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE
+from ortgrad.opset.table import record_of
 from ortgrad.tools.whole_run.dataflow import divisor
 
 # For each element of the current node's tensors: the reference's copies, and the comparison's.
@@ -80,7 +80,7 @@ def _sizes(graph: ir.Graph, given: Mapping[str, Array]) -> dict[ir.Value, int]:
 
     sizes = {value: size(value, 0) for value in (*graph.inputs, *graph.initializers.values())}
     for node in graph:
-        read = () if node.op_type in READS_ONLY_THE_SHAPE else reads(node)
+        read = () if record_of(node).reads == 0 else reads(node)
         largest = max((sizes.get(value, 0) for value in read), default=0)
         sizes.update({value: size(value, largest) for value in node.outputs})
     return sizes

@@ -17,7 +17,7 @@ from ortgrad.graphs.gradient.api import (
     is_float_tensor,
 )
 from ortgrad.graphs.gradient.backward import AppliedRule
-from ortgrad.graphs.gradient.rules.table import has_users_rule
+from ortgrad.graphs.gradient.rules import has_users_rule
 from ortgrad.graphs.parameters import trainable
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.opset.errors import InputError

@@ -6,15 +6,12 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operands
 from ortgrad.opset.numerics import DATA_TYPES
-from ortgrad.opset.table import has_trait, subgraphs_of
+from ortgrad.opset.table import float_settings, has_trait, record_of, subgraphs_of
 from ortgrad.opset.traits import Trait
-from ortgrad.tools.replay.decisions import COMPARES
-from ortgrad.tools.replay.estimate import READS_ONLY_THE_SHAPE
 from ortgrad.tools.replay.rewrites import is_frozen_norm
 from ortgrad.tools.replay.walk import activations
 
-_TAKES_SETTINGS = ("Dropout", "NearestInterp", "NearestInterpGrad", "Resize", "Upsample")
-_STEPS = (*COMPARES, "Ceil", "Floor", "Round", "Sign")
+_STEPS = Trait.COMPARES | Trait.STEPWISE
 _FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)
 
 
@@ -22,9 +19,11 @@ def settings(graph: ir.Graph) -> set[ir.Value]:
     """The floats that set a size or a rate. Every runtime computes them in float32, alike."""
 
     def read_as_settings(node: ir.Node) -> Iterable[ir.Value | None]:
-        if node.op_type in _TAKES_SETTINGS:
-            return node.inputs[1:]
-        return node.inputs if node.op_type == "Range" or _makes_integers(node) else ()
+        return (
+            node.inputs
+            if node.op_type == "Range" or _makes_integers(node)
+            else float_settings(node)
+        )
 
     varying = activations(graph)
     return _upstream(graph, lambda node: (v for v in read_as_settings(node) if v not in varying))
@@ -33,14 +32,14 @@ def settings(graph: ir.Graph) -> set[ir.Value]:
 def decisive(graph: ir.Graph) -> set[ir.Value]:
     """The values that lead to a comparison, or to another step function."""
     return _upstream(
-        graph, lambda node: node.inputs if node.op_type in _STEPS or _makes_integers(node) else ()
+        graph, lambda node: node.inputs if has_trait(node, _STEPS) or _makes_integers(node) else ()
     )
 
 
 def divisor(node: ir.Node) -> ir.Value | None:
     """The input that may make the node's result arbitrarily large by coming close to zero."""
-    index = {"Div": 1, "Pow": 0, "Reciprocal": 0}.get(node.op_type)
-    return None if index is None or node.domain else node.inputs[index]
+    index = record_of(node).pole
+    return None if index is None else node.inputs[index]
 
 
 def may_fold_into_filter(conv: ir.Node) -> bool:
@@ -66,7 +65,7 @@ def _neighbours(
 
 
 def _makes_integers(node: ir.Node) -> bool:
-    return node.op_type in ("Cast", "CastLike") and node.outputs[0].dtype not in _FLOATS
+    return has_trait(node, Trait.CASTS) and node.outputs[0].dtype not in _FLOATS
 
 
 def _upstream(
@@ -81,7 +80,7 @@ def _upstream(
             continue
         found.add(value)
         node = value.producer()
-        if node is not None and node.op_type not in READS_ONLY_THE_SHAPE:
+        if node is not None and record_of(node).reads != 0:
             pending += node.inputs
             pending += (result for inner in subgraphs_of(node) for result in inner.outputs)
     return found

@@ -15,20 +15,16 @@ from ortgrad.opset.numerics import (
     rounding_error,
     sum_roundoff,
 )
-from ortgrad.opset.table import operator_of
-from ortgrad.tools.replay.rules import LIBRARY_ERROR, Rule, product_roundoff
-from ortgrad.tools.replay.step import Step
+from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Evaluation
+from ortgrad.opset.standard.matrices import product_roundoff
+from ortgrad.opset.table import has_trait, operator_of
+from ortgrad.opset.traits import Trait
 
 # Errors are drawn this many times too large, so that a decision which real rounding can flip, such
 # as a Relu's, flips in nearly every second run.
 GAIN = 4
 # The relative L2 error that math="fast" promises to stay within.
 _FAST_MATH = 1e-5
-
-_CONVOLUTIONS = ("ConvFprop", "ConvDgrad", "ConvWgrad")
-_PRODUCTS = (*_CONVOLUTIONS, "Gemm", "MatMul")
-_SUMS = (*_PRODUCTS, "CumSum", "NearestInterpGrad", "ReduceSum", "ScatterElements", "Sum")
-_CORRECTLY_ROUNDED = ("Add", "Mul", "Sub")
 
 
 class Noise:
@@ -61,20 +57,20 @@ class Noise:
         return np.asarray(np.rint(stretched / spacing) * spacing / self._stretch)
 
 
-def deviations(node: ir.Node, step: Step, rule: Rule | None) -> list[Array | None]:
+def deviations(node: ir.Node, step: Evaluation, rule: Bound | None) -> list[Array | None]:
     """The standard deviation of the float32 arithmetic behind each output, or None if exact."""
     if rule is None:
         return [_of_any_operator(step, output) for output in step.outputs]
-    if rule.arithmetic is None or node.op_type in _CORRECTLY_ROUNDED:
+    if rule.arithmetic is None or has_trait(node, Trait.CORRECTLY_ROUNDED):
         return [None] * len(step.outputs)
-    if node.op_type in _PRODUCTS:
+    if has_trait(node, Trait.CONTRACTS):
         return _of_products(node, step)
     return [bound / DEVIATIONS for bound in rule.arithmetic(step)]
 
 
-def counts(node: ir.Node, step: Step) -> bool:
+def counts(node: ir.Node, step: Evaluation) -> bool:
     """Whether the node adds up integers, which float32 does exactly in any order."""
-    if node.op_type not in _SUMS:
+    if not has_trait(node, Trait.CONTRACTS | Trait.SUMS):
         return False
     floats = {index: array for index, array in enumerate(step.inputs) if is_float_array(array)}
     if not all(np.array_equal(each, np.rint(each)) for each in (*floats.values(), *step.outputs)):
@@ -87,14 +83,14 @@ def is_float_array(array: object) -> TypeGuard[Array]:
     return isinstance(array, np.ndarray) and is_float(array.dtype)
 
 
-def _of_products(node: ir.Node, step: Step) -> list[Array | None]:
+def _of_products(node: ir.Node, step: Evaluation) -> list[Array | None]:
     """Each addition rounds a partial sum, which is about the result plus the norm of the terms.
 
     A node's bound takes the sum of the terms' sizes instead. That is √n times more, and over many
     layers it would hide an error of one percent.
     """
     squares = {i: np.square(array) for i, array in enumerate(step.inputs) if is_float_array(array)}
-    if node.op_type not in _CONVOLUTIONS:
+    if not has_trait(node, Trait.WINDOWED):
         relative = product_roundoff(step) / DEVIATIONS
     else:
         relative = np.asarray(sum_roundoff(_convolution_terms(node, step)) / DEVIATIONS)
@@ -108,7 +104,7 @@ def _of_products(node: ir.Node, step: Step) -> list[Array | None]:
     ]
 
 
-def _convolution_terms(node: ir.Node, step: Step) -> int:
+def _convolution_terms(node: ir.Node, step: Evaluation) -> int:
     """At most this many products make one result. Its channel shares them with no other."""
     if node.op_type == "ConvWgrad":
         return step.input(0).size // max(len(step.outputs[0]), 1)
@@ -116,7 +112,7 @@ def _convolution_terms(node: ir.Node, step: Step) -> int:
     return step.input(1).size // max(channels, 1)
 
 
-def _of_any_operator(step: Step, output: Array) -> Array | None:
+def _of_any_operator(step: Evaluation, output: Array) -> Array | None:
     """For an operator without a bound: a library function, and a sum as long as its input."""
     if not is_float_array(output):
         return None

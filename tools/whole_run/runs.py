@@ -13,10 +13,10 @@ from ortgrad.graphs.files import tensor_array
 from ortgrad.graphs.footprint import last_uses, reads
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
+from ortgrad.opset.standard.bounds import Evaluation
 from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.tools.replay.bounds import bound_for
 from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.rules import rule_for
-from ortgrad.tools.replay.step import Step
 from ortgrad.tools.replay.taint import reached_by_nan
 from ortgrad.tools.whole_run import dataflow
 from ortgrad.tools.whole_run.noise import Noise, counts, deviations, is_float_array
@@ -99,7 +99,7 @@ class ExactRun(_Run):
             array = inputs[node.inputs.index(divisor)]
             if isinstance(array, np.ndarray):
                 self.divisors[node] = array.astype(_FLOAT32)
-        if rule_for(node, self.opset) is None and any(map(is_float_array, results)):
+        if bound_for(node, self.opset) is None and any(map(is_float_array, results)):
             self.unbounded.add(node)
         return results
 
@@ -122,7 +122,7 @@ class RoundedRun(_Run):
         if node.outputs and self.settings.issuperset(node.outputs):
             return run(inputs)
         inputs = [self._as_read(node, index, array) for index, array in enumerate(inputs)]
-        step = Step(attributes_of(node), inputs, run(inputs), run)
+        step = Evaluation(attributes_of(node), inputs, run(inputs), run)
         if not any(map(is_float_array, step.outputs)):
             return step.outputs
         results = list(step.outputs)
@@ -159,18 +159,18 @@ class RoundedRun(_Run):
         anew = recorded.has_new_filter(node) if own else dataflow.may_fold_into_filter(node)
         return (self._noise.rounded_anew if anew else self._noise.rounded)(array, dtype)
 
-    def _deviations(self, node: ir.Node, step: Step) -> list[Array | None]:
+    def _deviations(self, node: ir.Node, step: Evaluation) -> list[Array | None]:
         # A count that something is decided by must be exact, whatever the algorithm.
         if node.outputs[0] in self._decisive and counts(node, step):
             return [None] * len(step.outputs)
-        found = deviations(node, step, rule_for(node, self.opset))
+        found = deviations(node, step, bound_for(node, self.opset))
         if node.outputs[0].dtype in NARROW_TYPES:
             parts = self._rounding.rewrites.partial_sum_error(node, step)
             if parts is not None and found[0] is not None:
                 found[0] = found[0] + parts / DEVIATIONS
         return found
 
-    def _near_a_pole(self, node: ir.Node, step: Step) -> Array | None:
+    def _near_a_pole(self, node: ir.Node, step: Evaluation) -> Array | None:
         """Marks where errors have moved a divisor by half its size. Others might make it zero."""
         exact = self._divisors.get(node)
         if exact is None:

@@ -7,8 +7,8 @@ Widening:  Expand(x) in bf16  → Cast(Expand(Cast(x))), since ORT's CPU has no 
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_standard, operand, operands
-from ortgrad.graphs.mapping.rule import Declined
 from ortgrad.graphs.passes.base import Pass
+from ortgrad.opset.errors import Declined
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import FLOAT32
 

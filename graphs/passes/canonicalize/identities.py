@@ -9,10 +9,10 @@ Reshape(Reshape(x)), and a Transpose that moves only axes of size 1 → Reshape(
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_constant, is_standard, is_used, operand, operands, optional
-from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import is_spellable
+from ortgrad.opset.builder import is_spellable
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.shapes import element_count, moves_nothing
 from ortgrad.opset.table import attributes_of, has_trait
 from ortgrad.opset.traits import Trait

@@ -8,11 +8,11 @@ With no such axis the Reduce disappears, and the steps on both its sides can fus
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operand, optional
-from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.emitter import is_spellable
 from ortgrad.graphs.passes.steps import SHAPE_PORT
-from ortgrad.opset.internal.pointwise import REDUCE
+from ortgrad.opset.builder import is_spellable
+from ortgrad.opset.errors import Declined, decline_if
+from ortgrad.opset.internal.pointwise import REDUCE, add_reduce
 from ortgrad.opset.internal.program import Program
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.table import attributes_of, operator_of
@@ -35,5 +35,5 @@ class ReduceAxesResolution(Pass):
         keeps = len(full) == len(target)
         decline_if(not keeps and not is_spellable(target), "no constant can ask for its shape")
         op, kind = self.builder(node), attributes.get("kind", "sum")
-        y = op.reduce(kind, x, axes, int(keeps)) if axes else op.step("Cast", x, dtype=FLOAT32)
+        y = add_reduce(op, kind, x, axes, int(keeps)) if axes else op.step("Cast", x, dtype=FLOAT32)
         self.editor.replace(node, op.reshape(y, target))

@@ -8,10 +8,10 @@ import itertools
 
 import onnx_ir as ir
 
-from ortgrad.graphs.mapping.rule import decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
+from ortgrad.opset.errors import decline_if
 from ortgrad.opset.shapes import Dim, Known, Shape
 from ortgrad.opset.sizes import Size, as_quotient
 

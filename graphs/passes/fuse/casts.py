@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import has_one_use, operand, set_attributes, set_input
 from ortgrad.graphs.ir.provenance import set_original
-from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.steps import is_step
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.internal.linear import LINEAR_INTERP
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.pool import POOL

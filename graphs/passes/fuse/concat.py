@@ -12,11 +12,11 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import discard, is_standard, operand, operands, optional
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
-from ortgrad.graphs.mapping.rule import decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fuse import thin
+from ortgrad.opset.errors import decline_if
 
 
 class ConcatFusion(Pass):

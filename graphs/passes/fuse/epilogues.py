@@ -15,10 +15,10 @@ from ortgrad.graphs.ir.editing import (
     set_attributes,
     set_input,
 )
-from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused, port_index
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.shapes import Dim

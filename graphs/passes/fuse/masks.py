@@ -23,11 +23,11 @@ from ortgrad.graphs.ir.editing import (
     set_input,
 )
 from ortgrad.graphs.ir.provenance import add_origins
-from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused
 from ortgrad.graphs.passes.steps import is_step
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM_GRAD
 from ortgrad.opset.internal.pool import POOL, POOL_GRAD
 from ortgrad.opset.internal.program_operations import STEP

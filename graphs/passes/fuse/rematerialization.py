@@ -7,8 +7,8 @@ any cheap step with one operand that is broadcast.
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import has_one_use, operands, set_input
-from ortgrad.graphs.mapping.rule import decline_if
 from ortgrad.graphs.passes.base import Pass
+from ortgrad.opset.errors import decline_if
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.shapes import is_single

@@ -9,10 +9,10 @@ import dataclasses
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import has_one_use, is_standard, operand
-from ortgrad.graphs.mapping.rule import Declined, decline_if
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.table import attributes_of, describe, has_trait

@@ -12,12 +12,13 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant, operand
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
-from ortgrad.graphs.mapping.rule import decline_if
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fuse import thin
+from ortgrad.opset.errors import decline_if
 from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
+from ortgrad.opset.internal.pointwise import add_reduce
 from ortgrad.opset.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
 from ortgrad.opset.nearest_index import source_indices
 from ortgrad.opset.numerics import FLOAT32
@@ -83,7 +84,7 @@ def _weights(op: Emitter, conv: thin.Thin, x: ir.Value, factors: list[int]) -> l
     (merged,) = op.ours(FUSED_CONV_WGRAD, [x, dy], attributes)
     results = [_transposed(op, _sliding_sums(op, merged, factors, conv.w_shape[2:]))]
     if any(bias.uses() for bias in conv.node.outputs[1:]):
-        results.append(op.reduce("sum", dy, [0, *range(2, len(factors))], 0))
+        results.append(add_reduce(op, "sum", dy, [0, *range(2, len(factors))], 0))
     return results
 
 

@@ -10,13 +10,14 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_constant, operand, set_attributes, set_input
 from ortgrad.graphs.ir.provenance import original, set_original, set_origins
-from ortgrad.graphs.mapping.rule import Declined
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter, is_spellable
+from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
+from ortgrad.opset.builder import is_spellable
+from ortgrad.opset.errors import Declined
 from ortgrad.opset.shapes import Shape, moves_nothing
 from ortgrad.opset.table import attributes_of
 

@@ -1,18 +1,19 @@
 """Kernel selection: a standard node → our operators, and the steps of programs."""
 
+import contextlib
+
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import operands
-from ortgrad.graphs.mapping.rule import Source, decline_if
+from ortgrad.graphs.ir.editing import is_used, operands
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.select import elementwise, matmul, normalization, reductions, spatial
+from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import NARROW_TYPES
-from ortgrad.opset.table import attributes_of, has_trait, operator_of
+from ortgrad.opset.standard.call import Node
+from ortgrad.opset.standard.kernels import require_float32
+from ortgrad.opset.table import has_trait, operator_of, record_of
 from ortgrad.opset.traits import Trait
-
-_RULES = elementwise.RULES | matmul.RULES | normalization.RULES | reductions.RULES | spatial.RULES
 
 
 class KernelSelection(Pass):
@@ -35,15 +36,32 @@ class KernelSelection(Pass):
         return not has_trait(node, Trait.MOVES_DATA)
 
     def rewrite(self, node: ir.Node) -> None:
-        editor = self.editor
-        decline_if(node.op_type not in _RULES, "we have no kernel for it")
         if not self._everything:
             decline_if(has_trait(node, Trait.FAST_IN_ORT), "ORT's kernel is as fast")
             decline_if(not self._continues_ours(node), "it does not follow one of our nodes")
+        self._select(node)
+
+    def _select(self, node: ir.Node) -> None:
+        """Applies the fast form of the node's record, or else selects each of its parts."""
+        editor, record, op = self.editor, record_of(node), self.builder(node)
+        decline_if(not (record.fast or record.decomposition), "we have no kernel for it")
         ranked = all(editor.shape(v) is not None for v in (*operands(node), node.outputs[0]))
         decline_if(not ranked, "a rank is unknown")
-        source = Source(node, attributes_of(node), editor.opset)
-        editor.replace(node, _RULES[node.op_type](self.builder(node), source))
+        view = Node.of(node, editor.opset)
+        if record.fast:
+            decline_if(any(map(is_used, node.outputs[1:])), "its other outputs are used")
+            editor.replace(node, record.fast(op, view))
+            return
+        require_float32([view.y, *(v for v in operands(node) if not _is_integer(v))])
+        results = record.decompose(op, view)
+        decline_if(any(map(is_used, node.outputs[len(results) :])), "its other outputs are used")
+        grows = has_trait(node, Trait.NORMALIZES) and not editor.same_shape(view.x, results[0])
+        decline_if(grows, "its parameters may not fit")
+        editor.replace(node, *results)
+        for part in op.nodes:
+            if part.graph is not None and self.matches(part):
+                with contextlib.suppress(Declined):  # ORT runs that part.
+                    self._select(part)
 
     def _continues_ours(self, node: ir.Node) -> bool:
         return node.outputs[0].dtype in NARROW_TYPES or any(
@@ -54,3 +72,7 @@ class KernelSelection(Pass):
 
 def _is_ours(node: ir.Node | None) -> bool:
     return node is not None and (node.domain == STEP or operator_of(node) is not None)
+
+
+def _is_integer(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_integer()

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ortgrad
-from ortgrad.tools.replay.rules import _STANDARD
 from support.data import floats, normal, sizes
 from support.models import parse
 from support.tracing import trace_of
@@ -73,5 +72,4 @@ def test_bound_allows_for_an_input_that_was_rounded_unseen(body):
     model = build(f"b = Sigmoid(a) c = Mul(a, b) {body.replace('(a', '(c').replace(' a)', ' c)')}")
     trace = trace_of(model, {"x": normal(SHAPE)}, bf16=True)
     report = ortgrad.validate(model, trace={name: trace[name] for name in "xay"}, precision="bf16")
-    carries_errors = _STANDARD[model.graph.node[-1].op_type].spread is not None
-    assert report.nodes[-1].verdict == ("pass" if carries_errors else "unchecked")
+    assert report.nodes[-1].verdict == "pass"

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import ortgrad
 from ortgrad.graphs.gradient import api, backward
-from ortgrad.graphs.gradient.rules.table import RULES
+from ortgrad.graphs.gradient.rules import RULES
 from ortgrad.graphs.runner import session_options
 from ortgrad.tools.cli import main
 from ortgrad.tools.subjects.recording import computed_values, record

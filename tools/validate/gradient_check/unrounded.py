@@ -8,15 +8,13 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.gradient.backward import captured
+from ortgrad.graphs.gradient.rules import captured
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.table import attributes_of, describe
+from ortgrad.opset.table import attributes_of, describe, float_settings, has_trait
+from ortgrad.opset.traits import Trait
 
 Tensors = dict[ir.Value, Array]
-
-# Only the first input of these is data. The others are settings, whose gradient is defined as zero.
-_TAKE_SETTINGS = ("Dropout", "NearestInterp", "Resize", "Upsample")
 
 
 class Unrounded(Evaluator):
@@ -97,7 +95,7 @@ def ancestors(
 
 
 def settings(node: ir.Node) -> list[ir.Value]:
-    return list(filter(None, node.inputs[1:])) if node.op_type in _TAKE_SETTINGS else []
+    return list(filter(None, float_settings(node)))
 
 
 def by_value(values: Iterable[ir.Value], feeds: Mapping[str, Array]) -> Tensors:
@@ -133,7 +131,7 @@ def _is_narrow(array: Array) -> bool:
 
 def _casts_between_floats(node: ir.Node, inputs: list[Array | None]) -> bool:
     first, last = inputs[0], inputs[-1]
-    if node.domain != "" or node.op_type not in ("Cast", "CastLike"):
+    if not has_trait(node, Trait.CASTS):
         return False
     assert first is not None and last is not None
     target = attributes_of(node).get("to") or ir.DataType.from_numpy(last.dtype)

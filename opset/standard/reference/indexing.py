@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
-from ortgrad.graphs.reference.normalization import log_softmax
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call
+from ortgrad.opset.standard.reference.normalization import log_softmax
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -40,7 +40,7 @@ def _scattered(call: Call, places: tuple[Array, ...]) -> list[Array]:
     return [y]
 
 
-def _one_hot(call: Call) -> list[Array]:
+def one_hot(call: Call) -> list[Array]:
     axis, depth = call.attributes["axis"] % (call.x.ndim + 1), int(call.input(1).item())
     labels = call.x.astype(np.int64)
     hits = np.where(labels < 0, labels + depth, labels)[..., None] == np.arange(depth)
@@ -59,18 +59,26 @@ def _likelihood(call: Call, logs: Array) -> Array:
     )
 
 
-def _cross_entropy(call: Call) -> list[Array]:
+def cross_entropy(call: Call) -> list[Array]:
     logs = log_softmax(call.x, 1)
     return [_likelihood(call, logs), logs]
 
 
-REFERENCES: dict[str, Reference] = {
-    "GatherElements": lambda call: [call.x[_element_places(call)]],
-    "GatherND": lambda call: [call.x[_slice_places(call)]],
-    "NegativeLogLikelihoodLoss": lambda call: [_likelihood(call, call.x)],
-    "OneHot": _one_hot,
-    "Scatter": lambda call: _scattered(call, _element_places(call)),
-    "ScatterElements": lambda call: _scattered(call, _element_places(call)),
-    "ScatterND": lambda call: _scattered(call, _slice_places(call)),
-    "SoftmaxCrossEntropyLoss": _cross_entropy,
-}
+def negative_log_likelihood(call: Call) -> list[Array]:
+    return [_likelihood(call, call.x)]
+
+
+def gather_elements(call: Call) -> list[Array]:
+    return [call.x[_element_places(call)]]
+
+
+def gather_slices(call: Call) -> list[Array]:
+    return [call.x[_slice_places(call)]]
+
+
+def scatter_elements(call: Call) -> list[Array]:
+    return _scattered(call, _element_places(call))
+
+
+def scatter_slices(call: Call) -> list[Array]:
+    return _scattered(call, _slice_places(call))

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call
 
 
 def _erf(x: Array) -> Array:
@@ -14,7 +14,7 @@ def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape)
 
 
-def _gelu(call: Call) -> list[Array]:
+def gelu(call: Call) -> list[Array]:
     x = call.x
     if call.attributes["approximate"] == "tanh":
         gate = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
@@ -23,8 +23,5 @@ def _gelu(call: Call) -> list[Array]:
     return [x * (1 + gate) / 2]
 
 
-REFERENCES: dict[str, Reference] = {
-    "Erf": lambda call: [_erf(call.x)],
-    "Gelu": _gelu,
-    "Softsign": lambda call: [call.x / (1 + np.abs(call.x))],
-}
+def erf(call: Call) -> list[Array]:
+    return [_erf(call.x)]

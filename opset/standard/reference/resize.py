@@ -9,12 +9,12 @@ import math
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
-from ortgrad.graphs.reference.interpolation import cubic, triangle
 from ortgrad.opset.errors import require
 from ortgrad.opset.internal.taps import Taps
 from ortgrad.opset.nearest_index import COORDINATE_MODES, ROUNDING_MODES, scaled_size
 from ortgrad.opset.numerics import Array, widen
+from ortgrad.opset.standard.call import Call
+from ortgrad.opset.standard.reference.interpolation import cubic, triangle
 
 _FIRST_OPSET_WITH_COORDINATE_MODES = 11
 _CROP = "tf_crop_and_resize"
@@ -29,7 +29,7 @@ class _Axis:
     region: Array  # The start and end of the part that is cropped, as shares of the axis.
 
 
-def _resize(call: Call) -> list[Array]:
+def resize(call: Call) -> list[Array]:
     y, axes, nearest = call.x, _axes(call), call.attributes["mode"] == "nearest"
     require(nearest or y.dtype.kind == "f", "ONNX does not say how it rounds to integers")
     transformation = call.attributes.get("coordinate_transformation_mode", "asymmetric")
@@ -111,6 +111,3 @@ def _taps(call: Call, axis: _Axis, at: Array) -> Taps:
         weights = weights * ((cells >= 0) & (cells < axis.size))
     weights = weights / weights.sum(1, keepdims=True)
     return Taps(axis.index, axis.size, np.clip(cells, 0, axis.size - 1), weights)
-
-
-REFERENCES: dict[str, Reference] = {"Resize": _resize, "Upsample": _resize}

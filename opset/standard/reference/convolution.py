@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
 from ortgrad.opset.conv_problem import SAME_MODES, ConvAxis
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call
 
 
-def _conv(call: Call) -> list[Array]:
+def conv(call: Call) -> list[Array]:
     x, w, axes, groups = call.x, call.input(1), _axes(call), call.attributes["group"]
     geometry = list(zip(axes, x.shape[2:], w.shape[2:], strict=True))
     pads = [axis.padding(size, taps) for axis, size, taps in geometry]
@@ -27,7 +27,7 @@ def _conv(call: Call) -> list[Array]:
     return [_with_bias(call, y.reshape(len(x), len(w), *outs))]
 
 
-def _conv_transpose(call: Call) -> list[Array]:
+def conv_transpose(call: Call) -> list[Array]:
     x, w, axes, groups = call.x, call.input(1), _axes(call), call.attributes["group"]
     sizes, extras = x.shape[2:], call.listed("output_padding", len(axes), 0)
     full = [
@@ -81,6 +81,3 @@ def _taps(
 def _with_bias(call: Call, y: Array) -> Array:
     bias = call.optional(2)
     return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
-
-
-REFERENCES: dict[str, Reference] = {"Conv": _conv, "ConvTranspose": _conv_transpose}

@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call
 
 
 def _integers(call: Call, name: str, index: int) -> list[int] | None:
@@ -19,12 +19,12 @@ def _integers(call: Call, name: str, index: int) -> list[int] | None:
     return None if given is None else [int(item) for item in np.ravel(given)]
 
 
-def _flatten(call: Call) -> list[Array]:
+def flatten(call: Call) -> list[Array]:
     shape, axis = call.x.shape, call.attributes["axis"]
     return [call.x.reshape(math.prod(shape[:axis]), math.prod(shape[axis:]))]
 
 
-def _slice(call: Call) -> list[Array]:
+def slice_(call: Call) -> list[Array]:
     starts, ends = _integers(call, "starts", 1) or [], _integers(call, "ends", 2) or []
     axes = _integers(call, "axes", 3) or range(len(starts))
     steps = _integers(call, "steps", 4) or [1] * len(starts)
@@ -34,7 +34,7 @@ def _slice(call: Call) -> list[Array]:
     return [call.x[*parts]]
 
 
-def _squeeze(call: Call) -> list[Array]:
+def squeeze(call: Call) -> list[Array]:
     axes = _integers(call, "axes", 1)
     require(
         axes != [] or 1 not in call.x.shape, "ONNX does not say what an empty list of axes means"
@@ -42,13 +42,5 @@ def _squeeze(call: Call) -> list[Array]:
     return [call.x.squeeze(None if axes is None else tuple(axes))]
 
 
-def _unsqueeze(call: Call) -> list[Array]:
+def unsqueeze(call: Call) -> list[Array]:
     return [np.expand_dims(call.x, _integers(call, "axes", 1) or ())]
-
-
-REFERENCES: dict[str, Reference] = {
-    "Flatten": _flatten,
-    "Slice": _slice,
-    "Squeeze": _squeeze,
-    "Unsqueeze": _unsqueeze,
-}

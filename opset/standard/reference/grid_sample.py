@@ -5,15 +5,15 @@ import math
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
-from ortgrad.graphs.reference.interpolation import cubic, triangle
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call
+from ortgrad.opset.standard.reference.interpolation import cubic, triangle
 
 _CUBIC_SLOPE = -0.75
 
 
-def _grid_sample(call: Call) -> list[Array]:
+def grid_sample(call: Call) -> list[Array]:
     x, grid = np.moveaxis(call.x, 1, -1), call.input(1)
     require(x.dtype.kind == "f", "ONNX does not say how it rounds to integers")
     places = np.moveaxis(grid, -1, 0)[::-1]  # The grid names the last axis first.
@@ -49,6 +49,3 @@ def _taps(call: Call, place: Array, size: int) -> list[tuple[Array, Array]]:
             source = low + span - np.abs((cell - low) % (2 * span) - span)
         padded.append((np.clip(np.nan_to_num(source), 0, size - 1).astype(np.int64), share))
     return padded
-
-
-REFERENCES: dict[str, Reference] = {"GridSample": _grid_sample}

@@ -11,12 +11,12 @@ import math
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
 from ortgrad.opset.conv_problem import SAME_MODES
 from ortgrad.opset.errors import require
 from ortgrad.opset.internal.pool_problem import PoolAxis
 from ortgrad.opset.internal.taps import Taps, weighted_sums
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _windows(call: Call) -> list[_Windows]:
     return found
 
 
-def _average(call: Call) -> list[Array]:
+def average(call: Call) -> list[Array]:
     axes = []
     for windows in _windows(call):
         counted = windows.counted if call.attributes.get("count_include_pad") else windows.inside
@@ -65,17 +65,17 @@ def _average(call: Call) -> list[Array]:
     return [weighted_sums(axes, call.x)]
 
 
-def _norm(call: Call) -> list[Array]:
+def norm(call: Call) -> list[Array]:
     axes, p = [windows.weighted(windows.inside) for windows in _windows(call)], call.attributes["p"]
     return [weighted_sums(axes, np.abs(call.x) ** p) ** (1 / p)]
 
 
-def _global_norm(call: Call) -> list[Array]:
+def global_norm(call: Call) -> list[Array]:
     axes, p = tuple(range(2, call.x.ndim)), call.attributes["p"]
     return [(np.abs(call.x) ** p).sum(axes, keepdims=True) ** (1 / p)]
 
 
-def _largest(call: Call) -> list[Array]:
+def largest(call: Call) -> list[Array]:
     y, axes = call.x, _windows(call)
     for windows in axes:
         y = functools.reduce(np.maximum, (y.take(cells, windows.axis) for cells in windows.cells.T))
@@ -99,11 +99,3 @@ def _indices(call: Call, axes: list[_Windows], shape: tuple[int, ...]) -> Array:
         best, places = np.where(wins, candidates, best), np.where(wins, numbers[cells], places)
     planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(axes))
     return np.asarray(places + planes * cell_count)
-
-
-REFERENCES: dict[str, Reference] = {
-    "AveragePool": _average,
-    "GlobalLpPool": _global_norm,
-    "LpPool": _norm,
-    "MaxPool": _largest,
-}

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from ortgrad.graphs.reference.call import Call, Reference
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
+from ortgrad.opset.standard.call import Call, Reference
 
 _FIRST_OPSET_WITH_MVN = 9
 _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
@@ -31,7 +31,7 @@ def _by_channel(values: Array, x: Array) -> Array:
     return values.reshape(*values.shape, *[1] * (x.ndim - 1 - values.ndim))
 
 
-def _batch_norm(call: Call) -> list[Array]:
+def batch_norm(call: Call) -> list[Array]:
     x = call.x
     scale, bias, mean, variance = (_by_channel(call.input(index), x) for index in range(1, 5))
     # Before there was `training_mode`, a node asked for it by having more outputs.
@@ -47,7 +47,7 @@ def _batch_norm(call: Call) -> list[Array]:
     return [(x - mean) * inv_std * scale + bias, *statistics, mean.ravel(), inv_std.ravel()]
 
 
-def _group_norm(call: Call) -> list[Array]:
+def group_norm(call: Call) -> list[Array]:
     """A parameter has a value for each channel or, before opset 21, for each group."""
     x, channels = call.x, call.x.shape[1]
     groups = int(call.attributes.get("num_groups") or channels)
@@ -62,25 +62,25 @@ def _trailing_axes(call: Call) -> range:
     return range(call.attributes["axis"] % call.x.ndim, call.x.ndim)
 
 
-def _layer_norm(call: Call) -> list[Array]:
+def layer_norm(call: Call) -> list[Array]:
     mean, variance = _moments(call.x, _trailing_axes(call))
     inv_std, bias = 1 / np.sqrt(variance + call.attributes["epsilon"]), call.optional(2)
     y = (call.x - mean) * inv_std * call.input(1)
     return [y if bias is None else y + bias, mean, inv_std]
 
 
-def _rms_norm(call: Call) -> list[Array]:
+def rms_norm(call: Call) -> list[Array]:
     square, _ = _moments(np.square(call.x), _trailing_axes(call))
     return [call.x / np.sqrt(square + call.attributes["epsilon"]) * call.input(1)]
 
 
-def _mean_variance_norm(call: Call) -> list[Array]:
+def mean_variance_norm(call: Call) -> list[Array]:
     require(call.opset >= _FIRST_OPSET_WITH_MVN, "before opset 9, ONNX does not define it")
     mean, variance = _moments(call.x, call.attributes["axes"])
     return [(call.x - mean) / (np.sqrt(variance) + call.attributes.get("epsilon", _MVN_EPSILON))]
 
 
-def _lp_norm(call: Call) -> list[Array]:
+def lp_norm(call: Call) -> list[Array]:
     norm = np.linalg.norm(call.x, call.attributes["p"], call.attributes["axis"], keepdims=True)
     return [call.x / np.where(norm == 0, 1, norm)]
 
@@ -90,19 +90,19 @@ def log_softmax(x: Array, axis: int) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
 
 
-def _softmax(x: Array, axis: int) -> Array:
+def softmax(x: Array, axis: int) -> Array:
     powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
-def _hardmax(x: Array, axis: int) -> Array:
+def hardmax(x: Array, axis: int) -> Array:
     y = np.zeros(x.shape)
     if x.size:
         np.put_along_axis(y, x.argmax(axis, keepdims=True), 1, axis)
     return y
 
 
-def _along_axis(function: Callable[[Array, int], Array]) -> Reference:
+def along_axis(function: Callable[[Array, int], Array]) -> Reference:
     """Before opset 13, `axis` and all the axes after it count as one."""
 
     def reference(call: Call) -> list[Array]:
@@ -113,17 +113,3 @@ def _along_axis(function: Callable[[Array, int], Array]) -> Reference:
         return [function(rows, 1).reshape(x.shape)]
 
     return reference
-
-
-REFERENCES: dict[str, Reference] = {
-    "BatchNormalization": _batch_norm,
-    "GroupNormalization": _group_norm,
-    "Hardmax": _along_axis(_hardmax),
-    "InstanceNormalization": _group_norm,
-    "LayerNormalization": _layer_norm,
-    "LogSoftmax": _along_axis(log_softmax),
-    "LpNormalization": _lp_norm,
-    "MeanVarianceNormalization": _mean_variance_norm,
-    "RMSNormalization": _rms_norm,
-    "Softmax": _along_axis(_softmax),
-}

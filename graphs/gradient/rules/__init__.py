@@ -1,1 +1,0 @@
-"""The gradient rules, one module for each family."""

@@ -1,0 +1,146 @@
+"""Error bounds: how far an operator's float32 arithmetic strays, and how input errors spread.
+
+docs/numerics.md gives the derivations. The final rounding to the output's type is not included.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ortgrad.opset.numerics import (
+    DEVIATIONS,
+    UNIT_ROUNDOFF,
+    Array,
+    is_float,
+    widen,
+)
+from ortgrad.opset.standard.call import Arguments, Node
+from ortgrad.opset.sums import roundoff_of_sums
+
+# No standard fixes the accuracy of exp, tanh or erf. Vector libraries stay well within 16 ulp.
+LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
+
+# By input index. An input that is not listed is exact.
+Errors = Mapping[int, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation(Arguments[Array]):
+    """One node on known values. `run` evaluates its reference on other inputs."""
+
+    outputs: Sequence[Array]
+    run: Callable[[Sequence[Array | None]], Sequence[Array]]
+
+    def run_with(self, changed: Mapping[int, Array | None]) -> Sequence[Array]:
+        return self.run([changed.get(index, array) for index, array in enumerate(self.inputs)])
+
+
+def add(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+def without(errors: Errors, *indices: int) -> Errors:
+    return {index: error for index, error in errors.items() if index not in indices}
+
+
+def by_corners(node: Evaluation, errors: Errors) -> list[Array]:
+    """Where every output moves furthest when all of an input is off in one direction.
+
+    That holds for elementwise operators, data movement, pooling and sums of positive weights.
+    """
+    total = [np.zeros(()) for _ in node.outputs]
+    for index, error in errors.items():
+        up, down = (node.run_with({index: node.input(index) + sign * error}) for sign in (1, -1))
+        moves = zip(up, down, node.outputs, strict=True)
+        total = add(total, [np.maximum(_gap(a, y), _gap(b, y)) for a, b, y in moves])
+    return total
+
+
+def by_products(node: Evaluation, errors: Errors) -> list[Array]:
+    """For sums of products of the first two inputs, where independent errors partly cancel."""
+    no_bias: dict[int, Array | None] = {
+        index: None for index, array in enumerate(node.inputs) if index > 1 and _is_bias(array)
+    }
+    worst = squares = np.zeros(())
+    for index in errors.keys() & {0, 1}:
+        other = np.abs(node.input(1 - index)) + errors.get(1 - index, 0)
+        error = np.broadcast_to(errors[index], node.input(index).shape)
+        worst = worst + np.abs(node.run_with(no_bias | {index: error, 1 - index: other})[0])
+        squared = node.run_with(no_bias | {index: error**2, 1 - index: other**2})[0]
+        squares = squares + np.abs(squared * node.attributes.get("alpha", 1))
+    first = np.minimum(worst, DEVIATIONS * np.sqrt(squares))
+    # Whatever else there is, a bias or its gradient, is a plain sum.
+    plain = without(errors, 1) if len(node.outputs) > 1 else {}
+    rest = by_corners(node, plain)[1:]
+    return add([first, *rest], by_corners(node, without(errors, 0, 1)))
+
+
+def _is_bias(array: Array | None) -> bool:
+    return array is not None and array.dtype.kind != "i"
+
+
+def _gap(moved: Array, value: Array) -> Array:
+    """A corner outside the function's domain could give anything."""
+    gap = np.abs(np.asarray(moved, np.float64) - value)
+    return np.where(moved == value, 0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def of_data(node: Evaluation, errors: Errors) -> list[Array]:
+    """Spreads only the first input's error. The others are settings, used as they are."""
+    return by_corners(node, {0: errors[0]} if 0 in errors else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """Without `arithmetic` the operator is exact. Without `spread` its inputs must be."""
+
+    arithmetic: Callable[[Evaluation], Sequence[Array]] | None = None
+    spread: Callable[[Evaluation, Errors], Sequence[Array]] | None = by_corners
+    # Whether it holds for a node, if the operator has forms for which it does not.
+    holds: Callable[[Node], bool] | None = None
+
+
+EXACT = Bound()
+
+
+def rounds(times: int) -> Bound:
+    """Returns the bound of an elementwise operator that rounds its result so many times."""
+    return Bound(lambda node: [times * UNIT_ROUNDOFF * np.abs(node.outputs[0])])
+
+
+def library(size: Callable[[Array, Array], Array | float] = lambda x, y: 1) -> Bound:
+    """Returns the bound of a function from a vector library.
+
+    `size` takes x and y, and gives the largest quantity that the function is computed from.
+    """
+    return Bound(
+        lambda node: [LIBRARY_ERROR * (np.abs(node.outputs[0]) + size(node.x, node.outputs[0]))]
+    )
+
+
+def sizes(node: Evaluation) -> Array:
+    """A linear operator, applied to the sizes of its inputs, sums the sizes of its terms."""
+    floats = {
+        index: np.abs(array)
+        for index, array in enumerate(node.inputs)
+        if array is not None and is_float(array.dtype)
+    }
+    return np.abs(node.run_with(floats)[0])
+
+
+def sums(terms: Callable[[Evaluation], int], *, mean: bool = False) -> Bound:
+    """Returns the bound of a sum or a mean of so many terms.
+
+    Two more roundings allow for a division, or for a product with a reciprocal.
+    """
+
+    def error(node: Evaluation) -> list[Array]:
+        count = terms(node)
+
+        def total(values: Array) -> Array:
+            return node.run_with({0: widen(values)})[0] * (count if mean else 1)
+
+        return [roundoff_of_sums(node.input(0), count + 2, total) * sizes(node)]
+
+    return Bound(error)

@@ -1,0 +1,42 @@
+"""What the fast forms share, which move standard nodes onto our kernels."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from ortgrad.opset.builder import Builder
+from ortgrad.opset.errors import Declined, InputError, decline_if
+from ortgrad.opset.internal.program_operations import OPERATIONS
+from ortgrad.opset.numerics import (
+    FLOAT32,
+)
+from ortgrad.opset.operator import Attributes, Operator
+from ortgrad.opset.standard.call import Node
+
+
+def require_float32(values: Iterable[ir.Value | None]) -> None:
+    """Narrow operands have been widened by now. Integers and float64 need their own arithmetic."""
+    decline_if(any(value and value.dtype != FLOAT32 for value in values), "it is not float32")
+
+
+def as_step(op: Builder, node: Node) -> ir.Value:
+    """The fast form of an operator that is an operation of our programs."""
+    name, inputs = node.source.op_type, node.operands()
+    conditions = OPERATIONS[name].conditions
+    booleans = all(value.dtype == ir.DataType.BOOL for value in inputs[:conditions])
+    decline_if(not booleans, "its condition is not boolean")
+    require_float32(inputs[conditions:])
+    decline_if(not all(node.attributes.values()), "it looks for infinities of one sign")
+    return op.step(name, *inputs)
+
+
+def if_accepted(
+    op: Builder, operator: Operator, inputs: Sequence[ir.Value | None], attributes: Attributes
+) -> ir.Value:
+    """Adds one of our operators, or declines with the reason why that refuses these arguments."""
+    require_float32(inputs[:1])
+    try:
+        operator.infer(attributes, [op.known(value) if value else None for value in inputs])
+    except InputError as error:
+        raise Declined(str(error)) from error
+    return op.ours(operator, inputs, attributes)[0]

@@ -1,0 +1,86 @@
+"""Error bounds for operators that normalise groups of elements, all from batch norm's."""
+
+import math
+
+import numpy as np
+
+from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array
+from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, add, by_corners, without
+
+_DEFAULT_EPSILON = 1e-5
+
+
+def batch_norm_spread(node: Evaluation, errors: Errors) -> list[Array]:
+    if not node.attributes.get("training_mode") or 0 not in errors or node.input(0).size == 0:
+        return by_corners(node, errors)
+    axis, x = -1 if node.attributes.get("channels_last") else 1, node.input(0)
+
+    def rows(array: Array) -> Array:
+        return np.moveaxis(np.broadcast_to(array, x.shape), axis, 0).reshape(x.shape[axis], -1)
+
+    normal, mean, variance, inv_std = _spread(node, rows(x), rows(errors[0]))
+    scaled = (normal * np.abs(node.input(1))[:, None]).reshape(np.moveaxis(x, axis, 0).shape)
+    fresh = abs(1 - node.attributes.get("momentum", 0.9))
+    from_x = [np.moveaxis(scaled, 0, axis), fresh * mean, fresh * variance, mean, inv_std]
+    return add(from_x, by_corners(node, without(errors, 0)))
+
+
+class GroupedNorm:
+    """Normalises the trailing axes, as LayerNormalization does, or else groups of channels."""
+
+    def __init__(self, *, trailing: bool) -> None:
+        self._trailing, self.bound = trailing, Bound(self.arithmetic, self.spread)
+
+    def arithmetic(self, node: Evaluation) -> list[Array]:
+        rows = self._rows(node, node.input(0))
+        one, zero = np.ones(len(rows)), np.zeros(len(rows))
+        attributes = {"epsilon": _epsilon(node), "training_mode": 1}
+        inputs = [rows[None], one, zero, zero, one]
+        normal, _, _, mean, inv_std = BATCH_NORM_MIXED.arithmetic_errors(attributes, inputs)
+        y, *others = self._outputs(node, normal, mean, inv_std)
+        bias = self._spread_out(node, 2) if node.optional(2) is not None else 0
+        return [y + 3 * UNIT_ROUNDOFF * (np.abs(node.outputs[0]) + bias), *others]
+
+    def spread(self, node: Evaluation, errors: Errors) -> list[Array]:
+        total = by_corners(node, without(errors, 0))
+        if 0 not in errors:
+            return total
+        rows = self._rows(node, node.input(0)), self._rows(node, errors[0])
+        normal, mean, _, inv_std = _spread(node, *rows)
+        return add(total, self._outputs(node, normal, mean, inv_std))
+
+    def _rows(self, node: Evaluation, array: Array) -> Array:
+        shape = node.input(0).shape
+        if self._trailing:
+            groups = math.prod(shape[: node.attributes.get("axis", -1)])
+        else:
+            groups = shape[0] * node.attributes.get("num_groups", shape[1])
+        return np.broadcast_to(array, shape).reshape(groups, -1)
+
+    def _spread_out(self, node: Evaluation, index: int) -> Array:
+        """The size of the scale or the bias, broadcastable to X."""
+        values, shape = np.abs(node.input(index)), node.input(0).shape
+        if self._trailing:
+            return values
+        return np.repeat(values, shape[1] // values.size).reshape(-1, *[1] * (len(shape) - 2))
+
+    def _outputs(self, node: Evaluation, normal: Array, mean: Array, inv_std: Array) -> list[Array]:
+        y = normal.reshape(node.input(0).shape) * self._spread_out(node, 1)
+        pairs = zip((mean, inv_std), node.outputs[1:], strict=False)
+        return [y, *(np.resize(error, output.shape) for error, output in pairs)]
+
+
+def _epsilon(node: Evaluation) -> float:
+    return float(node.attributes.get("epsilon", _DEFAULT_EPSILON))
+
+
+def _spread(node: Evaluation, rows: Array, error: Array) -> tuple[Array, Array, Array, Array]:
+    """To first order: the errors of the normalised values, mean, variance and inverse deviation."""
+    rows = np.asarray(rows, np.float64)
+    deviation = np.abs(rows - rows.mean(1, keepdims=True))
+    inv_std = 1 / np.sqrt(rows.var(1) + _epsilon(node))
+    mean, variance = error.mean(1), (2 * deviation * error + error**2).mean(1)
+    inv_std_error = inv_std**3 * variance / 2
+    normal = (error + mean[:, None]) * inv_std[:, None] + deviation * inv_std_error[:, None]
+    return normal, mean, variance, inv_std_error

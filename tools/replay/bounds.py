@@ -1,0 +1,121 @@
+"""Finds a node's error bound: its operator's own, or one that follows from its decomposition."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ortgrad.graphs.evaluate import Evaluator, NoReference
+from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
+from ortgrad.opset.builder import Builder, Names
+from ortgrad.opset.errors import Declined
+from ortgrad.opset.numerics import Array, is_float, widen
+from ortgrad.opset.operator import DOMAIN, Operator
+from ortgrad.opset.shapes import Known
+from ortgrad.opset.standard import bounds
+from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
+from ortgrad.opset.standard.call import Node
+from ortgrad.opset.standard.norm_bounds import batch_norm_spread
+from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.traits import Trait
+from ortgrad.tools.replay.decisions import doubt
+
+_SPREADS = {Trait.CONTRACTS: bounds.by_products, Trait.RESIZES: bounds.of_data}
+
+
+def bound_for(node: ir.Node, opset: int) -> Bound | None:
+    if operator := operator_of(node):
+        spread = next((each for trait, each in _SPREADS.items() if trait in operator.traits), None)
+        spread = batch_norm_spread if operator is BATCH_NORM_MIXED else spread
+        arithmetic = functools.partial(_own_arithmetic, operator)
+        return Bound(arithmetic, spread if operator.domain == DOMAIN else None)
+    record = record_of(node)
+    if record.bound and (not record.bound.holds or record.bound.holds(Node.of(node, opset))):
+        return record.bound
+    if has_trait(node, Trait.CASTS | Trait.MOVES_DATA | Trait.SELECTS):
+        return EXACT
+    if record.decomposition is None:
+        return None
+    through_parts = functools.partial(_through_parts, Node.of(node, opset))
+    # Errors that reach several parts are not independent, so corners are tighter where they hold.
+    elementwise = has_trait(node, Trait.ELEMENTWISE)
+    return Bound(through_parts, bounds.by_corners if elementwise else through_parts)
+
+
+def _own_arithmetic(operator: Operator, node: Evaluation) -> Sequence[Array]:
+    return operator.arithmetic_errors(node.attributes, node.inputs)
+
+
+def _through_parts(node: Node, whole: Evaluation, errors: Errors | None = None) -> list[Array]:
+    """Returns how far these errors spread or, without any, the error of the parts' arithmetic."""
+    op = _RunningError(rounds=errors is None)
+    inputs = [
+        None if array is None else op.given(array, (errors or {}).get(index))
+        for index, array in enumerate(whole.inputs)
+    ]
+    try:
+        view = Node(node.attributes, inputs, node.source, node.opset)
+        results = record_of(node.source).decompose(op, view)
+    except Declined as reason:
+        raise NoReference(f"{describe(node.source)} has no error bound, as {reason}") from reason
+    found = [op.errors.get(value, np.zeros(())) for value in results]
+    return (found + [np.array(np.inf)] * len(whole.outputs))[: len(whole.outputs)]
+
+
+class _RunningError(Builder):
+    """Evaluates each node as it is added, in float64 and with a bound on its error."""
+
+    def __init__(self, *, rounds: bool) -> None:
+        graph = ir.Graph([], [], nodes=[])
+        super().__init__(graph, Names(ir.Model(graph, ir_version=onnx.IR_VERSION)), stem="part")
+        self.float_type, self._rounds = ir.DataType.DOUBLE, rounds
+        self.errors: dict[ir.Value | None, Array] = {}
+        self._arrays: dict[ir.Value | None, Array] = {}
+        self._evaluator = Evaluator({"": onnx.defs.onnx_opset_version()}, {})
+
+    def given(self, array: Array, error: Array | None = None) -> ir.Value:
+        value = ir.Value(name=self._names.fresh("given"))
+        self._note(value, widen(array) if is_float(array.dtype) else array, error)
+        return value
+
+    def known(self, value: ir.Value) -> Known:
+        return Known(value.dtype, self._arrays[value].shape)
+
+    def contents(self, value: ir.Value) -> Array | None:
+        return self._arrays[value]
+
+    def add_constant(self, array: Array) -> ir.Value:
+        rounded = array.astype(np.float32) if self._rounds and is_float(array.dtype) else array
+        return self.given(array, None if (rounded == array).all() else np.abs(rounded - array))
+
+    def add_node(self, node: ir.Node) -> None:
+        def run(arrays: Sequence[Array | None]) -> Sequence[Array]:
+            return self._evaluator.run_node(node, list(arrays))
+
+        inputs = list(map(self._arrays.get, node.inputs))
+        part = Evaluation(attributes_of(node), inputs, run(inputs), run)
+        errors = {
+            i: self.errors[value] for i, value in enumerate(node.inputs) if value in self.errors
+        }
+        found = self._errors(node, part, errors)
+        for value, array, error in zip(node.outputs, part.outputs, found, strict=True):
+            self._note(value, array, error)
+
+    def _errors(self, node: ir.Node, part: Evaluation, errors: Errors) -> Sequence[Array | None]:
+        if has_trait(node, Trait.COMPARES | Trait.LOGICAL):
+            return [doubt(node, part, errors)]
+        if not is_float(part.outputs[0].dtype):
+            return [None] * len(part.outputs)
+        bound = bound_for(node, self._evaluator.opset)
+        if bound is None or bound.spread is None:
+            raise NoReference(f"its part {node.op_type} has no error bound")
+        spread = bound.spread(part, errors) if errors else [np.zeros(())] * len(part.outputs)
+        own = bound.arithmetic(part) if self._rounds and bound.arithmetic else None
+        return spread if own is None else bounds.add(spread, own)
+
+    def _note(self, value: ir.Value, array: Array, error: Array | None) -> None:
+        self._arrays[value], value.dtype = array, ir.DataType.from_numpy(array.dtype)
+        if error is not None and error.any():
+            self.errors[value] = error
