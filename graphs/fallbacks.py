@@ -5,7 +5,7 @@ import dataclasses
 import onnx_ir as ir
 import onnxruntime
 
-from ortgrad.graphs.passes.editor import is_host_arithmetic
+from ortgrad.graphs.ir.editor import is_host_arithmetic
 from ortgrad.kernels.library import get_ep_name
 
 

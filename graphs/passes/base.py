@@ -3,12 +3,11 @@
 import abc
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.opset.errors import Declined
 
 
@@ -26,6 +25,7 @@ class Pass(abc.ABC):
 
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
+        self._outcome = Outcome(re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower())
 
     def order(self) -> Iterable[ir.Node]:
         """Returns the nodes to visit. Those that the pass adds are not among them."""
@@ -39,18 +39,17 @@ class Pass(abc.ABC):
     def rewrite(self, node: ir.Node) -> None:
         """Rewrites a node that matches, or raises Declined before it changes what is computed."""
 
-    def builder(self, node: ir.Node, *others: ir.Node) -> Emitter:
-        """Returns a builder whose nodes go in front of `node`, and do its work and the others'."""
-        return Emitter(self.editor, node, *others)
-
     def run(self) -> Outcome:
-        outcome = Outcome(re.sub(r"\B([A-Z])", r"_\1", type(self).__name__).lower())
         for node in self.order():
             if node.graph is not None and self.matches(node):
-                try:
-                    self.rewrite(node)
-                except Declined as reason:
-                    outcome.declined.append((node, str(reason)))
-                else:
-                    outcome.rewritten.append(node)
-        return outcome
+                self.attempt(self.rewrite, node)
+        return self._outcome
+
+    def attempt(self, rewrite: Callable[[ir.Node], None], node: ir.Node) -> None:
+        """Applies a rewrite, and notes that it did or why it declined."""
+        try:
+            rewrite(node)
+        except Declined as reason:
+            self._outcome.declined.append((node, str(reason)))
+        else:
+            self._outcome.rewritten.append(node)

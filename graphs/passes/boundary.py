@@ -16,8 +16,8 @@ from ortgrad.graphs.ir.editing import (
     remove_unused_constants,
     set_input,
 )
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import Original, origins, set_original
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.table import operator_of
 
 _MOST_NAMED_ORIGINS = 4

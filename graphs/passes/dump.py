@@ -9,9 +9,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import added_roundings, original, origins
 from ortgrad.graphs.passes.base import Outcome
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.internal.program import Program
 from ortgrad.opset.internal.program_operations import STEP

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.collector import collector_paused
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import mark_originals
 from ortgrad.graphs.mapping.apply import OLDEST_OPSET
 from ortgrad.graphs.onnx_tools import is_well_formed, raise_opset, standard_opset
@@ -26,7 +27,6 @@ from ortgrad.graphs.passes.canonicalize.redundancy import (
 )
 from ortgrad.graphs.passes.canonicalize.size_lists import ShapeHoisting
 from ortgrad.graphs.passes.dump import Dump
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fuse.batch_norm import BatchNormFolding
 from ortgrad.graphs.passes.fuse.casts import CastFusion
 from ortgrad.graphs.passes.fuse.concat import ConcatFusion

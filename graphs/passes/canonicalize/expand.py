@@ -21,7 +21,7 @@ class ExpandSinking(Pass):
         editor, inputs, y = self.editor, operands(node), node.outputs[0]
         for index, expand in _expands(node):
             if editor.shape(operand(expand, 0)) is not None:
-                inputs[index], op = operand(expand, 0), self.builder(node)
+                inputs[index], op = operand(expand, 0), self.editor.builder(node)
                 result = op.step(node.op_type, *inputs, dtype=y.dtype)
                 if not editor.same_shape(result, y):
                     result = op("Expand", result, operand(expand, 1))
@@ -40,6 +40,6 @@ class ExpandWidening(Pass):
         return is_standard(node, "Expand") and node.outputs[0].dtype == ir.DataType.BFLOAT16
 
     def rewrite(self, node: ir.Node) -> None:
-        op, y = self.builder(node), node.outputs[0]
+        op, y = self.editor.builder(node), node.outputs[0]
         full = op("Expand", op.step("Cast", operand(node, 0), dtype=FLOAT32), operand(node, 1))
         self.editor.replace(node, op.step("Cast", full, dtype=y.dtype))

@@ -9,8 +9,8 @@ Reshape(Reshape(x)), and a Transpose that moves only axes of size 1 → Reshape(
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_constant, is_standard, is_used, operand, operands, optional
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.opset.builder import is_spellable
 from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.shapes import element_count, moves_nothing
@@ -46,7 +46,7 @@ class IdentityElimination(Pass):
         x, y = operand(node, 0), node.outputs[0]
         decline_if(any(map(is_used, node.outputs[1:])), "its mask is used")
         if node.op_type == "CastLike" and y.dtype is not None and x.dtype != y.dtype:
-            x = self.builder(node)("Cast", x, to=int(y.dtype), **attributes_of(node))
+            x = self.editor.builder(node)("Cast", x, to=int(y.dtype), **attributes_of(node))
         elif node.op_type == "Transpose":
             x = self._transposed(node)
         elif node.op_type != "Identity" and has_trait(node, Trait.RESHAPES):
@@ -72,7 +72,7 @@ class IdentityElimination(Pass):
             return root
         decline_if(not is_spellable(shape), "no constant can ask for its shape")
         decline_if(x in self.editor.on_host, "it is arithmetic on shapes")
-        return self.builder(node).reshape(root, shape)
+        return self.editor.builder(node).reshape(root, shape)
 
     def _transposed(self, node: ir.Node) -> ir.Value:
         source = operand(node, 0).producer()
@@ -82,7 +82,11 @@ class IdentityElimination(Pass):
         if first is None or second is None:
             raise Declined("the order of the Transpose before it is unknown")
         both, root = [first[axis] for axis in second], operand(source, 0)
-        return root if both == sorted(both) else self.builder(node)("Transpose", root, perm=both)
+        return (
+            root
+            if both == sorted(both)
+            else self.editor.builder(node)("Transpose", root, perm=both)
+        )
 
 
 def permutation(editor: Editor, transpose: ir.Node) -> list[int] | None:

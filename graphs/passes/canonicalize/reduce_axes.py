@@ -34,6 +34,6 @@ class ReduceAxesResolution(Pass):
         decline_if(any(padded[axis] != 1 for axis in axes), "only a run tells which axes broadcast")
         keeps = len(full) == len(target)
         decline_if(not keeps and not is_spellable(target), "no constant can ask for its shape")
-        op, kind = self.builder(node), attributes.get("kind", "sum")
+        op, kind = self.editor.builder(node), attributes.get("kind", "sum")
         y = add_reduce(op, kind, x, axes, int(keeps)) if axes else op.step("Cast", x, dtype=FLOAT32)
         self.editor.replace(node, op.reshape(y, target))

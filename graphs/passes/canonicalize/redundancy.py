@@ -9,9 +9,9 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant, discard, is_used
+from ortgrad.graphs.ir.editor import Editor, is_deterministic
 from ortgrad.graphs.ir.provenance import add_origins
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor, is_deterministic
 from ortgrad.opset.shapes import LONGEST_LIST
 from ortgrad.opset.table import attributes_of, operator_of
 

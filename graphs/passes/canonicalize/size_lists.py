@@ -8,9 +8,8 @@ import itertools
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.opset.errors import decline_if
 from ortgrad.opset.shapes import Dim, Known, Shape
 from ortgrad.opset.sizes import Size, as_quotient
@@ -38,7 +37,7 @@ class ShapeHoisting(Pass):
     def rewrite(self, node: ir.Node) -> None:
         sizes = self.editor.known[node.outputs[0]].values or ()
         decline_if(not all(map(self._can_tell, sizes)), "no earlier tensor has these sizes")
-        self.editor.replace(node, self._list(self.builder(node), sizes))
+        self.editor.replace(node, self._list(self.editor.builder(node), sizes))
 
     def _note(self, value: ir.Value) -> None:
         for axis, size in enumerate(self.editor.shape(value) or () if value.name else ()):
@@ -48,7 +47,7 @@ class ShapeHoisting(Pass):
     def _can_tell(self, size: Dim) -> bool:
         return isinstance(size, int) or (size in self._holders and _exists(self._holders[size][0]))
 
-    def _list(self, op: Emitter, sizes: Shape) -> ir.Value:
+    def _list(self, op: EditorBuilder, sizes: Shape) -> ir.Value:
         if not _exists(self._lists.get(sizes)):
             parts = []
             for fixed, run in itertools.groupby(sizes, lambda size: isinstance(size, int)):
@@ -59,7 +58,7 @@ class ShapeHoisting(Pass):
             self._lists[sizes] = parts[0] if len(parts) == 1 else op("Concat", *parts, axis=0)
         return self._lists[sizes]
 
-    def _size(self, op: Emitter, size: Dim) -> ir.Value:
+    def _size(self, op: EditorBuilder, size: Dim) -> ir.Value:
         assert isinstance(size, Size)
         if _exists(self._lists.get((size,))):
             return self._lists[size,]

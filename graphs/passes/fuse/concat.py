@@ -11,10 +11,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import discard, is_standard, operand, operands, optional
+from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fuse import thin
 from ortgrad.opset.errors import decline_if
 
@@ -39,7 +38,7 @@ class ConcatFusion(Pass):
         decline_if(len(convs) != len(joined.uses()), "a Shape needs the whole tensor")
         _check_that_it_pays(spans, sum(conv.w_shape[0] for conv in convs if conv.is_forward))
         for conv in convs:
-            op = self.builder(conv.node, concat)
+            op = self.editor.builder(conv.node, concat)
             if conv.is_forward:
                 add_rounding(conv.node, Rounded.PARTIAL_SUMS, [span.start for span in spans[1:]])
                 editor.replace(conv.node, _forward(op, conv, parts, spans))
@@ -51,7 +50,7 @@ class ConcatFusion(Pass):
         conv, spans = thin.writer(editor, operand(split, 0)), _spans(editor, split, split.outputs)
         _check_that_it_pays(spans, conv.w_shape[0])
         decline_if(spans[-1].stop != conv.w_shape[1], "the parts do not add up to the channels")
-        op, dy = self.builder(split, conv.node), operand(conv.node, 0)
+        op, dy = self.editor.builder(split, conv.node), operand(conv.node, 0)
         results: list[ir.Value] = []
         for span in spans:
             offsets = [0, len(span) - conv.w_shape[1], *[0] * len(conv.problem.axes)]
@@ -63,7 +62,9 @@ class ConcatFusion(Pass):
             discard(result.producer())
 
 
-def _forward(op: Emitter, conv: thin.Thin, parts: list[ir.Value], spans: list[range]) -> ir.Value:
+def _forward(
+    op: EditorBuilder, conv: thin.Thin, parts: list[ir.Value], spans: list[range]
+) -> ir.Value:
     """Each sum is the next one's Z, which unlike an Add refuses parts whose sizes differ."""
     bias, total = optional(conv.node, 2), optional(conv.node, 3)
     for part, span in zip(parts, spans, strict=True):
@@ -73,7 +74,7 @@ def _forward(op: Emitter, conv: thin.Thin, parts: list[ir.Value], spans: list[ra
     return total
 
 
-def _weights(op: Emitter, conv: thin.Thin, parts: list[ir.Value]) -> list[ir.Value]:
+def _weights(op: EditorBuilder, conv: thin.Thin, parts: list[ir.Value]) -> list[ir.Value]:
     dy = operand(conv.node, 0)
     results = [op.ours(conv.operator, [dy, part], conv.attributes, 2) for part in parts]
     return [op("Concat", *(dw for dw, _ in results), axis=1), results[-1][1]]
@@ -94,5 +95,5 @@ def _check_that_it_pays(spans: list[range], filters: int) -> None:
     decline_if((len(spans) - 1) * filters >= spans[-1].stop, "the sums would cost more than a copy")
 
 
-def _filter_part(op: Emitter, conv: thin.Thin, span: range) -> ir.Value:
+def _filter_part(op: EditorBuilder, conv: thin.Thin, span: range) -> ir.Value:
     return op("Slice", operand(conv.node, 1), [span.start], [span.stop], [1])

@@ -11,9 +11,9 @@ import collections
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operands
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, ScalarLists, is_scalar, write_program
 from ortgrad.opset.internal.pointwise import REDUCE
 from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, Program
@@ -41,7 +41,7 @@ class ElementwiseFusion(Pass):
         return node in self._groups
 
     def rewrite(self, node: ir.Node) -> None:
-        write_program(self.builder(node), self._groups[node], self._scalar_lists)
+        write_program(self.editor.builder(node), self._groups[node], self._scalar_lists)
 
 
 def _is_plain_reduce(node: ir.Node) -> bool:

@@ -15,8 +15,8 @@ from ortgrad.graphs.ir.editing import (
     set_attributes,
     set_input,
 )
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused, port_index
 from ortgrad.opset.errors import Declined, decline_if
 from ortgrad.opset.internal.program_operations import STEP
@@ -84,7 +84,7 @@ class EpilogueFusion(Pass):
             step.prepend(node)
             self._places[node] = self._places[step]
         if port == bias:
-            other = self.builder(node).reshape(other, (self._channels(node),))
+            other = self.editor.builder(node).reshape(other, (self._channels(node),))
         make_fused(node)
         set_input(node, port, other)
 

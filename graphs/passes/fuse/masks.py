@@ -22,9 +22,9 @@ from ortgrad.graphs.ir.editing import (
     set_attributes,
     set_input,
 )
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import add_origins
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused
 from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.errors import Declined, decline_if
@@ -62,7 +62,7 @@ class MaskHoisting(Pass):
         fits = masked.dtype == dy.dtype and editor.same_shape(masked, y)
         decline_if(not fits, "the types or shapes may differ")
         decline_if(editor.same_shape(pooled, y), "the pooled tensor is no smaller")
-        op = self.builder(node, unpool, *tests)
+        op = self.editor.builder(node, unpool, *tests)
         passed = [op.step(test.op_type, pooled, operand(test, 1)) for test in tests]
         condition = functools.reduce(functools.partial(op.step, "And"), passed)
         small = op.step("Where", condition, operand(unpool, 0), 0.0, dtype=dy.dtype)

@@ -3,9 +3,8 @@
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operand, operands, optional, remove_dead
+from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import set_origins
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.steps import SHAPE_PORT
 from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE, port_inputs
 from ortgrad.opset.internal.program import MOST_STEPS, ProgramBuilder
@@ -40,7 +39,7 @@ def is_scalar(editor: Editor, value: ir.Value, user: ir.Node) -> bool:
     )
 
 
-def write_program(op: Emitter, members: list[ir.Node], scalar_lists: ScalarLists) -> None:
+def write_program(op: EditorBuilder, members: list[ir.Node], scalar_lists: ScalarLists) -> None:
     """`scalar_lists` holds those that earlier programs made, and that later ones may share."""
     editor, last, writer = op.editor, members[-1], _Writer(op.editor)
     steps = [node for node in members if node.domain == STEP]
@@ -106,7 +105,7 @@ class _Writer:
         return self.build.scalar(self.scalars.setdefault(value, len(self.scalars)))
 
 
-def _scalar_list(op: Emitter, scalars: tuple[ir.Value, ...]) -> ir.Value | None:
+def _scalar_list(op: EditorBuilder, scalars: tuple[ir.Value, ...]) -> ir.Value | None:
     items = [
         op.reshape(each if each.dtype == FLOAT32 else op("Cast", each, to=int(FLOAT32)), (1,))
         for each in scalars

@@ -35,7 +35,7 @@ class Rematerialization(Pass):
         fusable = all(user.domain == STEP or operator_of(user) is REDUCE for user in users)
         decline_if(not fusable, "one of its users needs it stored")
         for user in users[1:]:
-            copy = self.builder(node).step(node.op_type, *operands(node), dtype=y.dtype)
+            copy = self.editor.builder(node).step(node.op_type, *operands(node), dtype=y.dtype)
             for index in [index for index, value in enumerate(user.inputs) if value is y]:
                 set_input(user, index, copy)
 

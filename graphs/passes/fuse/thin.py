@@ -9,7 +9,7 @@ import dataclasses
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import has_one_use, is_standard, operand
-from ortgrad.graphs.passes.editor import Editor
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form
 from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
 from ortgrad.opset.errors import Declined, decline_if

@@ -11,10 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant, operand
+from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fuse import thin
 from ortgrad.opset.errors import decline_if
 from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
@@ -47,10 +46,10 @@ class UpsamplingFusion(Pass):
         editor, x, large = self.editor, operand(resize, 0), resize.outputs[0]
         convs, factors = thin.readers(editor, large), _factors(editor, resize, x, large)
         _check_density(convs)
-        op = self.builder(resize)
+        op = self.editor.builder(resize)
         large_shape = op("Mul", op("Shape", x), factors)
         for conv in convs:
-            op = self.builder(conv.node, resize)
+            op = self.editor.builder(conv.node, resize)
             if conv.is_forward:
                 add_rounding(conv.node, Rounded.FILTER)
                 editor.replace(conv.node, _forward(op, conv, x, factors, large_shape))
@@ -64,13 +63,13 @@ class UpsamplingFusion(Pass):
         conv, factors = thin.writer(editor, large), _factors(editor, gradient, dx, large)
         _check_density([conv])
         add_rounding(conv.node, Rounded.FILTER)
-        op = self.builder(gradient, conv.node)
+        op = self.editor.builder(gradient, conv.node)
         inputs = [operand(conv.node, 0), _merged_filter(op, conv, factors)]
         editor.replace(gradient, *op.ours(FUSED_CONV_FPROP, inputs, _strided(conv, factors)))
 
 
 def _forward(
-    op: Emitter, conv: thin.Thin, x: ir.Value, factors: list[int], large_shape: ir.Value
+    op: EditorBuilder, conv: thin.Thin, x: ir.Value, factors: list[int], large_shape: ir.Value
 ) -> ir.Value:
     filters, channels, *kernel = conv.w_shape
     growth = [sum(axis.pads) - k + 1 for axis, k in zip(conv.problem.axes, kernel, strict=True)]
@@ -79,7 +78,7 @@ def _forward(
     return op.ours(FUSED_CONV_DGRAD, inputs, _strided(conv, factors))[0]
 
 
-def _weights(op: Emitter, conv: thin.Thin, x: ir.Value, factors: list[int]) -> list[ir.Value]:
+def _weights(op: EditorBuilder, conv: thin.Thin, x: ir.Value, factors: list[int]) -> list[ir.Value]:
     dy, attributes = operand(conv.node, 0), _strided(conv, factors)
     (merged,) = op.ours(FUSED_CONV_WGRAD, [x, dy], attributes)
     results = [_transposed(op, _sliding_sums(op, merged, factors, conv.w_shape[2:]))]
@@ -139,7 +138,7 @@ def _strided(conv: thin.Thin, factors: list[int]) -> Attributes:
     }
 
 
-def _merged_filter(op: Emitter, conv: thin.Thin, factors: list[int]) -> ir.Value:
+def _merged_filter(op: EditorBuilder, conv: thin.Thin, factors: list[int]) -> ir.Value:
     w = operand(conv.node, 1)
     if w.dtype != FLOAT32:
         w = op("Cast", w, to=int(FLOAT32)) if w in op.editor.on_host else op.step("Cast", w)
@@ -147,11 +146,13 @@ def _merged_filter(op: Emitter, conv: thin.Thin, factors: list[int]) -> ir.Value
     return _sliding_sums(op, padded, factors, _merged_kernel(conv, factors))
 
 
-def _transposed(op: Emitter, w: ir.Value) -> ir.Value:
+def _transposed(op: EditorBuilder, w: ir.Value) -> ir.Value:
     return op("Transpose", w, perm=[1, 0, *range(2, len(op.editor.shape(w) or ()))])
 
 
-def _sliding_sums(op: Emitter, w: ir.Value, factors: list[int], sizes: Sequence[int]) -> ir.Value:
+def _sliding_sums(
+    op: EditorBuilder, w: ir.Value, factors: list[int], sizes: Sequence[int]
+) -> ir.Value:
     """Adds up neighbouring taps. A constant filter gets standard nodes, which ORT folds."""
     add = functools.partial(op if w in op.editor.on_host else op.step, "Add")
     for axis, size in enumerate(sizes, 2):

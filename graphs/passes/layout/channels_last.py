@@ -9,11 +9,10 @@ import dataclasses
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_constant, operand, set_attributes, set_input
+from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import original, set_original, set_origins
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.graphs.passes.emitter import Emitter
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
 from ortgrad.opset.builder import is_spellable
@@ -24,7 +23,6 @@ from ortgrad.opset.table import attributes_of
 # In the other layout, a kernel transposes each of its operands piece by piece and in cache. That
 # costs about half as much as a Transpose node, which goes through memory.
 _OPERANDS_PER_TRANSPOSE = 2
-_FIRST_OPSET_WITH_UNSQUEEZE_INPUT = 13
 
 
 class LayoutAssignment(Pass):
@@ -56,7 +54,7 @@ class LayoutAssignment(Pass):
         gains, transposes = self._balances[node]
         if gains <= _OPERANDS_PER_TRANSPOSE * transposes:
             raise Declined(f"its region needs {transposes} Transposes, and {gains} operands gain")
-        change, rank, op = self._changes[node], self._ranks[node], self.builder(node)
+        change, rank, op = self._changes[node], self._ranks[node], self.editor.builder(node)
         if node.op_type == "Shape":
             axes = to_first(rank)[slice(*map(attributes_of(node).get, ("start", "end")))]
             if (x := self._last.get((operand(node, 0), rank))) is None or not axes:
@@ -76,14 +74,12 @@ class LayoutAssignment(Pass):
         for index in change.outputs:
             self._restore(node, node.outputs[index], rank)
 
-    def _channels_last(self, op: Emitter, value: ir.Value, rank: int) -> ir.Value:
+    def _channels_last(self, op: EditorBuilder, value: ir.Value, rank: int) -> ir.Value:
         if (value, rank) not in self._last:
             full, shape = value, _padded(self.editor, value, rank)
             missing = list(range(rank - len(self.editor.shape(value) or ())))
             if missing and is_spellable(shape):
                 full = op.reshape(value, shape)
-            elif missing and self.editor.opset < _FIRST_OPSET_WITH_UNSQUEEZE_INPUT:
-                full = op("Unsqueeze", value, axes=missing)
             elif missing:
                 full = op("Unsqueeze", value, missing)
             self._last[value, rank] = op("Transpose", full, perm=to_last(rank))

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant, is_standard, operand, optional
-from ortgrad.graphs.passes.editor import Editor
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.steps import SHAPE_PORT
 from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE
 from ortgrad.opset.internal.program_operations import STEP

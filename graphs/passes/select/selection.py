@@ -1,13 +1,16 @@
-"""Kernel selection: a standard node → our operators, and the steps of programs."""
+"""Kernel selection: a standard node → our operators, and the steps of programs.
 
-import contextlib
+The node's record in `opset/standard/` gives either a fast form, or a decomposition into other
+standard nodes, which are then selected in turn.
+"""
+
 
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_used, operands
+from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.graphs.passes.editor import Editor
-from ortgrad.opset.errors import Declined, decline_if
+from ortgrad.opset.errors import decline_if
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.standard.call import Node
@@ -43,7 +46,7 @@ class KernelSelection(Pass):
 
     def _select(self, node: ir.Node) -> None:
         """Applies the fast form of the node's record, or else selects each of its parts."""
-        editor, record, op = self.editor, record_of(node), self.builder(node)
+        editor, record, op = self.editor, record_of(node), self.editor.builder(node)
         decline_if(not (record.fast or record.decomposition), "we have no kernel for it")
         ranked = all(editor.shape(v) is not None for v in (*operands(node), node.outputs[0]))
         decline_if(not ranked, "a rank is unknown")
@@ -60,8 +63,7 @@ class KernelSelection(Pass):
         editor.replace(node, *results)
         for part in op.nodes:
             if part.graph is not None and self.matches(part):
-                with contextlib.suppress(Declined):  # ORT runs that part.
-                    self._select(part)
+                self.attempt(self._select, part)  # If that is declined, ORT runs the part.
 
     def _continues_ours(self, node: ir.Node) -> bool:
         return node.outputs[0].dtype in NARROW_TYPES or any(

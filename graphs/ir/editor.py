@@ -1,15 +1,23 @@
-"""The main graph while it is being rewritten, with what is known of each value."""
+"""The editor, which keeps a graph's shapes and provenance true while the graph is rewritten.
 
-from collections.abc import Iterable
+It builds on the changes of structure in `editing.py`, which need neither.
+"""
+
+import functools
+import operator
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import constant, discard, is_constant, is_standard, is_used
-from ortgrad.graphs.ir.provenance import add_origins, original, set_original
+from ortgrad.graphs.ir.folding import can_fold, fold
+from ortgrad.graphs.ir.provenance import add_origins, original, set_original, set_origins
 from ortgrad.graphs.onnx_tools import standard_opset
-from ortgrad.opset.builder import Names
+from ortgrad.opset.builder import Builder, Names, Operand
+from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
 from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, is_short, is_single
 from ortgrad.opset.table import attributes_of, has_trait, subgraphs_of
@@ -28,28 +36,29 @@ def is_deterministic(node: ir.Node) -> bool:
 
 
 class Editor:
+    """Edits a model's main graph. Each node that was there must be given to `infer` first."""
+
     def __init__(self, model: ir.Model) -> None:
         self.graph, self.opset = model.graph, standard_opset(model)
         self.names, self.analysis = Names(model), ShapeAnalysis(model)
         self.known = self.analysis.known
-        # Made from constants, shapes and fed scalars alone. Such arithmetic stays standard ONNX.
+        # These values come from constants, shapes and fed scalars alone, and are left to ORT.
         self.on_host: set[ir.Value] = set()
         # One strict convolution forbids every rewrite that would change a rounding.
         self.strict = any(attributes_of(node).get("math") == "strict" for node in self.graph)
         self._small_constants: dict[object, ir.Value] = {}
-        for value in self.graph.initializers.values():
-            if is_constant(value):
-                self._note_constant(value)
-        for value in self.graph.inputs:
-            self._note_input(value)
+        for value in (*self.graph.initializers.values(), *self.graph.inputs):
+            if self.analysis.info(value) == Known(FLOAT32, ()) or is_constant(value):
+                self.on_host.add(value)
 
     def infer(self, node: ir.Node) -> None:
         self.analysis.infer(node)
         if self._stays_on_host(node):
             self.on_host.update(node.outputs)
 
-    def known_of(self, values: Iterable[ir.Value | None]) -> list[Known | None]:
-        return [self.known[value] if value else None for value in values]
+    def builder(self, node: ir.Node, *others: ir.Node) -> "EditorBuilder":
+        """Returns a builder whose nodes go in front of `node`, and do its work and the others'."""
+        return EditorBuilder(self, node, *others)
 
     def shape(self, value: ir.Value) -> Shape | None:
         return self.known[value].shape
@@ -59,7 +68,7 @@ class Editor:
         return shape is not None and all(self.shape(other) == shape for other in others)
 
     def number(self, value: ir.Value | None) -> float | None:
-        """The value of a constant with one element."""
+        """Returns the value of a constant with one element."""
         array = constant(value) if value and is_single(self.shape(value)) else None
         return None if array is None else float(array.item())
 
@@ -78,7 +87,8 @@ class Editor:
         shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(name=name, type=dtype, shape=shape, const_value=tensor)
         self.graph.register_initializer(value)
-        self._note_constant(value)
+        self.analysis.info(value)
+        self.on_host.add(value)
         return value
 
     def replace(self, node: ir.Node, *values: ir.Value) -> None:
@@ -123,10 +133,59 @@ class Editor:
             return False
         return is_deterministic(node)
 
-    def _note_constant(self, value: ir.Value) -> None:
-        self.analysis.info(value)
-        self.on_host.add(value)
 
-    def _note_input(self, value: ir.Value) -> None:
-        if self.analysis.info(value) == Known(FLOAT32, ()):
-            self.on_host.add(value)
+class EditorBuilder(Builder):
+    """Folds constants, and gives each new node its shapes and its origins."""
+
+    def __init__(self, editor: Editor, anchor: ir.Node, *others: ir.Node) -> None:
+        super().__init__(anchor, editor.names)
+        self.editor, self._sources = editor, (anchor, *others)
+
+    def known(self, value: ir.Value) -> Known:
+        return self.editor.known[value]
+
+    def contents(self, value: ir.Value) -> Array | None:
+        return constant(value)
+
+    def add_constant(self, array: Array) -> ir.Value:
+        return self.editor.add_constant(array)
+
+    def add_node(self, node: ir.Node) -> None:
+        set_origins(node, self._sources)
+        super().add_node(node)
+        self.editor.infer(node)
+
+    def __call__(self, op_type: str, /, *inputs: Operand | None, **attributes: Any) -> ir.Value:
+        if inputs[1:] and _takes_axes_as_attribute(op_type, self.editor.opset):
+            axes = inputs[1]
+            attributes["axes"] = self.integers(axes) if isinstance(axes, ir.Value) else axes
+            inputs = inputs[:1]
+        values = [None if item is None else self.value(item) for item in inputs]
+        if can_fold(op_type) and all(value and is_constant(value) for value in values):
+            result = fold(op_type, attributes, list(map(constant, values)))
+            if result is not None:
+                return self.add_constant(result)
+        return super().__call__(op_type, *values, **attributes)
+
+    def step(self, name: str, *inputs: Operand, dtype: ir.DataType | None = None) -> ir.Value:
+        """A standard node that is this very step becomes it in place, which saves much time."""
+        node = self._sources[0]
+        same = is_standard(node, name) and not node.attributes and len(inputs) == len(node.inputs)
+        dtype = dtype or (ir.DataType.BOOL if OPERATIONS[name].is_test else FLOAT32)
+        if same and all(map(operator.is_, inputs, node.inputs)) and node.outputs[0].dtype == dtype:
+            node.domain = STEP
+            return node.outputs[0]
+        return super().step(name, *inputs, dtype=dtype)
+
+    def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
+        result = super().reshape(value, shape)
+        if result is not value and not is_constant(result):
+            self.editor.known[result] = Known(value.dtype, shape)
+        return result
+
+
+@functools.cache
+def _takes_axes_as_attribute(op_type: str, opset: int) -> bool:
+    """Rules are written for recent opsets, in which the axes of such an operator are an input."""
+    schema = onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+    return schema is not None and schema.max_input == 1 and "axes" in schema.attributes
