@@ -4,7 +4,6 @@ The node's record in `opset/standard/` gives either a fast form, or a decomposit
 standard nodes, which are then selected in turn.
 """
 
-
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_used, operands

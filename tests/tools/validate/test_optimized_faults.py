@@ -1,5 +1,7 @@
 """A fault in a fused kernel, or in the optimizer, is blamed on the user's nodes that it serves."""
 
+import dataclasses
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -9,8 +11,8 @@ import ortgrad
 from ortgrad.graphs.files import copy_model
 from ortgrad.graphs.ir.provenance import origins
 from ortgrad.graphs.passes.fuse import batch_norm as batch_norm_folding
-from ortgrad.graphs.passes.select import elementwise
 from ortgrad.opset.operator import DOMAIN
+from ortgrad.opset.standard.table import STANDARD
 from ortgrad.opset.table import INTERNAL_OPERATORS
 from ortgrad.tools.subjects import own
 from support.data import floats, normal
@@ -132,8 +134,11 @@ def test_a_gain_that_is_folded_wrongly_by_a_thousandth(monkeypatch):
 
 @pytest.mark.host_only
 def test_an_activation_that_is_written_out_wrongly(monkeypatch):
-    honest = elementwise._ACTIVATIONS["LeakyRelu"]
-    monkeypatch.setitem(elementwise._ACTIVATIONS, "LeakyRelu", lambda op, x, alpha: honest(op, x))
+    def wrong(op, node):
+        return op("Where", op("Less", node.x, 0.0), node.x * 0.01, node.x)
+
+    record = dataclasses.replace(STANDARD["LeakyRelu"], decomposition=wrong)
+    monkeypatch.setitem(STANDARD, "LeakyRelu", record)
     assert blamed(ortgrad.validate(block())) == ["leaky", "tanh"]
 
 
