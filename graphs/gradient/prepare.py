@@ -7,14 +7,14 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import substitute
+from ortgrad.graphs.ir.editing import is_standard, optional, substitute
 from ortgrad.graphs.lower import LOWERED_OPSET
 from ortgrad.graphs.onnx_tools import raise_opset
 from ortgrad.graphs.parameters import origin
 from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
 from ortgrad.opset.builder import Builder, Names
 from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import FLOAT32
+from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.table import attributes_of, operator_of
 
 BATCH_NORM_MODES = ("file", "batch", "frozen")
@@ -31,9 +31,10 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
     known = isinstance(batch_norm, str) and batch_norm in BATCH_NORM_MODES
     require(known, f"batch_norm must be one of {list(BATCH_NORM_MODES)}, not {batch_norm!r}")
     model = _raised(model)
-    names = Names(model)
+    names, analysis = Names(model), ShapeAnalysis(model)
     for node in model.graph.all_nodes():
         node.name = node.name or names.fresh(node.op_type)
+        _say_what_ort_runs(node, analysis, names)
         if operator_of(node) is BATCH_NORM_MIXED:
             if batch_norm != "file":
                 node.attributes.add(ir.AttrInt64("training_mode", int(batch_norm == "batch")))
@@ -43,6 +44,27 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
             _output(node, 1, "mask", ir.DataType.BOOL, names)
     infer_shapes(model)
     return model
+
+
+def _say_what_ort_runs(node: ir.Node, analysis: ShapeAnalysis, names: Names) -> None:
+    """Respells the forms whose kernel in ORT gives another shape than ORT's own inference.
+
+    The backward pass reads shapes, and ORT would fold those reads into the inferred sizes.
+    """
+
+    def constant(index: int) -> Array | None:
+        return analysis.constant(value) if (value := optional(node, index)) else None
+
+    if is_standard(node, "Squeeze") and (axes := constant(1)) is not None and not axes.size:
+        node.resize_inputs(1)  # An empty list squeezes every axis of size 1, as no list does.
+    elif is_standard(node, "Slice"):
+        ends, steps = constant(2), constant(4)
+        if ends is not None and steps is not None and ends.shape == steps.shape:
+            # The largest integer of either width ends a backward slice before the first element.
+            is_open = (steps < 0) & np.isin(ends, (2**31 - 1, 2**63 - 1))
+            if is_open.any():
+                ends = np.where(is_open, np.iinfo(ends.dtype).min, ends)
+                node.replace_input_with(2, Builder(node, names).value(ends))
 
 
 def _raised(model: ir.Model) -> ir.Model:

@@ -1,7 +1,4 @@
-"""Pooling as MaxPool and AveragePool, and its gradient as one scatter for each axis.
-
-MaxPool's Indices are not used: they have no dependable float64 reference to be validated by.
-"""
+"""Pooling as MaxPool and AveragePool, and its gradient as one scatter for each axis."""
 
 import onnx_ir as ir
 

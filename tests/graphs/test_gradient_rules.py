@@ -1,16 +1,20 @@
 """Every gradient rule, against finite differences, with static and with dynamic sizes."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
 
+import ortgrad
 from ortgrad.graphs.convert import map_model
 from ortgrad.graphs.gradient.api import applied_rules
 from ortgrad.graphs.gradient.rules import RULES
 from ortgrad.graphs.loading import load_model
+from ortgrad.opset.standard.table import STANDARD
 from ortgrad.tools.validate.gradient_check.node_rules import check_rules
 from support.gradients import check_gradient
-from support.models import declare, parse
+from support.models import bare_session, declare, parse
 
 pytestmark = pytest.mark.host_only
 
@@ -239,4 +243,62 @@ def test_validate_finds_the_rule_right_at_kinks_and_ties(body, opset, outputs, f
 
 def test_every_rule_has_a_case():
     models = (map_model(build(*each.values)[0], precision=None, math=None).model for each in CASES)
-    assert set(RULES) <= {(node.domain, node.op_type) for model in models for node in model.graph}
+    # A decomposition needs no case of its own here, as every record's example is checked.
+    own = {key for key in RULES if key[0] or STANDARD[key[1]].gradient}
+    assert own <= {(node.domain, node.op_type) for model in models for node in model.graph}
+
+
+def assert_transposes_what_ort_runs(body, shape, **constants):
+    """These nodes are linear near x, so each unit step of x gives one column of the Jacobian."""
+    x = np.random.default_rng(0).permutation(math.prod(shape)).reshape(shape).astype(np.float32)
+    for sizes in (shape, "?" * len(shape)):
+        model = parse(f"(float[{', '.join(map(str, sizes))}] x) => (y) {{ {body} }}", **constants)
+        stock = bare_session(model)
+        (y,) = stock.run(None, {"x": x})
+        dy = np.random.default_rng(1).integers(1, 9, y.shape).astype(np.float32)
+        steps = np.eye(x.size, dtype=np.float32).reshape(-1, *shape) / 2
+        expected = [2 * ((stock.run(None, {"x": x + step})[0] - y) * dy).sum() for step in steps]
+        session = ortgrad.InferenceSession(ortgrad.gradient(model, ["x"]))
+        got_y, dx = session.run(None, {"x": x, "y_grad": dy})
+        # These means and their halves are exact, so only the gradient's own sums may round.
+        assert np.allclose(got_y, y, rtol=2**-22) and np.abs(dx).sum() > 0
+        np.testing.assert_allclose(dx.ravel(), expected, rtol=0, atol=2**-20)
+
+
+@pytest.mark.parametrize("ends", [np.int64([2**63 - 1, 3]), np.int32([2**31 - 1, 2**31 - 1])])
+@pytest.mark.parametrize("step", [-1, -2])
+def test_a_backward_slice_that_ends_at_the_largest_integer(ends, step):
+    lists = {"s": [-2, 1], "e": ends, "a": [1, 0], "t": [step, 1]}
+    constants = {name: np.asarray(items, ends.dtype) for name, items in lists.items()}
+    body = "u = Slice(x, s, e, a, t) y = Flatten<axis=0>(u)"
+    assert_transposes_what_ort_runs(body, (4, 5), **constants)
+
+
+def test_a_squeeze_with_an_empty_list_of_axes():
+    body = "u = Squeeze(x, a) v = Add(u, u) y = Flatten<axis=0>(v)"
+    assert_transposes_what_ort_runs(body, (2, 1, 3, 1), a=np.zeros(0, np.int64))
+
+
+@pytest.mark.parametrize("side", ["UPPER", "LOWER"])
+@pytest.mark.parametrize(
+    ("pool", "shape"),
+    [
+        # ORT's MaxPool refuses the sizes that make the padding negative. Its AveragePool crops.
+        ("MaxPool<", (1, 1, 7, 5)),
+        ("MaxPool<", (1, 2, 5, 1)),
+        ("AveragePool<", (1, 1, 7, 6)),
+        ("AveragePool<", (1, 1, 6, 7)),
+        ("AveragePool<count_include_pad=1,", (1, 1, 4, 8)),
+    ],
+)
+def test_a_same_pool_whose_windows_skip_cells(pool, side, shape):
+    body = f'y = {pool} kernel_shape=[2, 1], strides=[3, 4], auto_pad="SAME_{side}">(x)'
+    assert_transposes_what_ort_runs(body, shape)
+
+
+def test_float64_broadcasting_that_only_the_run_decides():
+    model = parse("(double[N, M] x, double[N, M] b) => (double[N, M] y) { y = Mul(x, b) }")
+    session = ortgrad.InferenceSession(ortgrad.gradient(model, ["x", "b"]))
+    x, b = np.arange(6.0).reshape(2, 3), np.float64([[1, 2, 4]])
+    _, dx, db = session.run(None, {"x": x, "b": b, "y_grad": np.ones((2, 3))})
+    assert dx.tolist() == [[1, 2, 4]] * 2 and db.tolist() == [[3, 5, 7]]
