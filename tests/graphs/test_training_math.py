@@ -1,11 +1,14 @@
 """The trainer's `math` reaches every convolution, and a checkpoint keeps it."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import ortgrad
-from ortgrad.graphs.training import bound
+from ortgrad.graphs.training import bound, optimizers
 from ortgrad.opset.table import attributes_of
 from support.models import parse
 from support.train_command import train, workplace  # noqa: F401
@@ -68,3 +71,24 @@ def test_the_command_resumes_with_it(compiled):
     assert (
         "--math is fast, but this run began with strict" in train("--resume --math fast", 2).stderr
     )
+
+
+def test_the_documented_optimizer_follows_its_formula_and_resumes(tmp_path, request):
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    (snippet,) = re.findall(r"```python\n(@dataclasses.*?)```", page, re.DOTALL)
+    scope = dict(vars(optimizers))
+    exec(snippet, scope)
+    request.addfinalizer(lambda: optimizers.OPTIMIZERS.pop("RMSprop"))
+    optimizer = optimizers.optimizer_from_flags("rmsprop", lr=0.01, momentum=0.9)
+    assert optimizer == scope["RMSprop"](0.01)
+
+    w, square = np.float64([1, -2]), 0
+    model = parse("(float[N, 2] x) => (float[N, 2] y) { y = Mul(x, w) }", w=np.float32(w))
+    trainer, ones = ortgrad.Trainer(model, loss="mse", optimizer=optimizer), np.ones((1, 2), "f")
+    for _ in range(3):
+        # The loss is the mean of w², whose gradient is w.
+        assert trainer.step(ones, 0 * ones) == pytest.approx(np.mean(w**2), rel=1e-6)
+        square = 0.99 * square + 0.01 * w**2
+        w = w - 0.01 * w / (np.sqrt(square) + 1e-8)
+        trainer.save(tmp_path / "state.ckpt")
+        trainer = ortgrad.Trainer.load(tmp_path / "state.ckpt")
