@@ -1,11 +1,13 @@
 """Rules about the project itself."""
 
+import ast
 import itertools
 import re
 import runpy
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -23,6 +25,53 @@ def test_imports_run_one_way(layer):
     sources = "".join(path.read_text() for path in (ROOT / layer).rglob("*.py"))
     imported = set(re.findall(r"(?:from|import) ortgrad\.(\w+)", sources))
     assert imported and imported <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+# These tables hold what one backend does for each operator, and not a property of operators.
+BACKEND_TABLES = {
+    "graphs/mapping/apply.py": "RULES",
+    "opset/internal/program_operations.py": "OPERATIONS",
+    "tools/bench/torch_network.py": ".*",
+}
+PART_OF_A_NAME = r"op_type\b.*\.(startswith|endswith)$"
+OPERATOR_TYPES = {schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == ""}
+
+
+def lists_of_operator_types(source, allowed=None):
+    """Yields the line of each collection of several types, and of each test on part of a name."""
+    for statement in ast.parse(source).body:
+        if allowed and re.match(rf"{allowed}\b", ast.unparse(statement)):
+            continue
+        for node in ast.walk(statement):
+            words = []
+            if isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict):
+                items = node.keys if isinstance(node, ast.Dict) else node.elts
+                words = [item.value for item in items if isinstance(item, ast.Constant)]
+            elif isinstance(node, ast.Attribute) and re.search(PART_OF_A_NAME, ast.unparse(node)):
+                yield node.lineno
+            if len(OPERATOR_TYPES.intersection(words)) > 1:
+                yield node.lineno
+
+
+def test_only_the_records_list_operator_types():
+    """Ask `has_trait` instead, or give the records a new trait."""
+    paths = (path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
+    found = [
+        f"{path}:{line}"
+        for path in paths
+        if not path.is_relative_to("opset/standard")
+        for line in lists_of_operator_types(
+            (ROOT / path).read_text(), BACKEND_TABLES.get(str(path))
+        )
+    ]
+    assert found == []
+
+
+def test_a_list_of_operator_types_is_noticed():
+    source = (
+        'A = ("Add", "Mul")\nB = {"Relu": 1, "Tanh": 2}\nnode.op_type.startswith("Re")\n["Add"]'
+    )
+    assert list(lists_of_operator_types(source)) == [1, 2, 3]
 
 
 def test_the_readmes_python_runs(tmp_path, monkeypatch):

@@ -233,7 +233,13 @@ RECORDS = (
         fast=as_step,
         bound=bounds.library(),
     ),
-    Record("Clip", Trait.ELEMENTWISE | Trait.SELECTS, decomposition=_clip, gradient=_clip_gradient),
+    Record(
+        "Clip",
+        Trait.ELEMENTWISE | Trait.SELECTS,
+        decomposition=_clip,
+        gradient=_clip_gradient,
+        example={"min": ()},
+    ),
     Record(
         "Relu",
         Trait.ELEMENTWISE | Trait.SELECTS,

@@ -327,6 +327,7 @@ RECORDS = (
         fold=folds.cast,
         gradient=_cast_gradient,
         fast=_fast_cast,
+        example={"to": ir.DataType.FLOAT},
     ),
     Record("BitCast", Trait.FIXED_TYPES),
     Record(

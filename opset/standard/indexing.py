@@ -139,6 +139,7 @@ RECORDS = (
         fold=folds.gather,
         mixes=mixing.one_axis(0),
         gradient=_gather_gradient,
+        example={"indices": [1, 0, 1]},
     ),
     Record(
         "GatherElements",
@@ -147,6 +148,7 @@ RECORDS = (
         mixes=mixing.one_axis(0),
         gradient=_gather_elements_gradient,
         reference=indexing.gather_elements,
+        example={"data": (2, 3), "indices": [[1, 0, 1]]},
     ),
     Record(
         "GatherND",
@@ -154,6 +156,7 @@ RECORDS = (
         data=1,
         gradient=_scatter_back,
         reference=indexing.gather_slices,
+        example={"indices": [[1, 3], [1, 3]]},
     ),
     Record(
         "Slice",
@@ -164,6 +167,7 @@ RECORDS = (
         mixes=mixing.sliced,
         gradient=_slice_gradient,
         reference=movement.slice_,
+        example={"starts": [0, 1], "ends": [2, 3]},
     ),
     Record(
         "Pad",
@@ -171,8 +175,15 @@ RECORDS = (
         shape_rule=shape_rules.pad,
         mixes=mixing.padded,
         gradient=_pad_gradient,
+        example={"pads": [0, 0, 1, 2, 0, 1, 0, 1]},
     ),
-    Record("Compress", Trait.MOVES_DATA, data=1, gradient=_scatter_back),
+    Record(
+        "Compress",
+        Trait.MOVES_DATA,
+        data=1,
+        gradient=_scatter_back,
+        example={"condition": [True, False, True]},
+    ),
     Record("OneHot", reference=indexing.one_hot),
     Record("Scatter", reference=indexing.scatter_elements),
     Record(

@@ -106,7 +106,8 @@ def _likelihood(op: Builder, node: Node, logs: ir.Value) -> ir.Value:
 
 
 def _cross_entropy(op: Builder, node: Node) -> list[ir.Value]:
-    decline_if(node.opset < _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS, "its opset is too old")
+    flattens = node.opset < _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS and op.rank(node.x) > 2
+    decline_if(flattens, "LogSoftmax takes no inner axis at its opset")
     logs = op("LogSoftmax", node.x, axis=1)
     return [_likelihood(op, node, logs), logs]
 
@@ -144,11 +145,13 @@ RECORDS = (
         Trait.STAYS_WIDE | Trait.FAST_IN_ORT,
         decomposition=lambda op, node: _likelihood(op, node, node.x),
         reference=indexing.negative_log_likelihood,
+        example={"input": (3, 4), "target": [0, 3, 1]},
     ),
     Record(
         "SoftmaxCrossEntropyLoss",
         Trait.STAYS_WIDE | Trait.FAST_IN_ORT,
         decomposition=_cross_entropy,
         reference=indexing.cross_entropy,
+        example={"scores": (3, 4), "labels": [0, 3, 1]},
     ),
 )

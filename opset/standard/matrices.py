@@ -171,6 +171,7 @@ RECORDS = (
         gradient=_gemm_gradient,
         fast=_fast_gemm,
         bound=Bound(_product_error, bounds.by_products),
+        example={"A": (3, 5), "B": (5, 4)},
     ),
     Record(
         "MatMul",
@@ -181,6 +182,7 @@ RECORDS = (
         gradient=_matmul_gradient,
         fast=lambda op, node: _product(op, node, None),
         bound=Bound(_product_error, bounds.by_products),
+        example={"B": (4, 5)},
     ),
     Record("Einsum", Trait.SUMS, parameters={0: "weight", 1: "weight"}, mixes=mixing.einsum),
     Record("GRU", parameters={1: "weight", 2: "weight", 3: "bias"}),

@@ -97,6 +97,7 @@ RECORDS = (
         shape_rule=shape_rules.reshape,
         fold=folds.reshape,
         gradient=_reshape_gradient,
+        example={"shape": [0, -1]},
     ),
     Record(
         "Squeeze",
@@ -106,6 +107,7 @@ RECORDS = (
         fold=folds.squeeze,
         gradient=_squeeze_gradient,
         reference=movement.squeeze,
+        example={"data": (2, 1, 3)},
     ),
     Record(
         "Unsqueeze",
@@ -114,6 +116,7 @@ RECORDS = (
         fold=folds.unsqueeze,
         gradient=_unsqueeze_gradient,
         reference=movement.unsqueeze,
+        example={"axes": [1]},
     ),
     Record(
         "Transpose",
@@ -128,6 +131,7 @@ RECORDS = (
         shape_rule=shape_rules.depth_to_space,
         mixes=mixing.all_but_batch,
         gradient=_depth_to_space_gradient,
+        example={"blocksize": 2},
     ),
     Record(
         "SpaceToDepth",
@@ -135,6 +139,7 @@ RECORDS = (
         shape_rule=shape_rules.space_to_depth,
         mixes=mixing.all_but_batch,
         gradient=lambda op, node, dy: [op("DepthToSpace", dy, **node.attributes)],
+        example={"input": (2, 3, 4, 4), "blocksize": 2},
     ),
     Record(
         "Concat",
@@ -143,6 +148,7 @@ RECORDS = (
         fold=folds.concat,
         mixes=mixing.nothing,
         gradient=_concat_gradient,
+        example={"axis": 1},
     ),
     Record(
         "Split",
@@ -151,6 +157,7 @@ RECORDS = (
         shape_rule=shape_rules.split,
         mixes=mixing.nothing,
         gradient=_split_gradient,
+        example={"num_outputs": 1},
     ),
     Record(
         "Expand",
@@ -160,6 +167,7 @@ RECORDS = (
         fold=folds.expand,
         mixes=mixing.nothing,
         gradient=lambda op, node, dy: [op.sum_to(dy, node.x)],
+        example={"shape": [3, 1, 1, 1, 1]},
     ),
     Record(
         "Tile",
@@ -168,6 +176,7 @@ RECORDS = (
         shape_rule=shape_rules.tile,
         mixes=mixing.nothing,
         gradient=_tile_gradient,
+        example={"repeats": [1, 2, 1, 3]},
     ),
     Record(
         "Trilu",

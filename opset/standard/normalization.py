@@ -130,6 +130,7 @@ def _layer_norm_gradient(
 
 
 RECORDS = (
+    Record("LRN", mixes=mixing.all_but_batch),
     Record(
         "BatchNormalization",
         Trait.NORMALIZES,
@@ -146,6 +147,7 @@ RECORDS = (
         gradient=_group_norm_gradient,
         reference=normalization.group_norm,
         bound=norm_bounds.GroupedNorm(trailing=False).bound,
+        example={"num_groups": 2},
     ),
     Record(
         "InstanceNormalization",

@@ -51,6 +51,7 @@ RECORDS = (
         fast=functools.partial(_fast, "average"),
         reference=pooling.average,
         bound=bounds.sums(lambda node: math.prod(node.attributes["kernel_shape"]), mean=True),
+        example={"kernel_shape": [2, 2]},
     ),
     Record(
         "LpPool", Trait.POOLS | Trait.WINDOWED, shape_rule=shape_rules.pool, reference=pooling.norm
@@ -62,5 +63,6 @@ RECORDS = (
         gradient=functools.partial(_gradient, "max"),
         fast=functools.partial(_fast, "max"),
         reference=pooling.largest,
+        example={"kernel_shape": [2, 2]},
     ),
 )

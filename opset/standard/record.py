@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -51,6 +52,9 @@ class Record:
     reference: Reference | None = None
     # An operator that only moves, selects or casts values needs none: it is exact.
     bound: Bound | None = None
+    # The attributes and inputs, by name, that the tests cannot derive for an example node. As an
+    # input, a tuple is the shape of a random tensor, and a list or an array is a constant.
+    example: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def decompose(self, op: Builder, node: Node) -> Sequence[ir.Value]:
         assert self.decomposition is not None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.builder import Builder
@@ -201,5 +202,6 @@ RECORDS = (
         mixes=mixing.cumulative,
         gradient=_cum_sum_gradient,
         bound=bounds.sums(lambda node: max(node.x.shape)),
+        example={"axis": np.array(1)},
     ),
 )

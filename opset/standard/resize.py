@@ -12,7 +12,7 @@ from ortgrad.opset.numerics import (
     sum_roundoff,
 )
 from ortgrad.opset.operator import INTERNAL_DOMAIN
-from ortgrad.opset.standard import bounds, shape_rules
+from ortgrad.opset.standard import bounds, mixing, shape_rules
 from ortgrad.opset.standard.bounds import Bound, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
@@ -98,9 +98,10 @@ def _error(node: Evaluation) -> list[Array]:
 def _is_plainly_linear(node: Node) -> bool:
     """The other forms have negative weights, or coordinates that runtimes disagree on."""
     cropped = node["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    plain = not node["antialias"] and node.opset >= _FIRST_OPSET_WITH_COORDINATE_MODES
-    return node["mode"] == "linear" and plain and not cropped
+    return node["mode"] == "linear" and not node["antialias"] and not cropped
 
+
+_BOUND = Bound(_error, bounds.of_data, _is_plainly_linear)
 
 RECORDS = (
     Record(
@@ -109,9 +110,10 @@ RECORDS = (
         data=1,
         shape_rule=shape_rules.resize,
         gradient=_gradient,
-        bound=Bound(_error, bounds.of_data, _is_plainly_linear),
+        bound=_BOUND,
         fast=_fast,
         reference=resize.resize,
+        example={"mode": "linear", "sizes": [2, 4, 5, 7]},
     ),
     Record(
         "Upsample",
@@ -119,7 +121,9 @@ RECORDS = (
         data=1,
         shape_rule=shape_rules.resize,
         fast=_fast,
+        bound=_BOUND,
+        example={"mode": "linear", "scales": np.array([1, 1, 2, 2], np.float32)},
         reference=resize.resize,
     ),
-    Record("GridSample", reference=grid_sample.grid_sample),
+    Record("GridSample", reference=grid_sample.grid_sample, mixes=mixing.all_but_shared_batch),
 )

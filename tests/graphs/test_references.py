@@ -187,7 +187,10 @@ def test_they_agree_with_stock_ort(name):
 
 def test_every_reference_is_swept():
     swept = {model.graph.node[0].op_type for calls in SWEEPS.values() for model, _ in calls}
-    assert swept == {name for name, record in STANDARD.items() if record.reference}
+    # The reference of an operator that decomposes also meets ORT on its record's example.
+    assert swept >= {
+        name for name, each in STANDARD.items() if each.reference and not each.decomposition
+    }
 
 
 def test_an_average_counts_the_padding_but_not_what_ceil_mode_adds():
