@@ -156,6 +156,11 @@ def is_nonnegative(size: Integer) -> bool:
     )
 
 
+def complexity(size: Integer) -> int:
+    """Ranks formulas that are known to be equal. A number is the simplest."""
+    return 0 if isinstance(size, int) else sum(map(abs, size.terms.values()))
+
+
 def exact_quotient(dividend: Integer, divisor: Integer) -> Integer | None:
     """Divides one polynomial by another. Returns None unless that leaves no remainder."""
     if divisor == 0:

@@ -161,7 +161,7 @@ class ShapeAnalysis:
             case "Size" if first and first.shape is not None:
                 return [Known(_INT64, (), (_extent(element_count(first.shape)),))]
         found = self._by_rule(node, record, attributes, inputs)
-        if found and found[0].dtype is not None and found[0].shape is not None:
+        if found and found[0].shape is not None and all(each.dtype for each in found):
             return found
         key = _key(node, inputs)
         by_onnx = self._memo.get(key) or self._onnx.infer(node, inputs)

@@ -14,7 +14,14 @@ from ortgrad.opset.conv_problem import SAME_MODES, count_windows
 from ortgrad.opset.nearest import scaled_dim
 from ortgrad.opset.operator import Attributes
 from ortgrad.opset.shapes import LONGEST_LIST, Dim, Known, Shape, broadcast
-from ortgrad.opset.sizes import Integer, as_extent, exact_quotient, is_nonnegative, minimum
+from ortgrad.opset.sizes import (
+    Integer,
+    as_extent,
+    complexity,
+    exact_quotient,
+    is_nonnegative,
+    minimum,
+)
 
 # An omitted input is None, and every size in the shape of another is an `Integer`.
 Inputs = Sequence[Any]
@@ -121,10 +128,9 @@ def squeeze(attributes: Attributes, inputs: Inputs) -> Shapes:
 
 
 def concat(attributes: Attributes, inputs: Inputs) -> Shapes:
+    """The other axes must agree. Of a U-Net's `H` and `2 * (H // 2)`, the simpler is kept."""
     columns = list(zip(*(each.shape for each in inputs), strict=True))
-    result = [
-        next((size for size in sizes if isinstance(size, int)), sizes[0]) for sizes in columns
-    ]
+    result = [min(sizes, key=complexity) for sizes in columns]
     result[attributes["axis"]] = sum(columns[attributes["axis"]])
     return [tuple(result)]
 
@@ -274,3 +280,17 @@ def pool(attributes: Attributes, inputs: Inputs) -> Shapes:
     if auto_pad in SAME_MODES and max(attributes.get("dilations") or [1]) > 1:
         sizes = [None] * len(sizes)  # ORT departs from ONNX there.
     return [(*x[:2], *sizes)] * 2
+
+
+def may_overhang(attributes: Attributes) -> bool:
+    """Whether a pool can find one window on a short axis where its size's formula gives none."""
+    auto_pad, ceil_mode = attributes.get("auto_pad", ""), bool(attributes.get("ceil_mode"))
+    try:
+        windows = _windows(attributes, attributes["kernel_shape"])
+        return any(
+            not is_nonnegative(count_windows(1, reach, stride, pads, auto_pad, ceil_mode) - 1)
+            for reach, stride, *pads in windows
+            if stride > 1
+        )
+    except MALFORMED:
+        return False

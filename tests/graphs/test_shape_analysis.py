@@ -10,10 +10,11 @@ import pytest
 
 import ortgrad
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
+from ortgrad.graphs.runner import Runner
 from ortgrad.opset.sizes import Size, depends_on, exact_quotient
 from support.data import floats, ints, normal, sizes
 from support.gradients import check_gradient
-from support.models import EXPORTED, bare_session, parse, run_stock
+from support.models import EXPORTED, bare_session, load_exported, parse, run_stock
 from support.optimized import assert_unchanged, work
 
 pytestmark = pytest.mark.host_only
@@ -172,6 +173,30 @@ def test_what_fuses_with_static_sizes_fuses_with_dynamic_ones(other):
     dynamic = assert_unchanged(graph(body, outputs="a"), *feeds)
     static = assert_unchanged(graph(body, "2, 2, 6, 7", "a"), feeds[0])
     assert work(dynamic) == work(static) and not {"Pointwise", "Add", "Relu"} & {*work(dynamic)}
+
+
+def test_a_unets_step_fuses_as_well_with_dynamic_sizes(monkeypatch):
+    steps, start = [], Runner.__init__
+    monkeypatch.setattr(
+        Runner,
+        "__init__",
+        lambda self, model, *rest: steps.append(model) or start(self, model, *rest),
+    )
+    model = load_exported("unet.legacy.train.f32.onnx")
+    ortgrad.Trainer(model, threads=1)
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "HW", strict=True):
+        dim.dim_param = name
+    ortgrad.Trainer(model, threads=1)
+    static, dynamic = (sorted(n.op_type for n in step.graph if n.domain) for step in steps)
+    assert dynamic == static and "Add" not in work(steps[0])
+
+
+def test_a_pool_may_overhang_an_axis_that_is_shorter_than_its_window():
+    body = """c = Conv(x, w1) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)
+        d = Conv<pads=[1,1,1,1]>(p, w1) a = Conv(d, w1)"""
+    model, x = graph(body, outputs="float[N, 2, A, B] a"), ints((1, 2, 1, 4))
+    (y,) = run_stock(model, {"x": x})
+    assert y.shape == (1, 2, 3, 4) and ortgrad.Trainer(model, loss="mse").step(x, y + 1) == 1
 
 
 def test_pytorchs_encoder_layer_differentiates():

@@ -13,6 +13,9 @@ from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.errors import decline_if
 from ortgrad.opset.shapes import Dim, Known, Shape
 from ortgrad.opset.sizes import Size, as_quotient
+from ortgrad.opset.standard.shape_rules import may_overhang
+from ortgrad.opset.table import attributes_of, has_trait
+from ortgrad.opset.traits import Trait
 
 _LARGEST_TERM = 2**31
 
@@ -24,10 +27,15 @@ class ShapeHoisting(Pass):
         self._holders: dict[Dim, tuple[ir.Value, int]] = {}
         self._shapes: dict[ir.Value, ir.Value] = {}
         self._lists: dict[Shape, ir.Value] = {}
+        # The sizes that their formulas give in every run. Behind some pools they do not.
+        self._computable: set[Dim] = set()
+        self._formulas_hold = True
         for value in editor.graph.inputs:
             self._note(value)
 
     def matches(self, node: ir.Node) -> bool:
+        if node.attributes and has_trait(node, Trait.POOLS) and may_overhang(attributes_of(node)):
+            self._formulas_hold = False
         for value in node.outputs:
             self._note(value)
         if node.domain != "" or not (known := self.editor.known[node.outputs[0]]).values:
@@ -43,6 +51,8 @@ class ShapeHoisting(Pass):
         for axis, size in enumerate(self.editor.shape(value) or () if value.name else ()):
             if isinstance(size, Size) and not self._can_tell(size):
                 self._holders[size] = value, axis
+                if self._formulas_hold:
+                    self._computable.add(size)
 
     def _can_tell(self, size: Dim) -> bool:
         return isinstance(size, int) or (size in self._holders and _exists(self._holders[size][0]))
@@ -63,7 +73,8 @@ class ShapeHoisting(Pass):
         if _exists(self._lists.get((size,))):
             return self._lists[size,]
         base, offset, divisor = as_quotient(size)
-        if base != size and self._can_tell(base) and max(abs(offset), divisor) <= _LARGEST_TERM:
+        computable = size in self._computable and max(abs(offset), divisor) <= _LARGEST_TERM
+        if base != size and computable and self._can_tell(base):
             # Div rounds towards zero, which is down, because the result is the size of an axis.
             result = op("Div", op("Add", self._size(op, base), [offset]), [divisor])
             op.editor.known[result] = Known(ir.DataType.INT64, (1,), (size,))

@@ -22,6 +22,8 @@ from ortgrad.opset.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
 from ortgrad.opset.nearest_index import source_indices
 from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.operator import Attributes
+from ortgrad.opset.shapes import element_count
+from ortgrad.opset.sizes import exact_quotient
 from ortgrad.opset.table import attributes_of, operator_of
 
 # With these, float32 finds each source exactly.
@@ -96,9 +98,9 @@ def _factors(editor: Editor, node: ir.Node, small: ir.Value, large: ir.Value) ->
         scales = constant(given["scales"])
         ratios = [] if scales is None else scales.tolist()
     else:
+        pairs = zip(before or (), after or (), strict=False)
         ratios = [
-            b / a if isinstance(a, int) and isinstance(b, int) and a else float(a == b)
-            for a, b in zip(before or (), after or (), strict=False)
+            exact_quotient(element_count([b]) or 0, element_count([a]) or 0) for a, b in pairs
         ]
     factors = [int(ratio) for ratio in ratios if ratio in _FACTORS]
     decline_if(not ratios or factors != ratios, f"its scales are not constants among {_FACTORS}")
