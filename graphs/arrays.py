@@ -1,4 +1,4 @@
-"""Carries arrays in and out of ORT, whose own `run` knows no bf16."""
+"""Carries arrays in and out of ORT, whose own `run` does not support bf16."""
 
 import sys
 from typing import Any
@@ -12,13 +12,16 @@ from ortgrad.opset.numerics import Array
 
 
 def is_cupy(value: object) -> bool:
-    """Without importing CuPy: whoever has its arrays has done that."""
+    """Tests for a CuPy array without importing CuPy: whoever holds one has already done that."""
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
 def native_array(array: Array) -> Array:
-    """ORT reads raw memory, and would ignore strides, alignment and byte order."""
+    """Returns the array contiguous, aligned and in native byte order.
+
+    ORT reads raw memory, and would ignore all three.
+    """
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
@@ -34,7 +37,10 @@ def to_feed(value: Any, *, as_ort_value: bool) -> Any:
 
 
 def from_ort_value(value: OrtValue, *, borrowed: bool = False) -> Array:
-    """An output that is also an input is `borrowed`: ORT hands back the input's own memory."""
+    """Returns an OrtValue as a NumPy array. A `borrowed` value is copied.
+
+    That is for an output that is also an input, where ORT hands back the input's own memory.
+    """
     if borrowed:
         return from_ort_value(value).copy()
     if value.element_type() != onnx.TensorProto.BFLOAT16:
@@ -46,7 +52,7 @@ def from_ort_value(value: OrtValue, *, borrowed: bool = False) -> Array:
 
 
 class _Bits:
-    """Lends an OrtValue's memory to NumPy, and keeps it alive for as long."""
+    """Lends an OrtValue's memory to NumPy, and keeps the OrtValue alive as long as the array."""
 
     def __init__(self, value: OrtValue) -> None:
         self._owner = value

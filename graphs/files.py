@@ -16,14 +16,15 @@ from ortgrad.opset.numerics import Array
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-# Protobuf ends at 2 GiB. The rest is left for the graph.
+# The weights of one file may take this many bytes. Protobuf's limit is 2 GiB, and the rest is left
+# for the graph.
 INLINE_LIMIT = 2**31 - 2**27
 _SMALLEST_EXTERNAL = 1024
 _HUB_REPOSITORIES = ("models--", "datasets--", "spaces--")
 
 
 def read_model(source: ModelSource) -> ir.Model:
-    """A model that is safe to change. External data stays on disk until it is needed."""
+    """Reads a model that the caller may change. External data stays on disk until it is needed."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         with blame(str(path)):
@@ -32,13 +33,17 @@ def read_model(source: ModelSource) -> ir.Model:
         return _deserialize(_parse(bytes(source)), None)
     if isinstance(source, onnx.ModelProto):
         private = onnx.ModelProto()
-        private.CopyFrom(source)  # The IR's tensors write their names through to the proto.
+        # The proto is copied because the IR's tensors write their names through to it.
+        private.CopyFrom(source)
         return _deserialize(private, None)
     raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
 
 
 def model_files(role: str, source: ModelSource, model: ir.Model | None = None) -> list[Role]:
-    """The files that a model is read from. Pass the `model` if `read_model` has just given it."""
+    """Lists the files that a model is read from, its external weights included.
+
+    Pass `model` if `read_model` has just returned it, to save reading it again.
+    """
     if not isinstance(source, str | os.PathLike):
         return []
     path = Path(source)
@@ -50,7 +55,10 @@ def model_files(role: str, source: ModelSource, model: ir.Model | None = None) -
 
 
 def copy_model(model: ir.Model) -> ir.Model:
-    """A copy that is safe to change, and shares the weights. The nodes must be in order."""
+    """Returns a copy that the caller may change. It shares the weights with the original.
+
+    The nodes must be in topological order.
+    """
     copied = model.clone()
     for graph in copied.graphs():
         computed = (value for node in graph for value in node.outputs)
@@ -67,7 +75,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """A proto that holds all its data, so that it works from any folder."""
+    """Returns a proto that holds all its data, so that it works from any folder."""
     _replace_external(model, _in_memory)
     return ir.serde.serialize_model(model)
 
@@ -100,7 +108,10 @@ def write_model(model: ir.Model, path: Path) -> None:
 
 
 def _free_sidecar_name(target: Path, folders: set[Path]) -> str:
-    """A new name, because the file being replaced needs its own weights until the last moment."""
+    """Returns an unused name for the file of external weights.
+
+    The name must be new, because the model being replaced needs its weights until the last moment.
+    """
     stem = target.name.encode(errors="replace").decode()  # A proto holds only UTF-8.
     names = (f"{stem}{f'.{n}' if n else ''}.data" for n in itertools.count())
     return next(name for name in names if not any(os.path.lexists(f / name) for f in folders))
@@ -133,7 +144,7 @@ def _deserialize(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
 
 
 def malformed(error: BaseException) -> InputError:
-    """onnx-ir wraps the cause in errors that print the whole model."""
+    """Returns an error with the root cause alone. onnx-ir's wrappers print the whole model."""
     while error.__cause__ is not None:
         error = error.__cause__
     return InputError(f"the model is malformed: {error}")
@@ -149,7 +160,7 @@ def _check_header(tensor: ir.TensorProtocol) -> None:
 
 
 def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalTensor:
-    """The same tensor, pointing at the file behind any links."""
+    """Checks an external tensor's file, and returns the tensor with all links resolved."""
     with blame(f"tensor {tensor.name!r}"):
         where = f"its data is in {os.fspath(tensor.location)!r}"
         if model_path is None:
@@ -175,9 +186,9 @@ def _located(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.ExternalT
 
 
 def _data_folders(model_path: Path) -> list[Path]:
-    """Where a model's external data may lie once links are followed, by ORT's rule.
+    """Returns the folders where ORT lets a model's external data lie, once links are followed.
 
-    That is the folder of the model's path, and that of the file which the path links to. A snapshot
+    These are the folder of its path, and that of the file which the path links to. A snapshot
     in a Hugging Face cache links to the blobs of its repository, which may link on to blobs that
     the whole cache shares, so there it is both of those.
     """
@@ -239,7 +250,7 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 def _all_initializers(model: ir.Model) -> Iterator[ir.Value]:
-    """Also those of the subgraphs inside functions."""
+    """Yields every initializer, including those of the subgraphs inside functions."""
     yield from initializers(model)
     for function in model.functions.values():
         for graph in function.subgraphs():

@@ -15,10 +15,12 @@ class FixedOptions:
     _options: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls) -> None:
-        if FixedOptions in cls.__bases__:  # The parameters of a user's subclass are its own affair.
+        # Only our own classes count: the parameters of a user's subclass are not options.
+        if FixedOptions in cls.__bases__:
             cls._options = cls._OTHER_OPTIONS.union(inspect.signature(cls.__init__).parameters)
 
-    if not TYPE_CHECKING:  # With it, a type checker would accept any attribute.
+    # This is hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name in self._options and not hasattr(type(self), name):

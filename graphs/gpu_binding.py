@@ -14,8 +14,13 @@ from ortgrad.opset.errors import require
 def bind_feeds(
     binding: onnxruntime.IOBinding, gpu: int, feeds: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Binds NumPy and CuPy arrays. The result holds their memory."""
-    get_device(gpu).wait_for_caller()  # Binding already downloads an input that a CPU node reads.
+    """Binds NumPy and CuPy arrays as inputs.
+
+    Keep the result during the run: it owns their memory.
+    """
+    # Wait for the caller's stream now, because binding already downloads any input that a CPU node
+    # reads.
+    get_device(gpu).wait_for_caller()
     held = {name: to_feed(value, as_ort_value=True) for name, value in feeds.items()}
     for name, value in held.items():
         if not is_cupy(value):
@@ -26,7 +31,7 @@ def bind_feeds(
         dense = value.flags.c_contiguous
         require(dense, f"input {name!r} is not contiguous; pass cupy.ascontiguousarray of it")
         dtype = int(ir.DataType.from_numpy(value.dtype))
-        # An empty array has no address, and ORT refuses a null one.
+        # An empty array has no address and ORT refuses a null one, so it gets a dummy address.
         binding.bind_input(name, "cuda", gpu, dtype, value.shape, value.data.ptr or 256)
     return held
 

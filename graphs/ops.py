@@ -1,4 +1,4 @@
-"""Each operator as a function on NumPy or CuPy arrays.
+"""Offers each operator as a function on NumPy or CuPy arrays.
 
 Keyword arguments are the operator's attributes (docs/operators.md), `device` and `threads`.
 Sessions are cached by types and attributes, so repeated calls cost little.
@@ -27,19 +27,22 @@ from ortgrad.opset.shapes import Known
 
 
 def conv_fprop(x: Array, w: Array, b: Array | None = None, **options: Any) -> Array:
-    """Y, the convolution of `x` with `w`, plus `b`."""
+    """Returns Y, the convolution of `x` with `w`, plus `b`."""
     return _run(CONV_FPROP, [x, w, b], 1, **options)[0]
 
 
 def conv_dgrad(
     dy: Array, w: Array, x_shape: npt.ArrayLike, b: Array | None = None, **options: Any
 ) -> Array:
-    """dX, of shape `x_shape`, plus `b`."""
+    """Returns the data gradient dX, of shape `x_shape`, plus `b`."""
     return _run(CONV_DGRAD, [dy, w, x_shape, b], 1, **options)[0]
 
 
 def conv_wgrad(dy: Array, x: Array, *, bias: bool = False, **options: Any) -> Any:
-    """dW in float32, or (dW, dB) with `bias`. `kernel_shape` is required."""
+    """Returns the filter gradient dW in float32, or (dW, dB) with `bias`.
+
+    `kernel_shape` is required.
+    """
     results = _run(CONV_WGRAD, [dy, x], 2 if bias else 1, **options)
     return results if bias else results[0]
 
@@ -50,14 +53,14 @@ def nearest_interp(
     sizes: npt.ArrayLike | None = None,
     **options: Any,
 ) -> Array:
-    """Y, resized by `scales` or to `sizes`, which have one value for every axis."""
+    """Returns `x` resized by `scales` or to `sizes`, which have one value for every axis."""
     return _run(NEAREST_INTERP, [x, scales, sizes], 1, **options)[0]
 
 
 def nearest_interp_grad(
     dy: Array, x_shape: npt.ArrayLike, scales: npt.ArrayLike | None = None, **options: Any
 ) -> Array:
-    """dX, of shape `x_shape`. Pass `scales` if the forward was given them."""
+    """Returns the gradient dX, of shape `x_shape`. Pass `scales` if the forward was given them."""
     return _run(NEAREST_INTERP_GRAD, [dy, x_shape, scales], 1, **options)[0]
 
 
@@ -71,7 +74,7 @@ def batch_norm_mixed(
     statistics: bool = False,
     **options: Any,
 ) -> Any:
-    """Y, or with `statistics` (Y, running_mean, running_var, saved_mean, saved_inv_std)."""
+    """Returns Y, or with `statistics` (Y, running_mean, running_var, saved_mean, saved_inv_std)."""
     results = _run(BATCH_NORM_MIXED, [x, scale, b, mean, var], 5 if statistics else 1, **options)
     return results if statistics else results[0]
 
@@ -79,7 +82,7 @@ def batch_norm_mixed(
 def batch_norm_mixed_grad(
     dy: Array, x: Array, scale: Array, saved_mean: Array, saved_inv_std: Array, **options: Any
 ) -> tuple[Array, ...]:
-    """(dX, dscale, dB). `training_mode` must be the forward's."""
+    """Returns the gradients (dX, dscale, dB). `training_mode` must be that of the forward."""
     return _run(BATCH_NORM_MIXED_GRAD, [dy, x, scale, saved_mean, saved_inv_std], 3, **options)
 
 
@@ -120,7 +123,7 @@ def _known(array: Array) -> Known:
 
 
 def _as_array(port: Port, given: Any) -> Array | None:
-    """Lists of sizes and scales take the type they need. Data is never converted."""
+    """Returns an argument as an array. Only sizes and scales are converted to the port's type."""
     if given is None:
         return None
     if is_cupy(given):
@@ -149,6 +152,10 @@ def _runner(
     threads: int | None,
     _instruction_set: str,
 ) -> Runner:
+    """Returns the cached session for one node.
+
+    The instruction set is only part of the cache key.
+    """
     options = session_options(device, threads)
     # Cached sessions sit idle, so they must hold neither memory nor a core.
     options.enable_cpu_mem_arena = False

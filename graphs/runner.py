@@ -23,9 +23,11 @@ from ortgrad.opset.errors import InputError, OrtGradError, require
 from ortgrad.opset.machine import default_threads
 
 _BF16 = "tensor(bfloat16)"
-_LOG_FATAL_ONLY = 4  # Errors reach the caller as exceptions; ORT would also print them.
+# ORT logs only fatal errors. The others reach the caller as exceptions, and need not be printed
+# too.
+_LOG_FATAL_ONLY = 4
 _MOST_THREADS = 4096
-# While it is set, new sessions write ORT's profile to files that start so.
+# While this is set, new sessions write ORT's profile to files with this prefix.
 PROFILE_PREFIX: ContextVar[str | None] = ContextVar("PROFILE_PREFIX", default=None)
 
 
@@ -38,7 +40,10 @@ def checked_threads(threads: int | None) -> int | None:
 
 
 def session_options(device: str | None, threads: int | None = None) -> onnxruntime.SessionOptions:
-    """Without a device, the options are stock ORT's: our library is not loaded."""
+    """Returns ORT's options for a session on our kernels.
+
+    Without a device the session is stock ORT's, and our library is not loaded.
+    """
     require_supported_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_FATAL_ONLY
@@ -47,7 +52,8 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
     if prefix := PROFILE_PREFIX.get():
         options.enable_profiling, options.profile_file_prefix = True, prefix
     if device is not None:
-        # This follows the graph's own order. The default may keep every activation alive.
+        # This order runs the nodes as the graph lists them. ORT's default order may keep every
+        # activation alive.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         register(options, device=device)
         on_gpu = registered_gpu(options) is not None
@@ -58,6 +64,8 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
 
 
 class Runner:
+    """Wraps an ORT session, adding bf16 and CuPy arrays and errors of one line."""
+
     def __init__(
         self, model: ir.Model, options: onnxruntime.SessionOptions, provider: str | None = None
     ) -> None:
@@ -137,7 +145,7 @@ class Runner:
         if dtype is not None and isinstance(value, list):
             return np.array(value, dtype)
         typed = on_gpu or isinstance(value, np.ndarray | np.generic)
-        # A dtype takes microseconds to say its name.
+        # The names are compared last, because getting a dtype's name takes microseconds.
         if dtype is not None and typed and value.dtype != dtype and value.dtype.name != dtype.name:
             raise InputError(f"input {name!r} must be {dtype.name}, not {value.dtype.name}")
         return value
@@ -145,6 +153,7 @@ class Runner:
 
 @contextlib.contextmanager
 def _serialized(model: ir.Model) -> Iterator[bytes | str]:
+    """Yields the model as ORT takes it: bytes, or a temporary file if it is too large for that."""
     if fits_one_file(model):
         yield to_proto(model).SerializeToString()
         return
@@ -156,7 +165,7 @@ def _serialized(model: ir.Model) -> Iterator[bytes | str]:
 
 @contextlib.contextmanager
 def _ort_errors() -> Iterator[None]:
-    """ORT's exception classes share no base but Exception."""
+    """Turns any error from ORT into an InputError. ORT's classes share no base but Exception."""
     try:
         yield
     except OrtGradError:
@@ -166,6 +175,7 @@ def _ort_errors() -> Iterator[None]:
 
 
 def _tidy(message: str) -> str:
+    """Strips ORT's prefix from a message, and keeps only our kernel's part if there is one."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
     ours = re.search(r"\b\w+ node '.*': .*", message)
     return " ".join((ours[0] if ours else message).split())

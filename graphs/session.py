@@ -1,4 +1,4 @@
-"""The session that users hold."""
+"""Implements `ortgrad.InferenceSession`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,7 +55,7 @@ class InferenceSession(FixedOptions):
         input_feed: Mapping[str, Any],
         run_options: onnxruntime.RunOptions | None = None,
     ) -> list[Any]:
-        """As ORT's `run`, and bf16 goes in and out as `ml_dtypes.bfloat16` arrays.
+        """Runs the model as ORT's `run` does. bf16 goes in and out as `ml_dtypes.bfloat16` arrays.
 
         On a GPU, if any input is a CuPy array then every output is, and neither is copied.
         """

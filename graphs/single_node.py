@@ -1,4 +1,4 @@
-"""Models of one of our nodes. Their inputs and outputs are named after the ports."""
+"""Builds a model of one of our nodes, with inputs and outputs named after the operator's ports."""
 
 from collections.abc import Collection, Sequence
 
@@ -18,7 +18,7 @@ def single_node_model(
     inputs: Sequence[Known | None],
     outputs: Collection[str] | None = None,
 ) -> ir.Model:
-    """`outputs` names the wanted ports; None means all."""
+    """Returns a model of one node. `outputs` names the wanted ports, and None means all."""
     given = [
         None if known is None else _value(port.name, known)
         for port, known in zip(operator.inputs, inputs, strict=False)
@@ -46,7 +46,7 @@ def single_node_model(
 
 
 def by_port(operator: Operator, inputs: Sequence[Array | None]) -> dict[str, Array]:
-    """The feeds for such a model."""
+    """Returns the feeds for such a model: the given inputs, keyed by their ports' names."""
     ports = zip(operator.inputs, inputs, strict=False)
     return {port.name: array for port, array in ports if array is not None}
 

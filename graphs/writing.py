@@ -17,20 +17,21 @@ import filelock
 
 from ortgrad.opset.errors import InputError, require
 
-# A file, and what the user knows it as: a flag, or a phrase such as "the model's weights".
+# A role pairs a file with what the user knows it as: a flag, or a phrase such as "the model's
+# weights".
 Role = tuple[str, Path | None]
 
-# The lock files that this process holds. Its own writes to the files behind them are welcome.
+# These are the lock files that this process holds. It may still write the files that they guard.
 _held: set[Path] = set()
 
 
 def real_path(path: Path) -> Path:
-    """The file behind all links, which need not exist yet."""
+    """Returns the path with all links resolved. The file need not exist yet."""
     return Path(os.path.realpath(path))
 
 
 def check_outputs(written: Iterable[Role], read: Iterable[Role]) -> None:
-    """Each output must be writable, and be neither an input nor another output."""
+    """Refuses an output that cannot be written, or that is also an input or another output."""
     outputs = list(written)
     check_distinct(outputs, read)
     for _, path in outputs:
@@ -40,7 +41,10 @@ def check_outputs(written: Iterable[Role], read: Iterable[Role]) -> None:
 
 
 def check_distinct(written: Iterable[Role], read: Iterable[Role]) -> None:
-    """Files are compared by identity, so no link or spelling of a path hides one."""
+    """Refuses an output that is the same file as an input or as another output.
+
+    Files are compared by identity, so no link or other spelling of a path hides a clash.
+    """
     taken = {_identity(path): role for role, path in read if path is not None}
     for role, path in written:
         if path is not None:
@@ -85,7 +89,10 @@ def keep_copy(path: Path, *, avoid: Collection[Path] = ()) -> Path:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Refuse other processes both this lock and any write to the file. A crash ends the lock."""
+    """Locks a file, so that other ortgrad processes can neither lock nor write it.
+
+    The lock ends with the process, so a crash does not leave the file locked.
+    """
     name = _lock_file(path)
     lock = filelock.FileLock(name, blocking=False)
     with writing(path):
@@ -106,7 +113,7 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's errors into ours, which name the path."""
+    """Turns an OSError into an InputError that names the path."""
     try:
         yield
     except OSError as error:
@@ -114,7 +121,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _destination(path: Path) -> Path:
-    """The file that writing to `path` replaces, unless it must not be replaced."""
+    """Returns the file that writing to `path` replaces. A special or locked file is refused."""
     with contextlib.suppress(FileNotFoundError):
         # Renaming over a device or a pipe would remove it.
         require(stat.S_ISREG(path.stat().st_mode), f"{path}: cannot write it: not a regular file")
@@ -131,6 +138,7 @@ def _lock_file(path: Path) -> Path:
 
 
 def _identity(path: Path) -> tuple[int, int] | Path:
+    """Returns the file's device and inode, or its resolved path if it does not exist."""
     real = real_path(path)
     try:
         status = real.stat()
@@ -149,5 +157,6 @@ def _copy_permissions(source: Path, draft: Path) -> None:
     with contextlib.suppress(PermissionError):
         shutil.copystat(source, draft)
         os.utime(draft)
-        if draft.stat().st_gid != old.st_gid:  # Our group must not gain the rights of another.
+        # The group could not be kept, so the new group gets no more rights than everyone had.
+        if draft.stat().st_gid != old.st_gid:
             draft.chmod(stat.S_IMODE(old.st_mode) & (~stat.S_IRWXG | (old.st_mode & 0o7) << 3))

@@ -1,1 +1,1 @@
-"""What people run: the command line, validation and reports."""
+"""The tools that people run: the command line, the validator, the trainer and the benchmark."""

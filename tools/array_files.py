@@ -1,4 +1,7 @@
-"""Reads .npz, .npy and .pb files. Their content tells them apart, and nothing is unpickled."""
+"""Reads arrays from .npz, .npy and .pb files.
+
+The format is recognized by the file's content, and nothing is ever unpickled.
+"""
 
 import io
 import zipfile
@@ -26,7 +29,10 @@ _TYPES = frozenset(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEF
 
 
 def read_named(path: Path) -> dict[str, Array]:
-    """A file's arrays, in C order and native byte order. One without a name is under UNNAMED."""
+    """Returns a file's arrays by name, in C order and native byte order.
+
+    An array without a name has the key UNNAMED.
+    """
     with blame(str(path)):
         try:
             with path.open("rb") as file:
@@ -36,12 +42,14 @@ def read_named(path: Path) -> dict[str, Array]:
 
 
 def read_arrays(path: Path, input_names: Sequence[str] = ()) -> dict[str, Array]:
-    """An unnamed array goes to the only one of `input_names`, or to the one the file is named for.
+    """Returns a file's arrays, keyed by the model input that each is for.
 
-    Without `input_names` it stays under UNNAMED, which `complete_feeds` understands.
+    An unnamed array goes to the only one of `input_names`, or to the one that the file is named
+    after. Without `input_names` it stays under UNNAMED, which `complete_feeds` understands.
     """
     arrays = read_named(path)
-    if list(arrays) == ["arr_0"] and "arr_0" not in input_names:  # What np.savez(path, x) writes.
+    # np.savez(path, x) gives its only array this name.
+    if list(arrays) == ["arr_0"] and "arr_0" not in input_names:
         arrays = {UNNAMED: arrays["arr_0"]}
     if list(arrays) != [UNNAMED] or not input_names:
         return arrays
@@ -51,6 +59,7 @@ def read_arrays(path: Path, input_names: Sequence[str] = ()) -> dict[str, Array]
 
 
 def only_input(names: Sequence[str]) -> str:
+    """Returns the input that an unnamed array is for, and refuses a model that has several."""
     advice = f"the model has inputs {list(names)}; name them in an .npz file"
     require(len(names) == 1, f"the array has no name, and {advice}")
     return names[0]

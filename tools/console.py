@@ -1,4 +1,7 @@
-"""What the commands print. Each line is escaped here, so a name cannot act on the terminal."""
+"""Prints the commands' output.
+
+Every line is escaped here, so that a name in a model cannot send control codes to the terminal.
+"""
 
 import contextlib
 import io
@@ -27,7 +30,8 @@ def tell(line: str) -> None:
 @contextlib.contextmanager
 def messages_as_text() -> Iterator[None]:
     """Show our errors, click's errors and Python's warnings as one escaped line each."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a name.
+    # The stream's encoding may lack a letter of a name, which must not end the command.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():

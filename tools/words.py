@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
-    """One line, with no control character for a terminal to act on."""
+    """Escapes control characters, so that the text is one line that a terminal cannot act on."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def clip(text: str, width: int) -> str:
-    """Drops the middle, since exporters' names differ at both ends."""
+    """Shortens text to `width`. The middle goes, since exporters' names differ at both ends."""
     text = printable(text)
     if len(text) <= width:
         return text
@@ -25,15 +25,18 @@ def count(number: int, noun: str) -> str:
 
 
 def some(items: Sequence[str], most: int) -> str:
+    """Lists the first `most` items, and counts the rest."""
     listed = ", ".join(items[:most])
     return listed if len(items) <= most else f"{listed} and {len(items) - most:,} more"
 
 
 def shell_line(words: Iterable[str]) -> str:
+    """Joins words into a command that can be pasted into a shell."""
     return " ".join(map(_quote, words))
 
 
 def _quote(word: str) -> str:
+    """Quotes a word for the shell, in the form $'...' if it has unprintable characters."""
     if word.isprintable():
         return shlex.quote(word)
     plain = set(range(ord(" "), ord("~") + 1)) - set(b"'\\!")
@@ -42,4 +45,5 @@ def _quote(word: str) -> str:
 
 
 def markup(text: str) -> str:
+    """Escapes text for HTML."""
     return html.escape(printable(text))

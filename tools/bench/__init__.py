@@ -1,1 +1,1 @@
-"""`ortgrad bench`: checks a result, then times it beside PyTorch and stock ORT."""
+"""Implements `ortgrad bench`, which checks a result and times it beside PyTorch and stock ORT."""

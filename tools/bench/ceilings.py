@@ -1,4 +1,4 @@
-"""What this CPU can do at best, measured on the benchmark's own number of threads."""
+"""Measures this CPU's peak arithmetic and copy rates, on the benchmark's own number of threads."""
 
 import concurrent.futures
 import ctypes
@@ -12,7 +12,7 @@ import numpy as np
 from ortgrad.kernels.library import instruction_set, native_library
 
 _TRIES = 5
-_ROUNDS = 5_000_000  # About ten milliseconds.
+_ROUNDS = 5_000_000  # One try then takes about ten milliseconds.
 _BYTES_IN_A_TRY = 2**28
 LARGER_THAN_CACHES = 2**29
 
@@ -26,7 +26,10 @@ def flops_per_second(threads: int) -> float:
 
 @functools.cache
 def bytes_per_second(threads: int, footprint: int) -> float:
-    """Read and written by a copy that spans `footprint` bytes, and so gains as much from caches."""
+    """Measures the bytes that a copy reads and writes in a second.
+
+    The copy spans `footprint` bytes, so that it gains as much from the caches as the operator does.
+    """
     size = max(min(footprint, LARGER_THAN_CACHES) // (2 * threads), 2**16)
     repeats = max(1, _BYTES_IN_A_TRY // (2 * threads * size))
 
@@ -40,7 +43,10 @@ def bytes_per_second(threads: int, footprint: int) -> float:
 
 
 def _best_rate(jobs: list[Callable[[], float]]) -> float:
-    """Each job has a thread, releases the GIL, and returns how much it did."""
+    """Runs the jobs at once, each on a thread, and returns their best combined rate.
+
+    A job must release the GIL, and return the amount of work that it did.
+    """
     together = threading.Barrier(len(jobs))
 
     def timed(job: Callable[[], float]) -> tuple[float, float, float]:

@@ -1,4 +1,4 @@
-"""A problem with its data, which can be had in either layout."""
+"""Holds a problem together with its input data, and converts both between NCHW and NHWC."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ HOST_LISTS = ("x_shape", "sizes", "scales")
 
 
 def relaid(array: Array, channels_last: bool) -> Array:
-    """From the other layout into this one."""
+    """Copies an array from the other layout into the one that `channels_last` names."""
     if array.ndim < 3:
         return array
     return np.ascontiguousarray(np.moveaxis(array, *((1, -1) if channels_last else (-1, 1))))
@@ -27,7 +27,7 @@ def relaid(array: Array, channels_last: bool) -> Array:
 @dataclasses.dataclass(frozen=True)
 class Instance:
     operator: Operator
-    attributes: Mapping[str, Any]  # With the defaults.
+    attributes: Mapping[str, Any]  # The defaults are filled in.
     inputs: Mapping[str, Array]
     channels_last: bool
 
@@ -38,7 +38,8 @@ class Instance:
         instance = cls(operator, attributes, by_port(operator, problem.make_inputs()), False)
         if "channels_last" in attributes:
             return dataclasses.replace(instance, channels_last=bool(attributes["channels_last"]))
-        # A resize has no layout of its own, but leaves its channels as they are.
+        # A resize has no layout attribute, so the axis that it leaves unchanged is taken for the
+        # channels.
         before, after = instance.arguments[0], sizes_of(instance.outputs[0])
         assert before is not None
         last = len(after) > 2 and before.shape[1] != after[1] and before.shape[-1] == after[-1]
@@ -50,7 +51,7 @@ class Instance:
 
     @property
     def outputs(self) -> list[Known]:
-        """All of them, but for a bias gradient, which a problem string does not ask for."""
+        """Describes the outputs. A bias gradient is left out: no problem string asks for one."""
         outputs = self.operator.infer(self.attributes, self._known)
         return outputs[:1] if self.operator.name == "ConvWgrad" else outputs
 
@@ -79,7 +80,10 @@ class Instance:
         return Instance(self.operator, attributes, inputs, channels_last)
 
     def flops(self) -> int:
-        """Of a direct convolution. The other operators are limited by memory alone."""
+        """Counts the floating-point operations of a direct convolution.
+
+        The other operators count as zero, because they are limited by memory alone.
+        """
         if "group" not in self.attributes:
             return 0
         result = sizes_of(self.outputs[0])
@@ -88,6 +92,6 @@ class Instance:
         return 2 * math.prod(y) * math.prod(w[1:])
 
     def footprint(self) -> int:
-        """The bytes of its inputs and outputs."""
+        """Returns the total size of the inputs and outputs, in bytes."""
         results = (math.prod(sizes_of(k)) * k.dtype.itemsize for k in self.outputs if k.dtype)
         return sum(array.nbytes for array in self.inputs.values()) + int(sum(results))

@@ -1,4 +1,4 @@
-"""The folder through which a model's benchmark reaches its workers."""
+"""Passes a model's benchmark to its worker processes, through the files of one folder."""
 
 import dataclasses
 import functools
@@ -13,7 +13,8 @@ import numpy as np
 from ortgrad.tools.bench.settings import Settings
 
 LEARNING_RATE = 1e-4
-STEPS_COMPARED = 2  # The second loss shows the gradient and the update.
+# The losses of this many steps are compared. The second one depends on the gradient and the update.
+STEPS_COMPARED = 2
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -28,7 +29,7 @@ class Job:
 
     @property
     def standard(self) -> Path:
-        """The model as standard ONNX, for stock ORT."""
+        """Returns the path of the model as standard ONNX, for stock ORT."""
         return self.folder / "standard.onnx"
 
     def first_result(self, side: str) -> Path:
@@ -57,7 +58,10 @@ class Job:
         return self._load("graph")
 
     def _save(self, stem: str, facts: Mapping[str, Any], arrays: Arrays) -> None:
-        """Arrays go by position, since a model's names need not suit a zip file."""
+        """Saves JSON data and arrays.
+
+        The arrays are stored by position, since a model's names need not be valid in a zip file.
+        """
         types = {name: array.dtype.name for name, array in arrays.items()}
         (self.folder / f"{stem}.json").write_text(json.dumps({"facts": facts, "types": types}))
         np.savez(self.folder / stem, *arrays.values())

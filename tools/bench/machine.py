@@ -1,4 +1,4 @@
-"""What a benchmark ran on."""
+"""Describes the machine and the libraries that a benchmark ran on."""
 
 import importlib
 import platform

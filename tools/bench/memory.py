@@ -1,4 +1,4 @@
-"""Resident memory, as Linux counts it."""
+"""Measures this process's resident memory, as Linux counts it."""
 
 import contextlib
 import ctypes
@@ -8,14 +8,15 @@ from pathlib import Path
 
 
 def peak_bytes() -> int | None:
-    """The most that this process has held. Some sandboxes do not say."""
+    """Returns this process's peak resident memory, or None in a sandbox that does not report it."""
     found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(found[1]) * 1024 if found else None
 
 
 def growth_during(work: Callable[[], object]) -> int | None:
-    """How far `work` raises the peak above what the process holds now."""
-    with contextlib.suppress(AttributeError):  # Only glibc has it, and keeps freed memory.
+    """Runs `work`, and returns how far it raises the peak above what the process holds now."""
+    # glibc keeps freed memory, which would hide the growth. Other C libraries lack this function.
+    with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

@@ -69,6 +69,7 @@ def bench_model(name: str, source: ModelSource, workload: Workload, settings: Se
 
 
 def _shapes(graph: ir.Graph, workload: Workload) -> dict[str, Sequence[int]]:
+    """Returns the input shapes: the user's own, and otherwise the workload's batch size."""
     batched: dict[str, Sequence[int]] = {}
     for value in graph.inputs:
         shape = shape_of(value)
@@ -79,11 +80,14 @@ def _shapes(graph: ir.Graph, workload: Workload) -> dict[str, Sequence[int]]:
 
 
 def _tolerance(model: ir.Model, settings: Settings) -> float:
-    """Half the digits of the narrowest type: an allowance. `validate` has the derived bounds."""
+    """Returns the relative error allowed to a model: half the digits of its narrowest type.
+
+    This is only a rough check. The derived bounds are those of `validate`.
+    """
     types = {value.dtype for node in model.graph for value in node.outputs} & set(DATA_TYPES)
     types |= {PRECISIONS.get(settings.precision or "", FLOAT32)}
     if settings.math == "tf32":
-        types.add(ir.DataType.FLOAT16)  # It has as many digits.
+        types.add(ir.DataType.FLOAT16)  # TF32 has as many digits as fp16.
     return math.sqrt(max(float(ml_dtypes.finfo(dtype.numpy()).eps) for dtype in types if dtype))
 
 
@@ -94,6 +98,10 @@ def _labels(scores: Array) -> Array:
 
 
 def _timed(result: Result, job: Job, *, comparable: bool) -> Result:
+    """Times our side and each peer in a worker of its own, and then profiles our nodes.
+
+    If the results are `comparable`, a peer whose result differs from ours is left out.
+    """
     settings, notes = job.settings, []
     sides = [STOCK] if STOCK in settings.peers and job.target() is None else []
     sides += map(torch_side, (False, True)) if PYTORCH in settings.peers else []
@@ -121,6 +129,8 @@ def _timed(result: Result, job: Job, *, comparable: bool) -> Result:
 
 
 class _Worker:
+    """Controls one worker process, which runs a side whenever it is given a turn."""
+
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         self._process = process
         self.peak_bytes: int | None = None

@@ -1,4 +1,4 @@
-"""A graph as lists and arrays, for the process that runs it in PyTorch."""
+"""Converts a graph to plain lists and arrays, for the process that runs it in PyTorch."""
 
 from typing import Any
 

@@ -30,7 +30,10 @@ Run = Callable[[], Any]
 def bench_problem(
     name: str, problem: Problem, settings: Settings, *, both_layouts: bool
 ) -> list[Result]:
-    """A result for each of our layouts. They share one race, and so their peers' times."""
+    """Returns a result for each of our layouts.
+
+    The layouts are timed in the same rounds, and so they share their peers' times.
+    """
     with blame(name):
         require_memory("its reference", problem.elements() * REFERENCE_BYTES)
     given = Instance.of(problem)
@@ -71,7 +74,10 @@ def bench_problem(
 
 
 def our_run(instance: Instance, settings: Settings) -> Run:
-    """The filter is an input, so it is packed on each run, as in training and in PyTorch."""
+    """Returns a function that runs the problem on our kernel.
+
+    The filter is a graph input, so it is packed on each run, as in training and in PyTorch.
+    """
     runner = Runner(instance.model(), session_options(settings.device, settings.threads))
     feeds = dict(instance.inputs)
     if settings.gpu is not None:
@@ -83,7 +89,10 @@ def our_run(instance: Instance, settings: Settings) -> Run:
 
 
 def _check(name: str, instance: Instance, outputs: list[Any], expected: Sequence[Array]) -> Result:
-    """Against the promise of math="fast" and one rounding. The worst output speaks for all."""
+    """Compares the outputs with the reference, and reports the worst of them.
+
+    The tolerance is the error that math="fast" promises, plus one rounding to the output's type.
+    """
     allowed = 2 * TF32_ROUNDOFF if instance.attributes.get("math") == "tf32" else 0
     findings = []
     for output, wanted in zip(outputs, expected, strict=False):
@@ -102,7 +111,10 @@ def _roundoff(array: Array) -> float:
 def _peer_runs(
     instances: Sequence[Instance], expected: Array, settings: Settings
 ) -> tuple[dict[str, Run], list[str]]:
-    """Peers promise less, so they only have to show that they solve the same problem."""
+    """Starts each peer, and returns those whose result is right, with a note on each other one.
+
+    Peers promise less accuracy, so they only have to show that they solve the same problem.
+    """
     tolerance = max(_roundoff(next(iter(instances[0].inputs.values()))), TF32_ROUNDOFF) ** 0.5
     starts = (
         {STOCK: functools.partial(_start_stock, instances[0])} if STOCK in settings.peers else {}
@@ -142,7 +154,7 @@ def _start_torch(instance: Instance, settings: Settings) -> tuple[Run, Array]:
 
 
 def _ceiling(instance: Instance, settings: Settings) -> tuple[str | None, float | None]:
-    """Whichever of arithmetic and memory needs longer, and the seconds that it needs."""
+    """Returns the problem's roofline limit, "fma" or "copy", and the seconds that it implies."""
     if settings.gpu is not None:
         return None, None
     footprint = instance.footprint()

@@ -1,4 +1,4 @@
-"""The time of each node, from ORT's own profiler."""
+"""Reads the time of each node from the output of ORT's own profiler."""
 
 import json
 
@@ -10,7 +10,10 @@ _SUFFIX = "_kernel_time"
 
 
 def node_times(job: Job) -> tuple[NodeTime, ...]:
-    """Each node's best, slowest first. On a GPU it is the time to queue the node's kernels."""
+    """Returns each node's best time, slowest node first.
+
+    On a GPU this is the time that it takes to queue the node's kernels.
+    """
     best: dict[tuple[str, str], float] = {}
     for path in job.folder.glob(f"{PROFILE}*.json"):
         for event in json.loads(path.read_text(errors="replace")):

@@ -1,4 +1,4 @@
-"""What a benchmark found. The JSON report is these records, field for field."""
+"""Holds a benchmark's results. The JSON report is these records, field for field."""
 
 import dataclasses
 import math
@@ -12,6 +12,8 @@ JSON_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Side:
+    """Holds the measurements of one side of the comparison: ortgrad, or one of its peers."""
+
     seconds: float
     peak_bytes: int | None = None
 
@@ -28,10 +30,10 @@ class Result:
     name: str
     work: str  # A problem string, or what a model was given to do.
     layout: str | None  # None for a model.
-    error: float  # Relative, in the L2 norm.
+    error: float  # The relative error in the L2 norm.
     tolerance: float
     ours: Side | None = None  # A wrong result is not timed.
-    # Under "ort", "pytorch/nchw" and "pytorch/nhwc".
+    # The keys are "ort", "pytorch/nchw" and "pytorch/nhwc".
     peers: dict[str, Side] = dataclasses.field(default_factory=dict)
     ceiling: str | None = None  # "fma" or "copy".
     ceiling_share: float | None = None
@@ -47,12 +49,12 @@ class Result:
         return dataclasses.asdict(self) | {"error": error, "ok": self.ok}
 
     def peer(self, name: str) -> Side | None:
-        """For PyTorch, its faster layout unless the name says which."""
+        """Returns a peer's measurements. PyTorch has its faster layout, unless `name` has one."""
         sides = [side for key, side in self.peers.items() if name in (key, key.partition("/")[0])]
         return min(sides, key=lambda side: side.seconds, default=None)
 
     def ratio(self, name: str) -> float | None:
-        """The peer's time over ours, so above one is faster."""
+        """Returns the peer's time divided by ours, so above one means that we are faster."""
         peer = self.peer(name)
         return peer.seconds / self.ours.seconds if peer and self.ours else None
 

@@ -1,4 +1,4 @@
-"""What every side of a benchmark is given alike."""
+"""Holds the settings that all sides of a benchmark share."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ LAYOUTS = ("nchw", "nhwc")
 @dataclasses.dataclass(frozen=True)
 class Settings:
     threads: int
-    seconds: float  # For each contender.
+    seconds: float  # How long each side runs.
     gpu: int | None = None
     precision: str | None = None
     math: str | None = None

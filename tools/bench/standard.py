@@ -1,4 +1,4 @@
-"""The standard list of problems."""
+"""Lists the standard problems of `ortgrad bench`, and selects among them by name."""
 
 import difflib
 import fnmatch
@@ -42,7 +42,7 @@ _FAMILIES = {
 
 
 def standard_problems(precision: str) -> dict[str, str]:
-    """Problem strings in NCHW, under names such as `wgrad/res56`."""
+    """Returns the problem strings in NCHW, under names such as `wgrad/res56`."""
     return {
         f"{family}/{name}": f"{family}:{precision}:{fields}:data=normal"
         for family, problems in _FAMILIES.items()
@@ -51,7 +51,7 @@ def standard_problems(precision: str) -> dict[str, str]:
 
 
 def select(words: Iterable[str], precision: str) -> dict[str, str]:
-    """Problem strings by name. Each word is a pattern for standard names, or a problem string."""
+    """Returns problem strings by name. Each word is a problem string, or a pattern of names."""
     chosen: dict[str, str] = {}
     for word in words:
         chosen |= {word: word} if ":" in word else _matching(word, precision)
@@ -59,7 +59,7 @@ def select(words: Iterable[str], precision: str) -> dict[str, str]:
 
 
 def _matching(pattern: str, precision: str) -> dict[str, str]:
-    """Those whose name, or either half of it, matches."""
+    """Returns the standard problems whose name, or either half of it, matches the pattern."""
     problems = standard_problems(precision)
     words = {name: [name, *name.split("/")] for name in problems}
     chosen = {name: text for name, text in problems.items() if fnmatch.filter(words[name], pattern)}

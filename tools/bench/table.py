@@ -1,4 +1,4 @@
-"""Prints results as they arrive."""
+"""Formats benchmark results as rows of text, which can be printed as the results arrive."""
 
 import collections
 from collections.abc import Iterator, Sequence

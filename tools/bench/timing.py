@@ -1,4 +1,7 @@
-"""Contenders take turns, so that a noisy machine slows them alike. Each keeps its best time."""
+"""Times several sides in turns, and keeps the best time of each.
+
+Taking turns means that a noisy machine slows all of them alike.
+"""
 
 import math
 import time
@@ -6,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 Name = TypeVar("Name")
-# Runs for about this many seconds, and returns the shortest time that one run took.
+# A turn runs for about the given seconds, and returns the shortest time that one run took.
 Turn = Callable[[float], float]
 
 TURNS = 4
@@ -26,7 +29,10 @@ def turn_of(run: Callable[[], object]) -> Turn:
 
 
 def wait_until_idle() -> None:
-    """Thread pools spin after their work is done, which would slow the next contender."""
+    """Waits until this process has stopped using the CPU.
+
+    Thread pools spin after their work is done, which would slow the next side.
+    """
     for _ in range(_MOST_POLLS):
         before = time.process_time()
         time.sleep(_POLL)
@@ -35,11 +41,13 @@ def wait_until_idle() -> None:
 
 
 def race(turns: Mapping[Name, Turn], seconds: float) -> dict[Name, float]:
+    """Gives each side about `seconds` in all, in alternating turns, and returns the best times."""
     best = dict.fromkeys(turns, math.inf)
     wait_until_idle()
     for number in range(TURNS):
         for name, turn in turns.items():
-            # More runs would not rescue one that is both slow and far behind.
+            # A side that is both slow and far behind skips its last turns, which would not change
+            # the outcome.
             hopeless = number > 1 and best[name] > max(seconds, 10 * min(best.values()))
             if not hopeless:
                 best[name] = min(best[name], turn(seconds / TURNS))

@@ -12,7 +12,7 @@ TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class NoCounterpart(Exception):
-    """Why PyTorch cannot be given the same work."""
+    """Raised with the reason when PyTorch cannot be given the same work."""
 
 
 def configure(settings: Settings) -> None:
@@ -22,7 +22,8 @@ def configure(settings: Settings) -> None:
 
 
 def to_tensor(array: np.ndarray, device: str) -> Any:
-    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # PyTorch reads no NumPy bf16.
+    # The array goes in as integers, because PyTorch cannot read NumPy's bf16.
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
     return bits.view(getattr(torch, array.dtype.name)).to(device)
 
 
@@ -31,7 +32,7 @@ def to_array(tensor: Any) -> np.ndarray:
 
 
 def awaited(call: Callable[[], Any], settings: Settings) -> Callable[[], Any]:
-    """Ours return when the GPU has finished, so PyTorch's calls must too."""
+    """Makes a PyTorch call wait until the GPU has finished, as our own calls do."""
 
     def call_and_wait() -> Any:
         result = call()

@@ -33,7 +33,8 @@ class TorchNetwork:
         self.parameters = [self._constants[name].requires_grad_() for name in graph["parameters"]]
         self._uses = collections.Counter(name for node in self._nodes for name in node["inputs"])
         self._uses[self._output] += 1
-        # Their backward does not read their result, so a Relu may overwrite it, as in torchvision.
+        # A Relu may overwrite these results in place, as in torchvision, because the backward of
+        # their operators does not read them.
         self._disposable = {
             node["output"]
             for node in self._nodes
@@ -139,7 +140,8 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, *inputs: function(*inputs)
 
 
-# Rare attributes are not all read. The benchmark compares results, and drops a peer that differs.
+# This maps each operator to its PyTorch call. Some rare attributes are ignored, which is safe
+# because the benchmark compares results and drops a peer that differs.
 _CALLS: dict[str, Callable[..., Any]] = {
     "Add": _plain(torch.add),
     "AveragePool": _average_pool,

@@ -1,4 +1,4 @@
-"""Our operators' problems as calls to PyTorch's own kernels."""
+"""Expresses problems of our operators as calls to PyTorch's own kernels."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -17,7 +17,10 @@ Call = Callable[[], Any]
 
 
 def torch_call(instance: Instance, device: str) -> Call:
-    """It returns the first output, with channels on axis 1 whatever its layout in memory."""
+    """Returns a function that solves the problem in PyTorch.
+
+    That function gives the first output, with channels on axis 1 whatever its layout in memory.
+    """
     tensors = {
         port: _channels_second(instance, to_tensor(array, device))
         for port, array in instance.inputs.items()

@@ -1,4 +1,4 @@
-"""One side of a model's benchmark, in a process of its own so that its peak memory is its own.
+"""Runs one side of a benchmark of a model, in its own process so that its peak memory is its own.
 
     python -m ortgrad.tools.bench.worker FOLDER SIDE
 
@@ -113,7 +113,7 @@ def main(folder: str, side: str) -> None:
         first = [run() for _ in range(STEPS_COMPARED)] if trains else run()
         np.save(job.first_result(side), _on_host(first))
         del first
-    except Exception as error:  # Three libraries, whose errors share no other base.
+    except Exception as error:  # The errors of the three libraries share no other base class.
         _answer(error=str(error).strip().partition("\n")[0] or type(error).__name__)
         return
     wait_until_idle()

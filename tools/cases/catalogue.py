@@ -1,4 +1,4 @@
-"""The cases that `ortgrad export` knows by name."""
+"""Lists the cases that `ortgrad export` knows by name."""
 
 import dataclasses
 import difflib
@@ -20,7 +20,8 @@ class Case:
     source: Problem | Callable[[], onnx.ModelProto]
 
 
-# Each row is channels-first sizes, and the remaining fields. Odd channels reach vector tails.
+# A row holds sizes in channels-first order, and then the rest of the problem string. The channel
+# counts are odd so that the kernels' vector tails are exercised.
 _Row = tuple[dict[str, tuple[float, ...]], str]
 _CONV: dict[str, _Row] = {
     "1d": ({"x": (2, 6, 19), "w": (10, 3, 4)}, ":pad=same_lower:dilation=2:group=2"),
@@ -70,6 +71,7 @@ def _problems() -> Iterator[tuple[str, str]]:
 
 
 def _in(layout: str, sizes: Sequence[float]) -> str:
+    """Formats channels-first sizes for a problem string in the given layout."""
     return "x".join(map(str, sizes if layout == "nchw" else (sizes[0], *sizes[2:], sizes[1])))
 
 
@@ -80,7 +82,10 @@ def all_cases() -> dict[str, Case]:
 
 
 def select_cases(names: Sequence[str]) -> dict[str, Case]:
-    """Each name is a case's own, a pattern of those, or a problem string. None selects all."""
+    """Returns the cases that `names` ask for, or all cases if there are no names.
+
+    A name is that of a case, a shell pattern over such names, or a problem string.
+    """
     known = all_cases()
     chosen = {}
     for name in names or known:

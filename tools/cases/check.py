@@ -21,7 +21,10 @@ _TOO_NEW = "ONNX Runtime only *guarantees* support for models stamped with"
 
 
 def validate_case(folder: str | os.PathLike[str], **options: Any) -> Report:
-    """`options` are those of `validate`. A node gets its worst verdict over the data sets."""
+    """Validates each data set of a case, and gives each node its worst verdict among them.
+
+    `options` are those of `validate`.
+    """
     folder = Path(folder)
     for name in ("feeds", "shapes"):
         require(not options.pop(name, None), f"a test case has its own inputs, and takes no {name}")
@@ -41,6 +44,12 @@ def validate_case(folder: str | os.PathLike[str], **options: Any) -> Report:
 
 
 def _run(path: Path, data: DataSet, options: Mapping[str, Any]) -> tuple[Report, Results | None]:
+    """Validates the model on one data set.
+
+    Also returns a function that gives the run's outputs, if they can be compared with the stored
+    ones.
+    """
+
     def results() -> dict[str, Array]:
         session = InferenceSession(path, device=options.get("device", "auto"))
         return dict(zip(data.outputs, session.run(list(data.outputs), data.inputs), strict=True))
@@ -59,6 +68,7 @@ def _run(path: Path, data: DataSet, options: Mapping[str, Any]) -> tuple[Report,
 
 
 def _labelled(report: Report, label: str) -> Report:
+    """Puts the data set's name in front of each failure's detail."""
     nodes = tuple(
         dataclasses.replace(node, detail=f"{label}: {node.detail}")
         if node.verdict == "fail"
@@ -73,6 +83,7 @@ def _severity(node: NodeResult) -> tuple[int, float]:
 
 
 def _merged(reports: Sequence[Report]) -> Report:
+    """Joins the data sets' reports, keeping the worst result for each node."""
     by_node = zip(*(report.nodes for report in reports), strict=True)
     nodes = tuple(max(results, key=_severity) for results in by_node)
     failure = next((node for node in nodes if node.verdict == "fail"), None)

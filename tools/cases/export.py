@@ -26,7 +26,10 @@ from ortgrad.tools.validate.feeds import complete_feeds
 def export_cases(
     folder: Path, cases: Mapping[str, Case], *, standard: bool = False, seed: int = 0
 ) -> Iterator[Path]:
-    """Write each case, and yield its folder. What can be foreseen fails before the first."""
+    """Write each case, and yield its folder.
+
+    Whatever can be checked in advance is checked for all cases before the first is written.
+    """
     check_distinct(
         (each for name in cases for each in case_files(f"case {name!r}", folder / name)), []
     )
@@ -45,6 +48,7 @@ def export_cases(
 
 
 def _check_fits(problem: Problem) -> None:
+    """Refuses a problem whose tensors exceed a .pb file, or whose reference exceeds memory."""
     operator = problem.operator
     tensors = (*problem.inputs, *operator.infer(problem.attributes, problem.inputs))
     for port, known in zip((*operator.inputs, *operator.outputs), tensors, strict=True):

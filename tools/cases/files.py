@@ -1,4 +1,7 @@
-"""ONNX backend-test folders: `model.onnx`, and `test_data_set_N/{input,output}_N.pb`."""
+"""Reads and writes test cases in the folder layout of ONNX's backend tests.
+
+A case holds `model.onnx` and `test_data_set_N/{input,output}_N.pb`.
+"""
 
 import contextlib
 import dataclasses
@@ -20,7 +23,8 @@ from ortgrad.tools.array_files import read_named
 from ortgrad.tools.validate.feeds import required_inputs
 
 CASE_VERSION = 1
-# In the model's metadata, so that other runners see nothing but the usual files.
+# The format version is stored in the model's metadata, so that other test runners see nothing but
+# the usual files.
 VERSION_KEY = "ortgrad.case_version"
 MODEL_FILE = "model.onnx"
 
@@ -33,7 +37,7 @@ _UNFINISHED = "unfinished"
 class DataSet:
     name: str
     inputs: dict[str, Array]
-    outputs: dict[str, Array]  # Those that are tensors.
+    outputs: dict[str, Array]  # Sequences and optionals are left out.
 
 
 def write_case(
@@ -69,7 +73,10 @@ def write_case(
 
 
 def case_files(role: str, folder: Path, others: Iterable[Path] = ()) -> list[Role]:
-    """What writing a case replaces or removes. `others` are files that may yet appear in it."""
+    """Lists the paths that writing a case would replace or remove.
+
+    `others` are files that the same command will write, and that may then appear in the folder.
+    """
     data_set = folder / _FIRST_DATA_SET
     names = (real_path(path).name for path in others)
     coming = (data_set / name for name in names if re.fullmatch(_TENSOR_FILE, name))
@@ -79,13 +86,13 @@ def case_files(role: str, folder: Path, others: Iterable[Path] = ()) -> list[Rol
 
 
 def case_inputs(role: str, folder: Path) -> list[Role]:
-    """What checking a case reads."""
+    """Lists the paths that checking a case reads."""
     tensors = ((role, path) for path in folder.glob("test_data_set_*/*.pb"))
     return [(role, folder), *model_files(role, folder / MODEL_FILE), *tensors]
 
 
 def check_replaceable(folder: Path) -> None:
-    """A model or tensors that ortgrad did not write are never overwritten."""
+    """Refuses a folder that holds a model or tensors which ortgrad did not write."""
     model_path, version = folder / MODEL_FILE, None
     with writing(folder):
         require(folder.is_dir() or not folder.exists(), f"{folder}: cannot write it: not a folder")
@@ -103,10 +110,15 @@ def check_replaceable(folder: Path) -> None:
 
 
 def _replace(folder: Path, files: Mapping[Path, bytes]) -> None:
-    """A stub stands in for the model until the last step, so no reader accepts a mixed case."""
+    """Replaces the files of an existing case.
+
+    A stub stands in for the model until the last step, so that no reader accepts a mix of old and
+    new files after an interruption.
+    """
     (folder / _FIRST_DATA_SET).mkdir(exist_ok=True)
     check_distinct([(str(path), folder / path) for path in files], [])
-    with contextlib.ExitStack() as drafts:  # They are published last to first, so the model last.
+    # The stack publishes the drafts in reverse order, so the model comes last.
+    with contextlib.ExitStack() as drafts:
         for path, data in reversed(list(files.items())):
             _write_through(drafts.enter_context(staged(folder / path)), data)
         with staged(folder / MODEL_FILE) as stub:
@@ -118,7 +130,7 @@ def _replace(folder: Path, files: Mapping[Path, bytes]) -> None:
 
 
 def _write_through(path: Path, data: bytes) -> None:
-    """A full disk shows here, before anything is replaced."""
+    """Writes and syncs a file, so that a full disk is noticed before anything is replaced."""
     with path.open("wb") as file:
         file.write(data)
         file.flush()
@@ -130,6 +142,7 @@ def _tensor_files(data_set: Path) -> list[Path]:
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
+    """Returns the folder's entries that match `pattern`, in the order of their numbers."""
     paths = folder.iterdir() if folder.is_dir() else ()
     found = [(int(match[1]), path) for path in paths if (match := re.fullmatch(pattern, path.name))]
     return [path for _, path in sorted(found)]
@@ -142,6 +155,7 @@ def _serialized(name: str, array: Array) -> bytes:
 
 
 def _stamped(model: onnx.ModelProto, version: str) -> bytes:
+    """Serializes a copy of the model with the case's format version in its metadata."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
@@ -186,7 +200,10 @@ def _read_data_set(folder: Path, graph: ir.Graph) -> DataSet:
 def _read_tensors(
     folder: Path, kind: str, values: Sequence[ir.Value], wanted: Sequence[str]
 ) -> dict[str, Array]:
-    """A tensor goes by its own name if the model knows that, and otherwise by its file's number."""
+    """Reads a data set's input or output tensors.
+
+    A tensor keeps its own name if the model knows that name. Otherwise its file's number decides.
+    """
     types = {value.name: value.type for value in values}
     others = (ir.SequenceType, ir.OptionalType)
     tensors = [name for name in wanted if not isinstance(types[name], others)]

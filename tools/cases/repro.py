@@ -1,4 +1,4 @@
-"""Saves the first failure by itself: a test case, and a trace of what was observed."""
+"""Saves the first failure as a reproducer: a test case, and a trace of what was observed."""
 
 import zipfile
 from pathlib import Path
@@ -15,7 +15,7 @@ TRACE_FILE = "trace.npz"
 
 
 def check_repro(folder: Path) -> None:
-    """Only the files of an earlier case may be replaced."""
+    """Refuses a folder in which anything but the files of an earlier case would be replaced."""
     check_replaceable(folder)
     trace = folder / TRACE_FILE
     ours = (folder / MODEL_FILE).exists() or not trace.exists()
@@ -32,7 +32,10 @@ def write_repro(folder: Path, evidence: Evidence) -> None:
 
 
 def _storable(array: Array) -> Array:
-    """NumPy's format has none of the types of ml_dtypes, and float32 holds them all exactly."""
+    """Converts an array to a type that an .npy file can hold without pickling.
+
+    NumPy's format has none of the types of ml_dtypes, and float32 holds them all exactly.
+    """
     if array.dtype.type.__module__ == "ml_dtypes":
         return array.astype(np.float32)
     return array.astype(str) if array.dtype.hasobject else array

@@ -1,4 +1,7 @@
-"""The `ortgrad` command. Each command imports what it needs, so that `--help` stays quick."""
+"""Defines the `ortgrad` command.
+
+Each subcommand imports what it needs only when it runs, so that `--help` stays quick.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

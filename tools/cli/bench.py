@@ -1,4 +1,4 @@
-"""`ortgrad bench`. It imports its work only when it runs, so that `--help` stays quick."""
+"""Defines `ortgrad bench`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
 import dataclasses
 import functools
@@ -154,6 +154,7 @@ def _run_problems(tasks: Sequence[_Task]) -> list[Result]:
 
 
 def _shown(results: Sequence[Result], lines: Callable[[Result], list[str]]) -> Sequence[Result]:
+    """Prints the results and their notes, and returns the results."""
     for result in results:
         say(*lines(result))
     for note in dict.fromkeys(note for result in results for note in result.notes):

@@ -1,4 +1,4 @@
-"""`ortgrad export`. It imports its work only when it runs, so that `--help` stays quick."""
+"""Defines `ortgrad export`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Defines the flags that several commands share."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import click
 
 EXIT_CHECK_FAILED = 1
 PRECISIONS = ("fp32", "bf16", "fp16")
-# The readers and writers report a bad path themselves, in one line.
+# Click does not check paths, because our readers and writers report a bad one in a single line.
 PATH = click.Path(path_type=Path, readable=False)
 
 

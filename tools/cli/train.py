@@ -1,4 +1,4 @@
-"""`ortgrad train`. It imports its work only when it runs, so that `--help` stays quick."""
+"""Defines `ortgrad train`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
 import math
 import os
@@ -156,6 +156,7 @@ def train(
 def _check_outputs(
     model: Path, data: dict[str, Path | None], output: Path, checkpoint: Path
 ) -> None:
+    """Refuses an output or a checkpoint that would overwrite the model, the data or a run."""
     from ortgrad.graphs.files import model_files
     from ortgrad.graphs.training.checkpoint import is_checkpoint
     from ortgrad.graphs.writing import check_outputs

@@ -1,4 +1,4 @@
-"""`ortgrad validate`. It imports what it needs when it runs, so that `--help` stays quick."""
+"""Defines `ortgrad validate`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
 import dataclasses
 import os
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class _Request:
-    """The flags that decide what is judged."""
+    """Holds the flags that decide what is validated, and can spell them as a command again."""
 
     model: Path | None = None
     inputs: Path | None = None
@@ -116,7 +116,7 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
         elif repro is not None:
             reason = "no node failed" if report.first_failure is None else "it cannot be isolated"
             notes.insert(0, f"--repro has nothing to write: {reason}")
-    finally:  # A full disk must not cost the verdict.
+    finally:  # The verdict is shown even if the disk is too full for the reproducer.
         terminal.show(report, table, commands, notes)
     if json is not None:
         _write(json, report_json.to_json(report, request.command))
@@ -147,7 +147,7 @@ def _check_flags(request: _Request) -> None:
 def _check_outputs(
     request: _Request, json: Path | None, html: Path | None, repro: Path | None
 ) -> None:
-    """Find out now what would otherwise fail after a long run, or destroy an input."""
+    """Refuses, before the long run, an output that is unwritable or would destroy an input."""
     from ortgrad.graphs.files import model_files
     from ortgrad.graphs.writing import check_distinct, check_outputs, real_path, writing
     from ortgrad.tools.cases.files import case_files, case_inputs
@@ -186,7 +186,7 @@ def _judge(model: Path, request: _Request, progress: Callable[[int, int], None])
 
 
 def _repro_request(folder: Path, report: "Report", request: _Request) -> _Request:
-    """The request that fails again on what was saved in `folder`."""
+    """Returns the request that fails again on what was saved in `folder`."""
     from ortgrad.tools.cases.files import MODEL_FILE
     from ortgrad.tools.cases.repro import TRACE_FILE
     from ortgrad.tools.findings import failed_node
@@ -197,7 +197,8 @@ def _repro_request(folder: Path, report: "Report", request: _Request) -> _Reques
         model, inputs = folder / MODEL_FILE, folder / TRACE_FILE
         return dataclasses.replace(again, model=model, inputs=inputs, backward=True)
     if (node := failed_node(report)) and node.odd_one_out == "ort":
-        return dataclasses.replace(again, device=request.device)  # The trace itself is sound.
+        # The trace itself is correct here, so only a new run repeats the failure in ORT's kernel.
+        return dataclasses.replace(again, device=request.device)
     return dataclasses.replace(again, model=folder / MODEL_FILE, trace=folder / TRACE_FILE)
 
 

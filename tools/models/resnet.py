@@ -1,4 +1,4 @@
-"""ResNet-18 with seeded weights, so that the usual yardstick needs no download."""
+"""Builds ResNet-18 with seeded weights, so that the usual benchmark needs no download."""
 
 import onnx
 import onnx_ir as ir

@@ -1,1 +1,1 @@
-"""What `ortgrad train` does: reads the data, fits the model to it, and runs the epochs."""
+"""Implements `ortgrad train`: reads the data, adapts the model to it, and runs the epochs."""

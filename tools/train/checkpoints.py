@@ -1,4 +1,4 @@
-"""Which checkpoint belongs to an output, and what a checkpoint says of the run that wrote it."""
+"""Names the checkpoint of an output, and reads the state of the run that a checkpoint holds."""
 
 import dataclasses
 from pathlib import Path
@@ -14,14 +14,17 @@ _MARK = ".run"
 
 @dataclasses.dataclass
 class Ledger:
-    """What a checkpoint holds beside the trainer. `step` counts skipped steps too."""
+    """Holds the state of a run that a checkpoint stores beside the trainer's own.
+
+    `step` counts skipped steps too.
+    """
 
     recipe: dict[str, Any]
     model_checksum: int
     data_checksum: int
     length: int
     step: int = 0
-    epoch_loss: float = 0.0  # The sum over this epoch's good steps.
+    epoch_loss: float = 0.0  # The sum over this epoch's steps that were not skipped.
     epoch_steps: int = 0
     skips: int = 0
     output_suffix: str | None = None  # Release 0.1.0 stored none.
@@ -36,7 +39,7 @@ def read_ledger(path: Path) -> Ledger:
 
 
 def default_checkpoint(output: Path) -> Path:
-    """NAME.onnx has NAME.ckpt, and any other OUTPUT has OUTPUT.run.ckpt.
+    """Returns NAME.ckpt for the output NAME.onnx, and OUTPUT.run.ckpt for any other output.
 
     No two outputs get one name, because a NAME that itself ends in .run takes the second form.
     """
@@ -46,7 +49,11 @@ def default_checkpoint(output: Path) -> Path:
 
 
 def checkpoint_to_resume(output: Path) -> Path:
-    """The default one, or else the one that release 0.1.0 named by replacing any suffix."""
+    """Returns the checkpoint that --resume reads if none is named.
+
+    That is the default one if it exists. Otherwise it is the one that release 0.1.0 wrote, which
+    was named by replacing the output's suffix, unless that belongs to another output.
+    """
     own, older = default_checkpoint(output), output.with_suffix(".ckpt")
     if own.exists() or not older.is_file():
         return own

@@ -1,4 +1,4 @@
-"""Reads the training and validation data, of either kind, for one model."""
+"""Reads the training and validation data for one model, from .npz files or folders of pictures."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ from ortgrad.tools.train.sources import Source, read_npz
 
 @dataclasses.dataclass
 class Reader:
-    """`form` is None unless the model takes pictures. The first data read settles it."""
+    """Reads data in the form that the model's inputs take.
+
+    `form` is None unless the model takes pictures. The first data that is read decides it.
+    """
 
     inputs: Sequence[TensorInfo]
     recipe: Recipe
@@ -36,6 +39,7 @@ class Reader:
         return training, None if held_out is None else self._load(held_out)
 
     def _parts(self, path: Path) -> tuple[Source | Path, Source | Path | None]:
+        """Splits a file or folder into its training part, and its held-out part if it has one."""
         if path.is_dir():
             return folder_parts(path)
         return read_npz(path, [info.name for info in self.inputs])

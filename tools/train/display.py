@@ -1,4 +1,4 @@
-"""Results on standard output. Progress, notes and warnings on standard error."""
+"""Prints results on standard output, and progress, notes and warnings on standard error."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ from ortgrad.tools.console import say, tell
 
 LOG_INTERVAL = 10.0  # Seconds between lines of progress, where a bar cannot be drawn.
 
-# Counts one unit of work, and shows a remark beside it.
+# A function that counts one unit of work as done, and shows a remark beside the bar.
 Advance = Callable[[str], None]
 
 
@@ -48,7 +48,7 @@ class Display:
 
     @contextlib.contextmanager
     def task(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
-        """A task may run inside another."""
+        """Shows a task's progress, and yields the function that advances it. Tasks may nest."""
         bars, logged = self._bars, time.monotonic()
         outermost = bars.console.is_interactive and not bars.tasks
         task = bars.add_task(title, total=total, completed=done, remark="")
@@ -71,7 +71,8 @@ class Display:
         drawn = self._bars.live.is_started
         if drawn:
             self._bars.stop()
-        # Ctrl-C also ends a `tee` behind us, and the run must live on to save.
+        # A closed pipe is ignored. Ctrl-C also ends a `tee` that reads our output, and the run must
+        # still save its checkpoint.
         with contextlib.suppress(BrokenPipeError):
             (tell if err else say)(line)
         if drawn:

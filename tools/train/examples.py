@@ -1,4 +1,4 @@
-"""Examples in the form that a trainer takes: numbered classes, and batches that fit the model."""
+"""Turns data into what a trainer takes: numbered classes, and batches that fit the model."""
 
 import dataclasses
 import zlib
@@ -16,7 +16,10 @@ from ortgrad.tools.words import some
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """The `rows` of some arrays. With a `form`, the one input holds pictures as [N, H, W, C]."""
+    """Holds a set of examples, as the chosen `rows` of input and target arrays.
+
+    If there is a `form`, the only input holds pictures as [N, H, W, C].
+    """
 
     inputs: Mapping[str, Array]
     targets: Array
@@ -35,7 +38,10 @@ class Examples:
         return feeds, self.targets[rows]
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
-        """The second part has the given share of each class, to within one example."""
+        """Splits the examples into a training and a validation set, stratified by class.
+
+        The second set has the given share of each class, to within one example.
+        """
         order = np.random.default_rng(seed).permutation(self.rows)
         if self.targets.size == len(self.targets):
             order = order[np.argsort(self.targets.ravel()[order], kind="stable")]
@@ -58,7 +64,10 @@ def class_names(source: Source) -> list[str] | None:
 
 
 def numbered_targets(source: Source, names: Sequence[str] | None, wanted: TensorInfo) -> Array:
-    """Class names become numbers, and axes of size 1 come or go to suit the loss."""
+    """Returns the targets as the loss takes them.
+
+    Class names become numbers, and axes of size 1 are added or removed to reach the loss's rank.
+    """
     targets, rank = source.targets, len(wanted.shape or ())
     with blame(str(source.path)):
         if targets.dtype.kind == "U":
@@ -81,6 +90,7 @@ def _numbered(labels: Array, names: Sequence[str]) -> Array:
 
 
 def _labels(targets: Array, rank: int) -> Array:
+    """Converts one-hot rows, or floats that are whole numbers, to integer labels."""
     if targets.ndim == 2 and rank == 1:
         one_hot = np.isin(targets, (0, 1)).all() and (targets.sum(1) == 1).all()
         has = f"they have shape {list(targets.shape)}"

@@ -20,20 +20,23 @@ from ortgrad.tools.train.pictures import PictureFormat, Size
 from ortgrad.tools.train.sources import HELD_OUT, TRAINING, Source
 from ortgrad.tools.words import count, some
 
-# Pillow knows more, but hands some of them to other programs.
+# Only these formats are opened. Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
 _SAMPLE = 32
 _USUAL_SIDE = 224
 
 
 def folder_parts(folder: Path) -> tuple[Path, Path | None]:
-    """The folder itself, unless it holds train/ and perhaps val/ in place of classes."""
+    """Returns the folder of the training data, and that of the held-out data if there is one.
+
+    The first is `folder` itself, unless that holds train/ and perhaps val/ in place of classes.
+    """
     inner = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
     main, held_out = (
         next((inner[name] for name in names if name in inner), None)
         for names in (TRAINING, HELD_OUT)
     )
-    # A class of vehicles may be called "train" too, but it holds files.
+    # train/ must have subfolders, because a class of vehicles may be called "train" too.
     if main is None or not any(path.is_dir() for path in _entries(main)):
         return folder, None
     only_parts = set(inner) <= {*TRAINING, *HELD_OUT}
@@ -41,7 +44,10 @@ def folder_parts(folder: Path) -> tuple[Path, Path | None]:
 
 
 def typical_size(folder: Path) -> Size:
-    """The median of some pictures, scaled down if it is larger than networks usually take."""
+    """Returns the median size of a sample of the pictures.
+
+    It is scaled down if it is larger than networks usually take.
+    """
     files = list(_list_files(folder)[0])
     sizes = itertools.islice(_sizes(files[:: len(files) // _SAMPLE or 1] + files), 2 * _SAMPLE)
     median = np.median(list(sizes) or [(_USUAL_SIDE, _USUAL_SIDE)], axis=0)
@@ -50,7 +56,10 @@ def typical_size(folder: Path) -> Size:
 
 
 def pictures_at_risk(folder: Path, outputs: Iterable[Path]) -> list[Path]:
-    """The folder's files, if any output is now a picture. Other files there are not data."""
+    """Returns the folder's files if any output path now holds a picture, and otherwise none.
+
+    An output may replace any other file in the folder, because only pictures are data.
+    """
     return list(_list_files(folder)[0]) if any(_sizes(outputs)) else []
 
 
@@ -89,7 +98,7 @@ def read_folder(
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without what systems leave behind, such as .DS_Store."""
+    """Lists a folder in order, without the files that systems leave behind, such as .DS_Store."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
@@ -98,13 +107,14 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _list_files(folder: Path) -> tuple[dict[Path, str], list[Path]]:
-    """Each file's class, and the files that have none."""
+    """Returns the class of each file in a subfolder, and the files that lie outside any class."""
     entries = _entries(folder)
     files = {file: path.name for path in entries if path.is_dir() for file in _walk(path, ())}
     return files, [path for path in entries if not path.is_dir()]
 
 
 def _walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """Yields the files under a path. It follows links, except those back to an ancestor."""
     if not path.is_dir():
         yield path
     elif (real := path.resolve()) not in ancestors:
@@ -114,6 +124,7 @@ def _walk(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _upright(path: Path) -> Iterator[Image.Image]:
+    """Opens a picture, and rotates it as its EXIF data says."""
     require(path.is_file(), "not a regular file")
     try:
         with Image.open(path, formats=_FORMATS) as image:
@@ -134,7 +145,7 @@ def _sizes(files: Iterable[Path]) -> Iterator[Size]:
 
 
 def _decode(form: PictureFormat, path: Path) -> Array | str:
-    """The pixels, or why there are none."""
+    """Returns a picture's pixels, or the reason why it cannot be read."""
     try:
         with _upright(path) as image:
             return form.decoded(image)

@@ -1,4 +1,4 @@
-"""What the command needs to know of a model, and changes in it, before there is a trainer."""
+"""Inspects a model's inputs and adapts the model to the data, before the trainer is built."""
 
 import dataclasses
 import json
@@ -27,7 +27,10 @@ class PictureInput:
     size: tuple[Dim, ...]
 
     def format(self, recipe: Recipe, own_size: Callable[[], Size]) -> PictureFormat:
-        """Each side is the one asked for, or else the model's, or else the data's."""
+        """Returns the format in which pictures are fed to this input.
+
+        Each side has the size that the user asked for, or else the model's, or else the data's.
+        """
         sides = recipe.image_size or self.size
         own = sides if all(isinstance(side, int) for side in sides) else own_size()
         height, width = (a if isinstance(a, int) else b for a, b in zip(sides, own, strict=True))
@@ -36,7 +39,7 @@ class PictureInput:
 
 
 def picture_input(inputs: Sequence[TensorInfo]) -> PictureInput | None:
-    """The model's one input, if it takes pictures."""
+    """Returns the model's only input if it takes pictures, and otherwise None."""
     shape = inputs[0].shape or () if len(inputs) == 1 else ()
     if len(shape) != 4 or not is_float(inputs[0].dtype):
         return None
@@ -46,12 +49,16 @@ def picture_input(inputs: Sequence[TensorInfo]) -> PictureInput | None:
 
 
 def built_in_batch(inputs: Sequence[TensorInfo]) -> int | None:
+    """Returns the batch size that the inputs fix, or None if it is dynamic."""
     sizes = (info.shape[0] for info in inputs if info.shape)
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
 def set_picture_size(model: ir.Model, value: ir.Value, form: PictureFormat) -> None:
-    """A size that the file fixes is replaced. One that it leaves open stays so."""
+    """Gives the input the size of the pictures, and updates the shapes that follow from it.
+
+    A size that the file fixes is replaced. A dynamic size stays dynamic.
+    """
     declared = shape_of(value) or ()
     sizes = dict(zip((1, 2) if form.channels_last else (2, 3), form.size, strict=True))
     shape = [
@@ -74,14 +81,20 @@ def set_picture_size(model: ir.Model, value: ir.Value, form: PictureFormat) -> N
 
 
 def _resized_dim(axis: int, old: Dim, new: Dim) -> Dim:
-    """Where inference cannot tell, the batch and the classes are taken to stay."""
+    """Returns an output's size on one axis, after the input's size has changed.
+
+    Where shape inference cannot tell, the batch and class axes are assumed to keep their sizes.
+    """
     if isinstance(old, int) and isinstance(new, int):
         return new
     return None if isinstance(old, int) and axis > 1 else old
 
 
 def record(model: ir.Model, names: Sequence[str] | None, form: PictureFormat | None) -> None:
-    """Leave in the model what it takes to use it, and nothing from an earlier training."""
+    """Stores the class names and the preprocessing in the model, for those who will use it.
+
+    Whatever an earlier training stored there is removed.
+    """
     for key, value in ((CLASSES_KEY, names), (PICTURES_KEY, form and form.to_json())):
         model.metadata_props.pop(key, None)
         if value is not None:

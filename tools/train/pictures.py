@@ -17,7 +17,8 @@ Size = tuple[int, int]  # Height and width.
 _DEEP_WHITE = np.iinfo(np.uint16).max
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601, which Pillow uses too.
 _MOST_CHANNELS = 4
-_WORKING_BYTES = 16  # For each value: up to four float32 copies exist at once.
+# Each value needs this much memory, since up to four float32 copies exist at once.
+_WORKING_BYTES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class PictureFormat:
         require_memory(what, _WORKING_BYTES * pictures * self.channels * math.prod(self.size))
 
     def batch(self, pictures: Array) -> Array:
-        """From [N, H, W, C] to float32 in the model's layout."""
+        """Converts [N, H, W, C] pictures to float32 in the model's size and layout."""
         if pictures.shape[1:3] != self.size:
             pictures = np.stack([_resized(each, self.size) for each in pictures])
         pixels = _with_channels(_scaled(pictures), self.channels)
@@ -49,7 +50,7 @@ class PictureFormat:
         return pixels if self.channels_last else pixels.transpose(0, 3, 1, 2)
 
     def decoded(self, image: Image.Image) -> Array:
-        """[H, W, C] in 16 bits, which hold 8-bit pixels exactly."""
+        """Returns a picture as [H, W, C] in uint16, which holds 8-bit pixels exactly."""
         if image.mode == "F" or image.mode.startswith("I"):
             white, pixels = 1 if image.mode == "F" else _DEEP_WHITE, np.asarray(image)
             inside = pixels.min() >= 0 and pixels.max() <= white
@@ -65,7 +66,10 @@ class PictureFormat:
 
 
 def as_pictures(array: Array, channels: int, channels_last: bool) -> Array:
-    """A view as [N, H, W, C]. Where both layouts are possible, the model's is assumed."""
+    """Returns a view of the array as [N, H, W, C].
+
+    If the array could be in either layout, the model's layout is assumed.
+    """
     shape = list(array.shape)
     if array.ndim == 3:
         array = array[..., None]
@@ -82,6 +86,7 @@ def as_pictures(array: Array, channels: int, channels_last: bool) -> Array:
 
 
 def _opaque(image: Image.Image) -> Array:
+    """Returns grey or RGB pixels, with a white background behind any transparency."""
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
@@ -94,7 +99,7 @@ def _scaled(pixels: Array) -> Array:
 
 
 def _resized(picture: Array, size: Size) -> Array:
-    """As Pillow resizes, so that whoever serves the model can do the same."""
+    """Resizes with Pillow's bilinear filter, so that whoever serves the model can do the same."""
     if picture.shape[:2] == size:
         return picture
     source = picture if picture.dtype == np.uint8 else _scaled(picture)
@@ -104,7 +109,7 @@ def _resized(picture: Array, size: Size) -> Array:
 
 
 def _with_channels(pixels: Array, channels: int) -> Array:
-    """Grey or RGB, with or without alpha, becomes grey or RGB."""
+    """Converts grey or RGB pixels, with or without alpha, to the wanted number of channels."""
     if pixels.shape[-1] == channels:
         return pixels
     if pixels.shape[-1] % 2 == 0:

@@ -1,4 +1,4 @@
-"""The flags that decide a run's result, and the rate and the examples of each of its steps."""
+"""Holds the flags that decide a run's result, and schedules each step's rate and examples."""
 
 import dataclasses
 import functools
@@ -19,7 +19,10 @@ _RISE, _FIRST_RATE, _LAST_RATE = 0.3, 1 / 25, 1 / 250_000
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Each field is the flag of its name. A checkpoint holds them."""
+    """Holds the settings of a run, which a checkpoint stores.
+
+    Each field is the flag of its name.
+    """
 
     epochs: int
     steps: int | None
@@ -44,7 +47,10 @@ class Recipe:
     math: str | None
 
     def continuing(self, stored: Mapping[str, Any], given: Collection[str]) -> "Recipe":
-        """The recipe of a checkpoint. Of the flags `given` again, only the length may differ."""
+        """Returns the recipe with which a stored run is resumed.
+
+        Of the flags that are `given` again, only the run's length may differ from the stored ones.
+        """
         fields: dict[str, Any] = {"math": None}  # Release 0.1.0 stored none.
         fields |= {name: _with_tuples(value) for name, value in stored.items()}
         for name in sorted(set(given) - _LENGTH):
@@ -62,9 +68,10 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class Timetable:
-    """Everything is a function of the step's number, so a resumed run needs no other state.
+    """Gives the examples and the learning rate of each step.
 
-    An epoch has whole batches only, because batch norm is poor on a few examples.
+    Both are functions of the step's number, so a resumed run needs no other state. An epoch has
+    whole batches only, because batch norm is poor on a few examples.
     """
 
     recipe: Recipe
@@ -104,8 +111,10 @@ def _order(seed: int, epoch: int, examples: int) -> Array:
 
 
 def _ease(start: float, end: float, done: float) -> float:
+    """Interpolates from `start` to `end` along half a cosine, as `done` goes from 0 to 1."""
     return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
 
 
 def _with_tuples(value: Any) -> Any:
+    """Turns the lists that JSON has made of tuples back into tuples."""
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""The loop: steps, validation after each epoch, checkpoints, and a stop that saves."""
+"""Runs the training loop, with validation after each epoch, checkpoints, and a stop that saves."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,9 @@ from ortgrad.tools.train.model import built_in_batch
 from ortgrad.tools.train.recipe import Recipe, Timetable
 from ortgrad.tools.words import count
 
-MOST_SKIPS = 50  # In a row. fp16's loss scale needs at most 40 to find its level.
+# The run fails after this many skipped steps in a row. fp16's loss scale needs at most 40 to find
+# its level.
+MOST_SKIPS = 50
 
 
 @dataclasses.dataclass
@@ -61,6 +63,7 @@ class Run:
         return None
 
     def _step(self) -> str:
+        """Makes one training step, and returns the remark for the progress bar."""
         ledger, timetable, trainer = self.ledger, self.timetable, self.trainer
         if ledger.step % timetable.epoch_length == 0:
             ledger.epoch_loss, ledger.epoch_steps = 0.0, 0
@@ -89,7 +92,10 @@ class Run:
         self.display.result(f"Epoch {epoch}, step {ledger.step}: loss {loss:.4g}{self._validate()}")
 
     def _validate(self) -> str:
-        """The end of the epoch's line. It is empty if a signal cuts the validation short."""
+        """Scores the validation set, and returns the text that ends the epoch's line.
+
+        The text is empty if a signal cuts the validation short.
+        """
         size, examples, recipe = self.timetable.batch_size, self.validation, self.timetable.recipe
         total, counted = 0.0, 0
         with self.display.task("Validating", math.ceil(len(examples) / size)) as advance:
@@ -113,9 +119,9 @@ class Run:
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        """A signal only takes note, so that neither a step nor a save is ever cut in half."""
+        """Records signals for the loop to act on, so that no step or save is ever cut in half."""
         numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it, and so do we.
             numbers.append(signal.SIGHUP)
         before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
         try:
@@ -126,6 +132,7 @@ class Run:
 
 
 def _scores(recipe: Recipe, predicted: Array, targets: Array) -> Array:
+    """Returns a score for each target: whether it was predicted, or the regression's error."""
     if recipe.loss == "cross_entropy":
         return np.asarray((predicted == targets)[targets != recipe.ignore_index])
     if recipe.loss == "binary_cross_entropy":

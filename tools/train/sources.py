@@ -1,4 +1,4 @@
-"""Data as the user's files have it, and the reading of an .npz file."""
+"""Holds data as the user's files have it, and finds the inputs and targets in an .npz file."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +11,8 @@ from ortgrad.opset.numerics import Array, is_float
 from ortgrad.tools.array_files import read_named
 from ortgrad.tools.words import some
 
-# What people call the parts of a data set. Of the two kinds held out, the first found is used.
+# These are the usual names of a data set's parts. Of the held-out names, the first one found is
+# used.
 TRAINING = ("train", "training")
 HELD_OUT = ("val", "valid", "validation", "test", "testing")
 
@@ -23,7 +24,10 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """The first axis of each array counts examples. Targets that are strings name classes."""
+    """Holds the data of one file or folder.
+
+    The first axis of each array counts the examples. Targets that are strings are class names.
+    """
 
     path: Path
     inputs: Mapping[str, Array]
@@ -32,7 +36,7 @@ class Source:
 
 
 def read_npz(path: Path, input_names: Sequence[str]) -> tuple[Source, Source | None]:
-    """The examples, and those that the file holds out."""
+    """Returns the file's training examples, and its held-out examples if it has any."""
     arrays = read_named(path)
     with blame(str(path)):
         listed = _find(arrays, _CLASS_NAMES, [""])
@@ -57,6 +61,7 @@ def _part(
     parts: Collection[str],
     class_names: list[str] | None,
 ) -> Source | None:
+    """Returns the arrays of one part of the data set, or None if the file lacks that part."""
     aliases = _INPUTS if len(input_names) == 1 else ()
     keys = {name: _find(arrays, [name, *aliases], parts) for name in input_names}
     found = {name: key for name, key in keys.items() if key is not None}
@@ -75,7 +80,7 @@ def _part(
 
 
 def _find(keys: Collection[str], words: Sequence[str], parts: Collection[str]) -> str | None:
-    """The first key that is a word with a part before or behind it, such as X_train."""
+    """Returns the first key that joins one of `words` with one of `parts`, such as X_train."""
     lowered = {key.lower(): key for key in keys}
     forms = (
         form.lower()

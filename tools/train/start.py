@@ -1,4 +1,4 @@
-"""Makes a run ready, anew or from its checkpoint. All that can be refused is refused here."""
+"""Sets up a new or resumed training run. Bad input is refused here, before the first step."""
 
 import dataclasses
 import zlib
@@ -33,7 +33,7 @@ BATCH_SIZE = 32
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The flags that a resumed run is free to change."""
+    """Holds the flags that a resumed run is free to change."""
 
     model: Path
     data: Path
@@ -46,8 +46,12 @@ class Request:
 
 
 def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Display) -> Run:
-    """`given` names the fields of the recipe that are not mere defaults."""
-    Placement.choose(request.device, request.threads)  # Reading the data may take minutes.
+    """Reads the model and the data, and returns a run that is ready for its next step.
+
+    `given` names the fields of the recipe that the user set, as opposed to defaults.
+    """
+    # A bad device is refused first, because reading the data may take minutes.
+    Placement.choose(request.device, request.threads)
     with blame(str(request.model)):
         model_checksum = zlib.crc32(read_bytes(request.model))
     source = request.resume_from
@@ -101,7 +105,10 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
 
 
 def _holds_finished_run(path: Path) -> bool:
-    """A new run may take the place of a finished one, and of nothing else."""
+    """Returns whether the checkpoint holds a finished run, which a new run may replace.
+
+    A checkpoint that holds anything else is refused.
+    """
     if not path.exists():
         return False
     ledger = read_ledger(path)
@@ -111,6 +118,7 @@ def _holds_finished_run(path: Path) -> bool:
 
 
 def _continued(earlier: Ledger, fresh: Ledger, display: Display) -> Ledger:
+    """Checks that an earlier run fits this command, and returns its state with the new length."""
     same = earlier.data_checksum == fresh.data_checksum
     require(same, "this run began with other training data, or another validation split")
     too_short = f"this run has made {count(earlier.step, 'step')}, not the {fresh.length} asked for"
@@ -168,6 +176,7 @@ def _examples(
     trainer: Trainer,
     recipe: Recipe,
 ) -> Examples:
+    """Turns a source into examples, and checks their inputs and targets against the trainer."""
     targets = numbered_targets(source, names, trainer.targets[0])
     examples = Examples(source.inputs, targets, np.arange(len(targets)), form)
     size = built_in_batch(trainer.inputs) or BATCH_SIZE

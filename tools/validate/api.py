@@ -1,4 +1,4 @@
-"""`ortgrad.validate`: prepares a model and its inputs, and hands them to the right judge."""
+"""Implements `ortgrad.validate`: prepares a model and its inputs, and picks the backend to test."""
 
 import dataclasses
 import functools
@@ -79,13 +79,14 @@ def _judge(
     math: str | None,
     seed: int,
 ) -> Report:
-    """Uses up the model."""
+    """Validates one run of the model on the chosen backend. The model is modified in place."""
     # A provider gets the user's own nodes, unless another precision has to be built in.
     untouched = copy_model(loaded) if provider is not None and precision is None else None
     mapped = map_model(loaded, precision=precision, math=math)
     own = trace is None and provider is None
     spare = mapped if own else dataclasses.replace(mapped, model=copy_model(mapped.model))
-    converted = finish_conversion(spare, precision)  # Finds static faults.
+    # Converting also finds the faults that show without a run.
+    converted = finish_conversion(spare, precision)
     check_standard_nodes(converted.model)
 
     graph = (converted if own else mapped).model.graph

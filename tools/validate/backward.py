@@ -1,4 +1,8 @@
-"""`validate` with `backward`: judges a run of the gradient graph, and then its mathematics."""
+"""Implements `validate(backward=True)`.
+
+It first validates a run of the gradient graph, and then checks the gradient's mathematics against
+finite differences.
+"""
 
 import dataclasses
 import functools
@@ -35,7 +39,7 @@ from ortgrad.tools.validate.gradient_check.whole_model import check_whole
 
 Feeds = Mapping[str, Array]
 Shapes = Mapping[str, Sequence[int]]
-# Judges a run of a model, which it uses up.
+# A function that validates one run of a model. It may modify the model.
 Judge = Callable[[ir.Model, Feeds, Shapes, Progress | None], Report]
 
 
@@ -49,7 +53,7 @@ def validate_backward(
     trace: Feeds | None,
     progress: Progress | None,
 ) -> Report:
-    """Differentiates by the parameters or, if there are none, by the inputs."""
+    """Validates the gradient with respect to the parameters, or the inputs if there are none."""
     forward = _Forward(model, feeds, shapes, seed, trace)
     inputs = [value.name or "" for value in model.graph.inputs if is_float_tensor(value)]
     wrt = None if trainable(model) or not inputs else inputs
@@ -85,9 +89,10 @@ def validate_backward(
 
 
 class _Forward:
-    """The model's own part of a run.
+    """Prepares the inputs of the forward model, and records its tensors if they are needed.
 
-    `feeds` has all its inputs. `given` and `shapes` are what the gradient graph is judged with.
+    `feeds` has all the forward model's inputs. `given` and `shapes` are the feeds and shapes with
+    which the gradient graph is validated.
     """
 
     def __init__(
@@ -117,7 +122,7 @@ class _Forward:
 
     @functools.cached_property
     def tensors(self) -> Feeds:
-        """Those of the trace, or else of a run."""
+        """Returns the forward tensors by name: those of the trace, or else those of a new run."""
         if self._trace is not None:
             return self._trace
         watched = computed_values(self._model)
@@ -125,7 +130,7 @@ class _Forward:
 
 
 class _Steps:
-    """Reports the judge's steps and then `own` more as one count."""
+    """Reports the progress of the replay, and of `own` further checks after it, as one count."""
 
     def __init__(self, progress: Progress | None, own: int) -> None:
         self._progress, self._own = progress, own
@@ -141,6 +146,7 @@ class _Steps:
 
 
 def _not_run(model: ir.Model, error: InputError) -> Report:
+    """Returns the report for a gradient graph that does not run, with every node unchecked."""
     reason = "the gradient graph does not run"
     nodes = (NodeResult(n.name or "", n.op_type, "unchecked", detail=reason) for n in model.graph)
     return Report(tuple(nodes), notes=(f"{reason}: {error}",), subject="the gradient rules")

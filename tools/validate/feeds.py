@@ -1,4 +1,4 @@
-"""Inputs for a validation: the user's own, and seeded ones for the rest."""
+"""Completes the inputs of a validation: the user's own arrays, and random ones for the rest."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ def required_inputs(graph: ir.Graph) -> list[str]:
 def complete_feeds(
     graph: ir.Graph, given: Mapping[str, Array], shapes: Mapping[str, Sequence[int]], seed: int
 ) -> tuple[dict[str, Array], list[str]]:
-    """An array of the right type for every input, and a note on each one that was made up."""
+    """Returns an array of the right type for every input, and a note on each random one."""
     inputs = {value.name or "": value for value in graph.inputs}
     if list(given) == [UNNAMED]:
         given = {only_input(required_inputs(graph)): given[UNNAMED]}
@@ -73,7 +73,7 @@ def _dtype(value: ir.Value) -> np.dtype[np.generic]:
 
 
 def _converted(array: Array, dtype: np.dtype[np.generic]) -> Array:
-    """Floats are rounded to the input's type. Anything else must fit it exactly."""
+    """Converts an array to an input's type. Floats are rounded; anything else must fit exactly."""
     if array.dtype == dtype:
         return np.array(array, order="C")
     numeric = is_float(array.dtype) or array.dtype.kind in "biu"
@@ -85,6 +85,7 @@ def _converted(array: Array, dtype: np.dtype[np.generic]) -> Array:
 
 
 def _chosen_shape(value: ir.Value, symbols: dict[object, int]) -> list[int]:
+    """Chooses the sizes of an input's dynamic axes. Axes of the same name get the same size."""
     shape = shape_of(value)
     if shape is None:
         raise InputError("its rank is unknown; give it a shape or a value")
@@ -96,6 +97,7 @@ def _chosen_shape(value: ir.Value, symbols: dict[object, int]) -> list[int]:
 
 
 def _choices(value: ir.Value, sizes: Sequence[int]) -> str:
+    """Describes the sizes that were chosen for dynamic axes, as the end of a note."""
     chosen = [
         f"{dim or f'axis {axis}'} = {size}"
         for axis, (dim, size) in enumerate(zip(shape_of(value) or (), sizes, strict=True))

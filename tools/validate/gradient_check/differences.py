@@ -18,11 +18,12 @@ from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import DEVIATIONS, FLUSHED, UNIT_ROUNDOFF, Array
 
 EPSILON = float(np.finfo(np.float64).eps)
-# An output of a reference is off by a few roundings. Any more shows in its higher differences.
+# This is the relative error allowed to a reference's output: a few roundings. A larger error shows
+# in the higher differences.
 _NOISE = 4 * EPSILON
-# At a kink, the higher differences are as large as the change itself. Where the function is smooth,
-# they are smaller by the square of the step. Any share in between tells the two apart, and none
-# affects the tolerance.
+# An output counts as smooth if its higher differences are below this share of its change. At a kink
+# they are as large as the change itself, and where the function is smooth they are smaller by the
+# square of the step. Any share in between tells the two apart, and none affects the tolerance.
 _RESOLVED = 1e-3
 # The direction and dy are drawn again this often if parts of the gradient are NaN or infinite.
 _ATTEMPTS = 3
@@ -33,13 +34,15 @@ Pullback = Callable[[Array], Array]
 
 
 class Differentiable(Protocol):
+    """A function of one flat vector, together with the gradient that is claimed for it."""
+
     @property
     def operations(self) -> int:
-        """How many nodes compute the gradient."""
+        """Returns the number of nodes that compute the gradient."""
 
     @property
     def unit(self) -> float:
-        """The size of the terms that an output may be a small difference of."""
+        """Returns the size of the terms that an output may be a small difference of."""
 
     def value(self, x: Array) -> Array: ...
 
@@ -60,7 +63,7 @@ class WrongElement:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Probe:
-    """The result along one direction. `claimed` is g·v, and `measured` is dy·Jv."""
+    """Holds the result along one direction. `claimed` is g·v, and `measured` is dy·Jv."""
 
     function: Differentiable
     x: Array
@@ -80,7 +83,10 @@ class Probe:
         return gap / self.tolerance if gap else 0
 
     def wrong_element(self) -> WrongElement:
-        """Halves the direction until one element is left, keeping the half that is further off."""
+        """Finds one element of the gradient that is wrong, by bisection.
+
+        The direction is halved until one element is left, keeping the half that is further off.
+        """
         y, (kept,) = self.function.value(self.x), np.nonzero(self.direction)
         gap = self.claimed - self.measured
         while len(kept) > 1:
@@ -100,13 +106,13 @@ class Probe:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Stencil:
-    """What the values at x, x ± v and x ± 2v say about each output."""
+    """Holds each output's finite differences, from its values at x, x ± v and x ± 2v."""
 
     change: Array  # The central difference, which estimates Jv.
     # The third and fourth differences. They bound the estimate's error from curvature, from a kink
     # or a jump anywhere within the steps, and from rounding.
     roughness: Array
-    noise: Array  # The rounding that equal values would hide.
+    noise: Array  # The rounding error that the differences cannot show where the values are equal.
 
     @classmethod
     def of(cls, function: Differentiable, x: Array, y: Array, direction: Array) -> "_Stencil":
@@ -120,7 +126,7 @@ class _Stencil:
 
     @property
     def resolved(self) -> Array:
-        """Whether each output is finite, and smooth over the steps."""
+        """Marks the outputs that are finite, and smooth over the steps."""
         limit = _RESOLVED * np.abs(self.change) + self.noise
         return np.asarray(np.isfinite(self.roughness) & (self.roughness <= limit))
 
@@ -129,7 +135,10 @@ class _Stencil:
 
 
 def require_room(elements: int) -> None:
-    """A probe that would not fit in memory is left out, so that the other verdicts are not lost."""
+    """Raises NoReference if a probe of so many elements would not fit in memory.
+
+    The probe is then left out, so that the other verdicts are not lost.
+    """
     try:
         require_memory("a finite difference", elements * _PROBE_BYTES)
     except InputError as error:
@@ -137,7 +146,11 @@ def require_room(elements: int) -> None:
 
 
 def probe(function: Differentiable, x: Array, steps: Array, random: np.random.Generator) -> Probe:
-    """Moves each element of x by up to its step. One stays if its rounding would hide that step."""
+    """Compares the claimed gradient with a finite difference along one random direction.
+
+    Each element of x moves by up to its step. An element stays where it is if its own rounding
+    would hide that step.
+    """
     y, pullback = function.linearize(x)
     steps = np.where(_NOISE * np.abs(x) <= _RESOLVED * steps, steps, 0)
     for _ in range(_ATTEMPTS):
@@ -196,7 +209,10 @@ def _weights(function: Differentiable, stencil: _Stencil) -> tuple[Array, float]
 
 
 def _slack(function: Differentiable) -> float:
-    """A gradient is made for float32, so each of its nodes may cost one such rounding."""
+    """Returns the relative error that is allowed to the gradient's own arithmetic.
+
+    A gradient graph is made for float32, so each of its nodes may cost one float32 rounding.
+    """
     return math.sqrt(function.operations + 1) * UNIT_ROUNDOFF
 
 
@@ -213,7 +229,7 @@ def _only(direction: Array, kept: Array) -> Array:
 
 
 def _terms(weights: Array, values: Array) -> Array:
-    """A weight of zero leaves its value out, even a NaN."""
+    """Multiplies values by weights. A weight of zero gives zero, even for a NaN."""
     return np.multiply(weights, values, out=np.zeros(weights.shape), where=weights != 0)
 
 
@@ -222,7 +238,10 @@ def _dot(weights: Array, values: Array) -> float:
 
 
 def _norm(weights: Array, values: Array) -> float:
-    """Scaling first keeps the squares from overflowing or vanishing."""
+    """Returns the L2 norm of the weighted values.
+
+    They are scaled first, which keeps their squares from overflowing or vanishing.
+    """
     terms = _terms(weights, values)
     scale = float(np.abs(terms).max(initial=0)) or 1
     return scale * float(np.linalg.norm(terms / scale))

@@ -16,11 +16,17 @@ from ortgrad.tools.validate.gradient_check.node_rules import Fault
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RuleEvidence(Evidence):
-    """Its inputs fail again with `backward`, wherever the same rule is registered."""
+    """The reproducer of a wrong gradient rule.
+
+    It fails again under `validate(backward=True)`, in any process that registers the same rule.
+    """
 
 
 def rule_evidence(model: ir.Model, fault: Fault) -> RuleEvidence:
-    """The case has no initializer, so that `backward` differentiates it by its inputs."""
+    """Builds a model of the faulty node alone.
+
+    The model has no initializer, so that `backward` differentiates it with respect to its inputs.
+    """
     node, rule = fault.rule.node, fault.rule
     arrays = {value: _typed(value, array) for value, array in fault.tensors.items()}
     inputs = {value.name or "": arrays[value] for value in rule.parts}

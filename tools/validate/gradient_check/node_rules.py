@@ -1,4 +1,4 @@
-"""Checks the rule of each node by itself, on the inputs that the node really has.
+"""Checks the gradient rule of each node by itself, on the inputs that the node really has.
 
 The gradients that arrive at a node are replaced by random ones. So a wrong rule shows at its own
 node and no other, and also where the true gradient happens to be zero.
@@ -34,14 +34,14 @@ from ortgrad.tools.validate.gradient_check.unrounded import (
     widened,
 )
 
-# Batch norm has this many. A Concat or Sum of more is probed in all of them at once, or the time
-# would grow with the square of their number.
+# Up to this many inputs, which is what batch norm has, are probed one by one. A Concat or Sum of
+# more is probed in all of them at once, or the time would grow with the square of their number.
 _MOST_SEPARATE_INPUTS = 5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fault:
-    """A gradient of `value` that is wrong in `probe`, or else has the wrong `shape`."""
+    """Records a wrong gradient for `value`: either `probe` failed, or the `shape` is wrong."""
 
     rule: AppliedRule
     tensors: Tensors  # The node's inputs and outputs.
@@ -119,7 +119,10 @@ def _check_rule(
 
 
 def _check_inputs(function: "_NodeFunction", random: np.random.Generator) -> Fault | None:
-    """A wrong slope is put down to the first variable, so it takes one variable to place it."""
+    """Checks the gradient's shape and slope for the function's variables.
+
+    A wrong slope is blamed on the first variable, so only a function of one variable locates it.
+    """
     rule, tensors = function.rule, function.tensors
     for value, shape in function.part_shapes():
         if shape != tensors[value].shape:
@@ -158,7 +161,7 @@ def _points(x: Array, random: np.random.Generator) -> Iterator[tuple[Array, Arra
 
 
 class _NodeFunction:
-    """A node as a function of some of its inputs, with the gradient that its rule claims."""
+    """Presents a node as a function of some of its inputs, with its rule's gradient."""
 
     def __init__(
         self,
@@ -176,7 +179,8 @@ class _NodeFunction:
         self._nodes = [node for node in nodes if node.op_type != "Constant"]
         self._constant_nodes = [node for node in nodes if node.op_type == "Constant"]
         self.operations = len(nodes)
-        # A slope is often proportional to another input, and so is the rounding.
+        # The unit shrinks with the node's other inputs, because a slope is often proportional to
+        # one of them, and so is its rounding error.
         others = (
             tensors[value] for value in rule.node.inputs if value and value not in self.variables
         )

@@ -18,9 +18,12 @@ from ortgrad.tools.validate.gradient_check.whole_model import WholeFault
 
 @dataclasses.dataclass
 class RuleVerdicts:
-    """The nodes whose rule is wrong or unchecked, and the evidence of the first that is wrong."""
+    """Collects the nodes whose gradient rule is wrong or unchecked.
 
-    op_types: Mapping[str | None, str]  # Of the nodes in the user's file, by name.
+    It also keeps the evidence of the first wrong one.
+    """
+
+    op_types: Mapping[str | None, str]  # The operator of each node in the user's file, by name.
     nodes: dict[str, NodeResult] = dataclasses.field(default_factory=dict)
     first: str | None = None
     evidence: Evidence | None = None
@@ -40,7 +43,7 @@ class RuleVerdicts:
                 self.first, self.evidence = entry.name, rule_evidence(model, result)
 
     def add_whole(self, fault: WholeFault) -> None:
-        """The node that gives the wrong gradient takes the blame, as no rule can."""
+        """Blames a wrong whole gradient on the node that outputs it, since no rule failed."""
         node, name = fault.gradient.producer(), fault.gradient.name or ""
         assert node is not None
         cause = "every rule is right, so ortgrad assembled the gradient wrongly"
@@ -64,6 +67,7 @@ class RuleVerdicts:
 
 
 def _merged(arithmetic: NodeResult, rule: NodeResult | None) -> NodeResult:
+    """Combines a node's result from the replay with the result for its gradient rule."""
     if rule is None:
         return arithmetic
     if arithmetic.verdict == "fail" and rule.verdict == "fail":
@@ -74,7 +78,10 @@ def _merged(arithmetic: NodeResult, rule: NodeResult | None) -> NodeResult:
 
 
 def _failure(entry: NodeResult, fault: Fault, *, locate: bool) -> NodeResult:
-    """Finding one wrong element takes dozens of runs of the node, so it is optional."""
+    """Describes a wrong rule. With `locate`, it also finds one wrong element.
+
+    That is optional because it takes dozens of runs of the node.
+    """
     value, x, probe = fault.value, fault.tensors[fault.value], fault.probe
     port = f"input {fault.rule.node.inputs.index(value)}, {value.name!r}"
     ratio, worst = math.inf if probe is None else probe.ratio, None
@@ -101,7 +108,10 @@ def _failure(entry: NodeResult, fault: Fault, *, locate: bool) -> NodeResult:
 
 
 def _element(name: str, shape: tuple[int, ...], element: WrongElement) -> Element | None:
-    """A small error in many elements may be too small to show in any one."""
+    """Returns the element for the report, or None if it lies within its own bound.
+
+    That happens when a small error in many elements is too small to show in any one.
+    """
     if abs(element.got - element.expected) <= element.bound:
         return None
     index = tuple(map(int, np.unravel_index(element.index, shape)))

@@ -33,7 +33,8 @@ from ortgrad.tools.validate.gradient_check.unrounded import (
     unflat,
 )
 
-# Kinks inside a model can cancel in its higher differences, so one probe cannot prove a fault.
+# A fault must show in this many probes. One cannot prove it, because kinks inside a model can
+# cancel in its higher differences.
 _CONFIRMATIONS = 2
 
 
@@ -48,7 +49,7 @@ class WholeFault:
 def check_whole(
     forward: ir.Model, backward: ir.Model, feeds: Mapping[str, Array], seed: int
 ) -> WholeFault | None:
-    """Raises NoReference if it cannot tell.
+    """Returns a fault of the whole gradient, or None. Raises NoReference if it cannot tell.
 
     The parameters are first moved off all kinks. On one, as in relu(x) - relu(-x) at zero, the
     chain rule need not give the derivative. The step is √ε, the best for a function that is only
@@ -77,7 +78,7 @@ def check_whole(
 
 
 class _ModelFunction:
-    """A model's float outputs as a function of all that its gradient graph differentiates by."""
+    """Presents a model's float outputs as one function of all the tensors that get a gradient."""
 
     unit = 1.0
 
@@ -122,7 +123,7 @@ class _ModelFunction:
         return flat(map(widen, outputs.values())), pullback
 
     def constant_error(self, x: Array, dy: Array, direction: Array) -> float:
-        """Over a whole model no slope cancels, so the allowance for each node covers this."""
+        """Returns zero: over a whole model no slope cancels, so the slack per node covers this."""
         return 0
 
     def fault(self, result: Probe) -> WholeFault:
@@ -135,6 +136,8 @@ class _ModelFunction:
 
 
 class _Run:
+    """Evaluates the part of a model that the wanted values depend on."""
+
     def __init__(self, model: ir.Model, feeds: Mapping[str, Array], seed: int) -> None:
         self._graph = graph = model.graph
         self.evaluator, self.feeds = Unrounded(model, seed), by_value(graph.inputs, feeds)
