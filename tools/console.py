@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import click
 
 from ortgrad.opset.errors import OrtGradError
-from ortgrad.tools.words import printable
+from ortgrad.tools.text import printable
 
 EXIT_BAD_INPUT = 2
 

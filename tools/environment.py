@@ -14,7 +14,7 @@ from ortgrad.opset.operator import DOMAIN, VERSION
 def describe_environment(gpu: int | None = None) -> dict[str, str]:
     """Ask after a run, when the GPU's choice of tensor cores is known."""
     supported = ", ".join(library.supported_instruction_sets())
-    facts = {
+    fields = {
         "ortgrad": ortgrad.__version__,
         "opset": f"{DOMAIN} {VERSION}",
         "onnxruntime": onnxruntime.__version__,
@@ -24,7 +24,7 @@ def describe_environment(gpu: int | None = None) -> dict[str, str]:
         "instruction set": f"{library.instruction_set()} (this CPU runs {supported})",
     }
     if gpu is None:
-        return facts
+        return fields
     from ortgrad.kernels.cuda.runtime.provider import get_device
 
-    return facts | get_device(gpu).describe()
+    return fields | get_device(gpu).describe()

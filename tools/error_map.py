@@ -13,7 +13,7 @@ import zlib
 import numpy as np
 
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.words import count, markup, some
+from ortgrad.tools.text import count, markup, some
 
 # The largest ratio of each shade but the last, which takes NaN too.
 _EDGES = (0.5, 1, 10, 100, sys.float_info.max)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from ortgrad.tools.report import Element, NodeResult, OutputResult, Report
-from ortgrad.tools.words import clip, count, some
+from ortgrad.tools.text import clip, count, some
 
 _ODD_ONE_OUT = {
     "subject": "{subject}; the reference and ORT's kernel agree",

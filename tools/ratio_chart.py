@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ortgrad.tools import findings
 from ortgrad.tools.report import NodeResult
-from ortgrad.tools.words import clip, markup
+from ortgrad.tools.text import clip, markup
 
 _WIDTH, _HEIGHT = 960, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 940, 28, 222

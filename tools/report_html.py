@@ -8,7 +8,7 @@ from ortgrad.tools import findings
 from ortgrad.tools.error_map import error_map
 from ortgrad.tools.ratio_chart import ratio_chart
 from ortgrad.tools.report import Report
-from ortgrad.tools.words import clip, count, markup
+from ortgrad.tools.text import clip, count, markup
 
 _NAME_WIDTH = 200
 _MOST_ROWS = 300

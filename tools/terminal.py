@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ortgrad.tools import findings
 from ortgrad.tools.report import NodeResult, Report
-from ortgrad.tools.words import clip, printable
+from ortgrad.tools.text import clip, printable
 
 SCREEN_ROWS = 23  # The shell's prompt takes the 24th.
 PROGRESS_DELAY = 2.0  # Seconds.

@@ -17,8 +17,8 @@ from ortgrad.opset.table import OPERATORS
 from ortgrad.tools.cases.check import validate_case
 from ortgrad.tools.compare import compare
 from ortgrad.tools.report import NodeResult, Report
+from ortgrad.tools.text import printable
 from ortgrad.tools.validate.api import validate
-from ortgrad.tools.words import printable
 
 _MOST_SHOWN = 5
 

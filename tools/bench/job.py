@@ -45,7 +45,7 @@ class Job:
 
     @functools.cached_property
     def settings(self) -> Settings:
-        return Settings(**json.loads((self.folder / "feeds.json").read_text())["facts"])
+        return Settings(**json.loads((self.folder / "feeds.json").read_text())["fields"])
 
     def feeds(self) -> Arrays:
         return self._load("feeds")[1]
@@ -57,17 +57,17 @@ class Job:
     def plain_graph(self) -> tuple[Mapping[str, Any], Arrays]:
         return self._load("graph")
 
-    def _save(self, stem: str, facts: Mapping[str, Any], arrays: Arrays) -> None:
+    def _save(self, stem: str, fields: Mapping[str, Any], arrays: Arrays) -> None:
         """Saves JSON data and arrays.
 
         The arrays are stored by position, since a model's names need not be valid in a zip file.
         """
         types = {name: array.dtype.name for name, array in arrays.items()}
-        (self.folder / f"{stem}.json").write_text(json.dumps({"facts": facts, "types": types}))
+        (self.folder / f"{stem}.json").write_text(json.dumps({"fields": fields, "types": types}))
         np.savez(self.folder / stem, *arrays.values())
 
     def _load(self, stem: str) -> tuple[Mapping[str, Any], Arrays]:
         index = json.loads((self.folder / f"{stem}.json").read_text())
         with np.load(self.folder / f"{stem}.npz") as saved:
             pairs = zip(index["types"].items(), saved.values(), strict=True)
-            return index["facts"], {name: array.view(dtype) for (name, dtype), array in pairs}
+            return index["fields"], {name: array.view(dtype) for (name, dtype), array in pairs}

@@ -12,16 +12,16 @@ from ortgrad.tools.bench.settings import PYTORCH, Settings
 
 def describe_machine(settings: Settings) -> dict[str, str | float]:
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    facts: dict[str, str | float] = {
+    fields: dict[str, str | float] = {
         "cpu": named[1] if named else platform.machine(),
         "instruction set": instruction_set(),
         "threads": settings.threads,
         "device": settings.device,
     }
     for module in ("ortgrad", "onnxruntime", *["torch"] * (PYTORCH in settings.peers)):
-        facts[module] = str(importlib.import_module(module).__version__)
+        fields[module] = str(importlib.import_module(module).__version__)
     if settings.gpu is None:
         copied = ceilings.bytes_per_second(settings.threads, ceilings.LARGER_THAN_CACHES)
-        facts["fma GFLOP/s"] = round(ceilings.flops_per_second(settings.threads) / 1e9)
-        facts["copy GB/s"] = round(copied / 1e9, 1)
-    return facts
+        fields["fma GFLOP/s"] = round(ceilings.flops_per_second(settings.threads) / 1e9)
+        fields["copy GB/s"] = round(copied / 1e9, 1)
+    return fields

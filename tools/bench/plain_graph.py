@@ -34,5 +34,5 @@ def plain_graph(model: ir.Model) -> tuple[dict[str, Any], dict[str, Array]]:
         if node.op_type != "Constant"
     ]
     parameters = [value.name for value in trainable(model)]
-    facts = {"nodes": nodes, "parameters": parameters, "output": graph.outputs[0].name}
-    return facts, {name: tensor_array(t) for name, t in tensors.items() if t is not None}
+    fields = {"nodes": nodes, "parameters": parameters, "output": graph.outputs[0].name}
+    return fields, {name: tensor_array(t) for name, t in tensors.items() if t is not None}

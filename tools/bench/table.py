@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ortgrad.tools.bench.results import Result, Side, geometric_mean
 from ortgrad.tools.bench.settings import LAYOUTS, PYTORCH, STOCK
-from ortgrad.tools.words import clip
+from ortgrad.tools.text import clip
 
 _NAME_WIDTH = 31
 _TITLES = ("ms", "of ceiling", "MiB", "PyTorch ms", "ratio", "same layout", "ORT ms", "ratio")

@@ -42,11 +42,11 @@ def info() -> None:
     from ortgrad.kernels import devices, library
     from ortgrad.tools.environment import describe_environment
 
-    facts = describe_environment() | {
+    fields = describe_environment() | {
         "devices": "; ".join(devices.describe_devices()),
         "library": library.get_library_path(),
     }
-    for name, value in facts.items():
+    for name, value in fields.items():
         say(f"{name:<17}{value}")
 
 

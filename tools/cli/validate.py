@@ -12,7 +12,7 @@ import click
 
 import ortgrad
 from ortgrad.tools.cli import flags
-from ortgrad.tools.words import shell_line
+from ortgrad.tools.text import shell_line
 
 if TYPE_CHECKING:
     from ortgrad.tools.report import Report

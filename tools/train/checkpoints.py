@@ -13,7 +13,7 @@ _MARK = ".run"
 
 
 @dataclasses.dataclass
-class Ledger:
+class RunState:
     """Holds the state of a run that a checkpoint stores beside the trainer's own.
 
     `step` counts skipped steps too.
@@ -30,12 +30,12 @@ class Ledger:
     output_suffix: str | None = None  # Release 0.1.0 stored none.
 
 
-def read_ledger(path: Path) -> Ledger:
+def read_run_state(path: Path) -> RunState:
     with open_checkpoint(path) as file:
         metadata: Any = file.fields["metadata"]
         ours = isinstance(metadata, dict) and METADATA_KEY in metadata
         require(ours, "this checkpoint is not from `ortgrad train`; choose another --checkpoint")
-        return Ledger(**metadata[METADATA_KEY])
+        return RunState(**metadata[METADATA_KEY])
 
 
 def default_checkpoint(output: Path) -> Path:
@@ -57,4 +57,4 @@ def checkpoint_to_resume(output: Path) -> Path:
     own, older = default_checkpoint(output), output.with_suffix(".ckpt")
     if own.exists() or not older.is_file():
         return own
-    return older if read_ledger(older).output_suffix in (None, output.suffix) else own
+    return older if read_run_state(older).output_suffix in (None, output.suffix) else own

@@ -9,9 +9,9 @@ import numpy as np
 from ortgrad.graphs.training.targets import TensorInfo
 from ortgrad.opset.errors import blame, require
 from ortgrad.opset.numerics import Array, is_float
+from ortgrad.tools.text import some
 from ortgrad.tools.train.pictures import PictureFormat
 from ortgrad.tools.train.sources import Source
-from ortgrad.tools.words import some
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,10 +15,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ortgrad.opset.errors import InputError, require
 from ortgrad.opset.machine import usable_cpus
 from ortgrad.opset.numerics import Array
+from ortgrad.tools.text import count, some
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.pictures import PictureFormat, Size
 from ortgrad.tools.train.sources import HELD_OUT, TRAINING, Source
-from ortgrad.tools.words import count, some
 
 # Only these formats are opened. Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")

@@ -10,7 +10,7 @@ from PIL import Image
 from ortgrad.opset.errors import require
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.words import count
+from ortgrad.tools.text import count
 
 Size = tuple[int, int]  # Height and width.
 

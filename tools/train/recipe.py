@@ -67,7 +67,7 @@ class Recipe:
 
 
 @dataclasses.dataclass(frozen=True)
-class Timetable:
+class Schedule:
     """Gives the examples and the learning rate of each step.
 
     Both are functions of the step's number, so a resumed run needs no other state. An epoch has

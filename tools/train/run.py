@@ -13,12 +13,12 @@ from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.graphs.writing import keep_copy
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.train.checkpoints import METADATA_KEY, Ledger
+from ortgrad.tools.text import count
+from ortgrad.tools.train.checkpoints import METADATA_KEY, RunState
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.examples import Examples
 from ortgrad.tools.train.model import built_in_batch
-from ortgrad.tools.train.recipe import Recipe, Timetable
-from ortgrad.tools.words import count
+from ortgrad.tools.train.recipe import Recipe, Schedule
 
 # The run fails after this many skipped steps in a row. fp16's loss scale needs at most 40 to find
 # its level.
@@ -26,12 +26,12 @@ MOST_SKIPS = 50
 
 
 @dataclasses.dataclass
-class Run:
+class TrainingRun:
     trainer: Trainer
     training: Examples
     validation: Examples
-    timetable: Timetable
-    ledger: Ledger
+    schedule: Schedule
+    state: RunState
     output: Path
     checkpoint: Path
     replaces_a_run: bool  # Whether the checkpoint still holds another run, which has finished.
@@ -40,20 +40,20 @@ class Run:
 
     def finish(self, checkpoint_every: int) -> int | None:
         """Train to the end and write the model, or return the signal that stopped the run."""
-        ledger = self.ledger
+        state = self.state
         with self._catching_signals():
-            with self.display.task("Training", ledger.length, ledger.step) as advance:
-                while ledger.step < ledger.length and not self._signals:
+            with self.display.task("Training", state.length, state.step) as advance:
+                while state.step < state.length and not self._signals:
                     advance(self._step())
-                    epoch_ends = ledger.step % self.timetable.epoch_length == 0
-                    if ledger.step < ledger.length and epoch_ends:
+                    epoch_ends = state.step % self.schedule.epoch_length == 0
+                    if state.step < state.length and epoch_ends:
                         self._save()
                         self._report()
-                    elif ledger.step < ledger.length and ledger.step % checkpoint_every == 0:
+                    elif state.step < state.length and state.step % checkpoint_every == 0:
                         self._save()
                 self._save()
-            if ledger.step < ledger.length:
-                saved = f"Stopped after step {ledger.step:,}, and saved {self.checkpoint}"
+            if state.step < state.length:
+                saved = f"Stopped after step {state.step:,}, and saved {self.checkpoint}"
                 self.display.note(f"{saved}. Add --resume to continue.")
                 return self._signals[0]
             require(self.trainer.steps > 0, "every step was skipped, so nothing was learnt")
@@ -64,39 +64,39 @@ class Run:
 
     def _step(self) -> str:
         """Makes one training step, and returns the remark for the progress bar."""
-        ledger, timetable, trainer = self.ledger, self.timetable, self.trainer
-        if ledger.step % timetable.epoch_length == 0:
-            ledger.epoch_loss, ledger.epoch_steps = 0.0, 0
-        trainer.lr = timetable.rate(ledger.step)
-        loss = trainer.step(*self.training.batch(timetable.batch(ledger.step), trainer.inputs))
-        ledger.step += 1
-        ledger.skips = ledger.skips + 1 if trainer.skipped else 0
+        state, schedule, trainer = self.state, self.schedule, self.trainer
+        if state.step % schedule.epoch_length == 0:
+            state.epoch_loss, state.epoch_steps = 0.0, 0
+        trainer.lr = schedule.rate(state.step)
+        loss = trainer.step(*self.training.batch(schedule.batch(state.step), trainer.inputs))
+        state.step += 1
+        state.skips = state.skips + 1 if trainer.skipped else 0
         lost = f"{count(MOST_SKIPS, 'step')} in a row were skipped"
-        require(ledger.skips < MOST_SKIPS, f"{lost}; try a lower --lr, or --clip-norm")
+        require(state.skips < MOST_SKIPS, f"{lost}; try a lower --lr, or --clip-norm")
         if not trainer.skipped:
-            ledger.epoch_loss += loss
-            ledger.epoch_steps += 1
-        return f"epoch {timetable.epoch(ledger.step - 1) + 1}, loss {loss:.4g}"
+            state.epoch_loss += loss
+            state.epoch_steps += 1
+        return f"epoch {schedule.epoch(state.step - 1) + 1}, loss {loss:.4g}"
 
     def _save(self) -> None:
         if self.replaces_a_run:
             kept, self.replaces_a_run = keep_copy(self.checkpoint, avoid=[self.output]), False
             self.display.note(f"{self.checkpoint} held a finished run. It is kept as {kept}.")
-        self.trainer.metadata = {METADATA_KEY: dataclasses.asdict(self.ledger)}
+        self.trainer.metadata = {METADATA_KEY: dataclasses.asdict(self.state)}
         self.trainer.save(self.checkpoint)
 
     def _report(self) -> None:
-        ledger = self.ledger
-        loss = ledger.epoch_loss / ledger.epoch_steps if ledger.epoch_steps else math.nan
-        epoch = self.timetable.epoch(ledger.step - 1) + 1
-        self.display.result(f"Epoch {epoch}, step {ledger.step}: loss {loss:.4g}{self._validate()}")
+        state = self.state
+        loss = state.epoch_loss / state.epoch_steps if state.epoch_steps else math.nan
+        epoch = self.schedule.epoch(state.step - 1) + 1
+        self.display.result(f"Epoch {epoch}, step {state.step}: loss {loss:.4g}{self._validate()}")
 
     def _validate(self) -> str:
         """Scores the validation set, and returns the text that ends the epoch's line.
 
         The text is empty if a signal cuts the validation short.
         """
-        size, examples, recipe = self.timetable.batch_size, self.validation, self.timetable.recipe
+        size, examples, recipe = self.schedule.batch_size, self.validation, self.schedule.recipe
         total, counted = 0.0, 0
         with self.display.task("Validating", math.ceil(len(examples) / size)) as advance:
             for start in range(0, len(examples), size):

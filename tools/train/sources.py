@@ -9,7 +9,7 @@ import numpy as np
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.tools.array_files import read_named
-from ortgrad.tools.words import some
+from ortgrad.tools.text import some
 
 # These are the usual names of a data set's parts. Of the held-out names, the first one found is
 # used.

@@ -17,16 +17,16 @@ from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import is_float
 from ortgrad.opset.shapes import shape_of
-from ortgrad.tools.train.checkpoints import Ledger, read_ledger
+from ortgrad.tools.text import count
+from ortgrad.tools.train.checkpoints import RunState, read_run_state
 from ortgrad.tools.train.data import Reader
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.examples import Examples, class_names, numbered_targets
 from ortgrad.tools.train.model import built_in_batch, record, set_picture_size
 from ortgrad.tools.train.pictures import PictureFormat
-from ortgrad.tools.train.recipe import Recipe, Timetable
-from ortgrad.tools.train.run import Run
+from ortgrad.tools.train.recipe import Recipe, Schedule
+from ortgrad.tools.train.run import TrainingRun
 from ortgrad.tools.train.sources import Source
-from ortgrad.tools.words import count
 
 BATCH_SIZE = 32
 
@@ -45,7 +45,9 @@ class Request:
     threads: int | None
 
 
-def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Display) -> Run:
+def set_up(
+    request: Request, recipe: Recipe, given: Collection[str], display: Display
+) -> TrainingRun:
     """Reads the model and the data, and returns a run that is ready for its next step.
 
     `given` names the fields of the recipe that the user set, as opposed to defaults.
@@ -56,7 +58,7 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
         model_checksum = zlib.crc32(read_bytes(request.model))
     source = request.resume_from
     require(source is None or source.exists(), f"{source}: there is no checkpoint to resume from")
-    earlier = None if source is None else read_ledger(source)
+    earlier = None if source is None else read_run_state(source)
     replaces = source is None and _holds_finished_run(request.checkpoint)
     if earlier is not None:
         with blame(str(source)):
@@ -81,22 +83,22 @@ def set_up(request: Request, recipe: Recipe, given: Collection[str], display: Di
         training, validation = training.split(recipe.val_split, recipe.seed)
     else:
         validation = _examples(held_out, names, reader.form, trainer, recipe)
-    timetable = Timetable(recipe, len(training), _batch_size(trainer, recipe, len(training)))
+    schedule = Schedule(recipe, len(training), _batch_size(trainer, recipe, len(training)))
     if reader.form is not None:
-        reader.form.require_room(timetable.batch_size)
+        reader.form.require_room(schedule.batch_size)
     fields = dataclasses.asdict(recipe)
-    ledger = Ledger(fields, model_checksum, training.checksum(), timetable.length)
+    state = RunState(fields, model_checksum, training.checksum(), schedule.length)
     if earlier is not None:
         with blame(str(source)):
-            ledger = _continued(earlier, ledger, display)
-    ledger.output_suffix = request.output.suffix
-    display.note(_summary(training, validation, timetable))
-    return Run(
+            state = _continued(earlier, state, display)
+    state.output_suffix = request.output.suffix
+    display.note(_summary(training, validation, schedule))
+    return TrainingRun(
         trainer,
         training,
         validation,
-        timetable,
-        ledger,
+        schedule,
+        state,
         request.output,
         request.checkpoint,
         replaces,
@@ -111,13 +113,13 @@ def _holds_finished_run(path: Path) -> bool:
     """
     if not path.exists():
         return False
-    ledger = read_ledger(path)
-    stopped = f"{path}: it holds a run that stopped after step {ledger.step} of {ledger.length}"
-    require(ledger.step == ledger.length, f"{stopped}; add --resume, or delete it to start anew")
+    state = read_run_state(path)
+    stopped = f"{path}: it holds a run that stopped after step {state.step} of {state.length}"
+    require(state.step == state.length, f"{stopped}; add --resume, or delete it to start anew")
     return True
 
 
-def _continued(earlier: Ledger, fresh: Ledger, display: Display) -> Ledger:
+def _continued(earlier: RunState, fresh: RunState, display: Display) -> RunState:
     """Checks that an earlier run fits this command, and returns its state with the new length."""
     same = earlier.data_checksum == fresh.data_checksum
     require(same, "this run began with other training data, or another validation split")
@@ -207,8 +209,8 @@ def _batch_size(trainer: Trainer, recipe: Recipe, examples: int) -> int:
     return fixed
 
 
-def _summary(training: Examples, validation: Examples, timetable: Timetable) -> str:
+def _summary(training: Examples, validation: Examples, schedule: Schedule) -> str:
     size = "" if training.form is None else " at {}x{}".format(*training.form.size)
-    steps = f"{count(timetable.length, 'step')} of {timetable.batch_size}"
+    steps = f"{count(schedule.length, 'step')} of {schedule.batch_size}"
     held = f"{len(validation):,}" if len(validation) else "none"
     return f"Training on {count(len(training), 'example')}{size} for {steps}; {held} held out."

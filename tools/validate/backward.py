@@ -33,7 +33,7 @@ from ortgrad.tools.static_checks import check_standard_nodes
 from ortgrad.tools.subjects import foreign
 from ortgrad.tools.subjects.recording import computed_values, record
 from ortgrad.tools.validate.feeds import complete_feeds, required_inputs
-from ortgrad.tools.validate.gradient_check.node_rules import Fault, Unchecked, check_rules
+from ortgrad.tools.validate.gradient_check.node_rules import RuleFault, UncheckedRule, check_rules
 from ortgrad.tools.validate.gradient_check.verdicts import RuleVerdicts
 from ortgrad.tools.validate.gradient_check.whole_model import check_whole
 
@@ -58,17 +58,17 @@ def validate_backward(
     inputs = [value.name or "" for value in model.graph.inputs if is_float_tensor(value)]
     wrt = None if trainable(model) or not inputs else inputs
     prepared, rules = applied_rules(copy_model(model), wrt)
-    steps = _Steps(progress, len(rules) + 1)
+    counter = _ProgressCounter(progress, len(rules) + 1)
     verdicts = RuleVerdicts({node.name: node.op_type for node in model.graph})
 
-    def check(chosen: Sequence[AppliedRule]) -> Iterator[Fault | Unchecked | None]:
+    def check(chosen: Sequence[AppliedRule]) -> Iterator[RuleFault | UncheckedRule | None]:
         for result in check_rules(prepared, chosen, forward.feeds, lambda: forward.tensors, seed):
             yield result
-            steps.advance()
+            counter.advance()
 
     try:
         backward = gradient_model(copy_model(model), wrt, "file")
-        report = judge(copy_model(backward), forward.given, forward.shapes, steps.judged)
+        report = judge(copy_model(backward), forward.given, forward.shapes, counter.judged)
     except InputError as error:
         # A gradient of the wrong shape makes a graph that fails later, at an innocent node.
         verdicts.add_rules(prepared, check([rule for rule in rules if has_users_rule(rule.node)]))
@@ -84,7 +84,7 @@ def validate_backward(
         except NoReference as reason:
             note = f"the assembled gradient was not checked against the whole model: {reason}"
             report = dataclasses.replace(report, notes=(*report.notes, note))
-    steps.advance()
+    counter.advance()
     return verdicts.merged_into(report)
 
 
@@ -129,7 +129,7 @@ class _Forward:
         return record(self._model, session_options("cpu"), self.feeds, watched)
 
 
-class _Steps:
+class _ProgressCounter:
     """Reports the progress of the replay, and of `own` further checks after it, as one count."""
 
     def __init__(self, progress: Progress | None, own: int) -> None:

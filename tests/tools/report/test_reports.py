@@ -26,7 +26,7 @@ from ortgrad.tools.findings import ratio_text
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report
 from ortgrad.tools.report_html import to_html
 from ortgrad.tools.report_json import to_json
-from ortgrad.tools.words import shell_line
+from ortgrad.tools.text import shell_line
 
 pytestmark = pytest.mark.host_only
 

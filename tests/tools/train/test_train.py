@@ -103,7 +103,7 @@ def test_a_crash_costs_only_the_steps_since_the_last_checkpoint(monkeypatch, ste
     flags = "--batch-size 4 --schedule constant --checkpoint-every 2"
     train(f"{flags} --steps 12 -o whole.onnx")
     with monkeypatch.context() as patch:
-        patch.setattr(run.Timetable, "rate", lambda _, step: [1e-3][step // 5])
+        patch.setattr(run.Schedule, "rate", lambda _, step: [1e-3][step // 5])
         with pytest.raises(IndexError):
             train(f"{flags} --steps 7")
     assert "Resuming after step 4." in train("--resume --steps 12").stderr

@@ -11,7 +11,7 @@ from ortgrad.graphs.evaluate import declare
 from ortgrad.graphs.files import to_proto
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.tools.report import Evidence
-from ortgrad.tools.validate.gradient_check.node_rules import Fault
+from ortgrad.tools.validate.gradient_check.node_rules import RuleFault
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class RuleEvidence(Evidence):
     """
 
 
-def rule_evidence(model: ir.Model, fault: Fault) -> RuleEvidence:
+def rule_evidence(model: ir.Model, fault: RuleFault) -> RuleEvidence:
     """Builds a model of the faulty node alone.
 
     The model has no initializer, so that `backward` differentiates it with respect to its inputs.

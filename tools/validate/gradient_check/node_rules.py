@@ -24,7 +24,7 @@ from ortgrad.tools.validate.gradient_check.differences import (
 )
 from ortgrad.tools.validate.gradient_check.unrounded import (
     Tensors,
-    Unrounded,
+    UnroundedEvaluator,
     ancestors,
     by_value,
     flat,
@@ -40,7 +40,7 @@ _MOST_SEPARATE_INPUTS = 5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Fault:
+class RuleFault:
     """Records a wrong gradient for `value`: either `probe` failed, or the `shape` is wrong."""
 
     rule: AppliedRule
@@ -51,7 +51,7 @@ class Fault:
 
 
 @dataclasses.dataclass(frozen=True)
-class Unchecked:
+class UncheckedRule:
     rule: AppliedRule
     reason: str
 
@@ -62,13 +62,13 @@ def check_rules(
     feeds: Mapping[str, Array],
     observed: Callable[[], Mapping[str, Array]],
     seed: int,
-) -> Iterator[Fault | Unchecked | None]:
+) -> Iterator[RuleFault | UncheckedRule | None]:
     """Yields a result for each rule, in the order of the graph. It is None for one that is right.
 
     `observed` gives the tensors of a real run by name. They stand in for the outputs of a node that
     has no reference, so that the nodes after it are still checked.
     """
-    evaluator, by_node = Unrounded(model, seed), {rule.node: rule for rule in rules}
+    evaluator, by_node = UnroundedEvaluator(model, seed), {rule.node: rule for rule in rules}
     order = {node: index for index, node in enumerate(model.graph)}
     needed = ancestors(value for node in by_node for value in node.outputs)
     scope, random = by_value(model.graph.inputs, feeds), np.random.default_rng(seed)
@@ -83,17 +83,17 @@ def check_rules(
             try:
                 result = _check_rule(evaluator, rule, scope, order, random)
             except NoReference as reason:
-                result = Unchecked(rule, str(reason))
+                result = UncheckedRule(rule, str(reason))
         yield result
 
 
 def _check_rule(
-    evaluator: Unrounded,
+    evaluator: UnroundedEvaluator,
     rule: AppliedRule,
     scope: Tensors,
     order: Mapping[ir.Node, int],
     random: np.random.Generator,
-) -> Fault | Unchecked | None:
+) -> RuleFault | UncheckedRule | None:
     node, tensors = rule.node, {}
     for value in (*filter(None, node.inputs), *(each for each in node.outputs if each.name)):
         if not isinstance(array := scope.get(value), np.ndarray):
@@ -114,11 +114,11 @@ def _check_rule(
             if (fault := _check_inputs(function_of(value), random)) is not None:
                 return fault
         except NoReference as reason:
-            unchecked = Unchecked(rule, str(reason))
+            unchecked = UncheckedRule(rule, str(reason))
     return unchecked
 
 
-def _check_inputs(function: "_NodeFunction", random: np.random.Generator) -> Fault | None:
+def _check_inputs(function: "_NodeFunction", random: np.random.Generator) -> RuleFault | None:
     """Checks the gradient's shape and slope for the function's variables.
 
     A wrong slope is blamed on the first variable, so only a function of one variable locates it.
@@ -126,7 +126,7 @@ def _check_inputs(function: "_NodeFunction", random: np.random.Generator) -> Fau
     rule, tensors = function.rule, function.tensors
     for value, shape in function.part_shapes():
         if shape != tensors[value].shape:
-            return Fault(rule, tensors, value, shape=shape)
+            return RuleFault(rule, tensors, value, shape=shape)
     x = flat(function.variables.values())
     if not x.size or not any(tensors[y].size for y in rule.arriving):
         return None
@@ -136,7 +136,7 @@ def _check_inputs(function: "_NodeFunction", random: np.random.Generator) -> Fau
         if not math.isfinite(result.claimed) and not function.is_finite():
             continue  # A formula may turn an infinite operand into NaN where the limit is finite.
         if result.ratio > 1:
-            return Fault(rule, tensors, next(iter(function.variables)), result)
+            return RuleFault(rule, tensors, next(iter(function.variables)), result)
         conclusive |= result.conclusive
         if conclusive and number:
             return None
@@ -165,7 +165,7 @@ class _NodeFunction:
 
     def __init__(
         self,
-        evaluator: Unrounded,
+        evaluator: UnroundedEvaluator,
         rule: AppliedRule,
         variables: Sequence[ir.Value],
         tensors: Tensors,

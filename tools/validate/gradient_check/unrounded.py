@@ -17,7 +17,7 @@ from ortgrad.opset.traits import Trait
 Tensors = dict[ir.Value, Array]
 
 
-class Unrounded(Evaluator):
+class UnroundedEvaluator(Evaluator):
     """A Cast to any float type changes nothing, and a Dropout draws the same mask in every run."""
 
     def __init__(self, model: ir.Model, seed: int) -> None:

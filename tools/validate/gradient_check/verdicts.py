@@ -12,7 +12,7 @@ from ortgrad.opset.shapes import show
 from ortgrad.tools.report import Element, Evidence, NodeResult, Report
 from ortgrad.tools.validate.gradient_check.differences import WrongElement
 from ortgrad.tools.validate.gradient_check.evidence import rule_evidence
-from ortgrad.tools.validate.gradient_check.node_rules import Fault, Unchecked
+from ortgrad.tools.validate.gradient_check.node_rules import RuleFault, UncheckedRule
 from ortgrad.tools.validate.gradient_check.whole_model import WholeFault
 
 
@@ -28,13 +28,15 @@ class RuleVerdicts:
     first: str | None = None
     evidence: Evidence | None = None
 
-    def add_rules(self, model: ir.Model, results: Iterable[Fault | Unchecked | None]) -> None:
+    def add_rules(
+        self, model: ir.Model, results: Iterable[RuleFault | UncheckedRule | None]
+    ) -> None:
         for result in filter(None, results):
             node = result.rule.node
             entry = NodeResult(
                 node.name or "", self.op_types.get(node.name, node.op_type), "unchecked"
             )
-            if isinstance(result, Unchecked):
+            if isinstance(result, UncheckedRule):
                 detail = f"its gradient rule was not checked: {result.reason}"
                 self.nodes[entry.name] = dataclasses.replace(entry, detail=detail)
                 continue
@@ -77,7 +79,7 @@ def _merged(arithmetic: NodeResult, rule: NodeResult | None) -> NodeResult:
     return dataclasses.replace(rule, runs_as=arithmetic.runs_as)
 
 
-def _failure(entry: NodeResult, fault: Fault, *, locate: bool) -> NodeResult:
+def _failure(entry: NodeResult, fault: RuleFault, *, locate: bool) -> NodeResult:
     """Describes a wrong rule. With `locate`, it also finds one wrong element.
 
     That is optional because it takes dozens of runs of the node.

@@ -25,7 +25,7 @@ from ortgrad.tools.validate.gradient_check.differences import (
 )
 from ortgrad.tools.validate.gradient_check.unrounded import (
     Tensors,
-    Unrounded,
+    UnroundedEvaluator,
     ancestors,
     by_value,
     flat,
@@ -85,7 +85,10 @@ class _ModelFunction:
     def __init__(
         self, forward: ir.Model, backward: ir.Model, feeds: Mapping[str, Array], seed: int
     ) -> None:
-        self._forward, self._backward = _Run(forward, feeds, seed), _Run(backward, feeds, seed)
+        self._forward, self._backward = (
+            _ModelEvaluator(forward, feeds, seed),
+            _ModelEvaluator(backward, feeds, seed),
+        )
         self.operations = len(backward.graph)
         results = {
             value.name: value for value in backward.graph.outputs[len(forward.graph.outputs) :]
@@ -135,12 +138,12 @@ class _ModelFunction:
         return WholeFault(self._gradients[value], array.shape, element, result.ratio)
 
 
-class _Run:
+class _ModelEvaluator:
     """Evaluates the part of a model that the wanted values depend on."""
 
     def __init__(self, model: ir.Model, feeds: Mapping[str, Array], seed: int) -> None:
         self._graph = graph = model.graph
-        self.evaluator, self.feeds = Unrounded(model, seed), by_value(graph.inputs, feeds)
+        self.evaluator, self.feeds = UnroundedEvaluator(model, seed), by_value(graph.inputs, feeds)
         self.sources = {
             value.name: value for value in (*graph.inputs, *graph.initializers.values())
         }
