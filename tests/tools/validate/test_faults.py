@@ -218,7 +218,7 @@ def test_batch_norm_folded_into_its_convolution_raises_no_alarm(precision):
         return run([inputs[0], rounded(w), rounded(bias - mean * gain)])
 
     faults = {"Conv_1": folded, "BatchNormalization_1": lambda node, inputs, run: inputs[:1]}
-    report = judge(model, precision, faults, keep=lambda name: name != "Conv_1")
+    report = judge(model, precision, faults, keep=lambda name: name != "Conv_1:0")
     assert {node.verdict for node in report.nodes} == {"pass"}
 
 
@@ -230,7 +230,7 @@ def test_a_span_too_long_to_prove_anything_is_unchecked():
 def test_a_wrong_shape_fails_its_node_alone():
     model = BUILTIN_MODELS["residual"]()
     trace = trace_of(model, feeds_for(model))
-    trace["Add_1"] = trace["Add_1"][:, 1:]
+    trace["Add_1:0"] = trace["Add_1:0"][:, 1:]
     assert ortgrad.validate(model, trace=trace).first_failure == "Add_1"
 
 
@@ -243,7 +243,7 @@ def test_a_trace_must_hold_the_inputs_and_is_told_of_strange_names():
 
 
 @PRECISIONS
-@pytest.mark.parametrize("hidden", [(), ("Conv_1",)])
+@pytest.mark.parametrize("hidden", [(), ("Conv_1:0",)])
 def test_the_evidence_fails_again_by_itself(precision, hidden):
     model = BUILTIN_MODELS["residual"]()
     report = judge(model, precision, {"Conv_1": channel_dropped}, keep=lambda n: n not in hidden)

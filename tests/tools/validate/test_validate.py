@@ -65,7 +65,7 @@ def poison_last(array):
     ],
 )
 def test_one_wrong_element_fails_its_node(monkeypatch, model, node, precision, damage):
-    plant(monkeypatch, node, damage)
+    plant(monkeypatch, f"{node}:0", damage)
     report = ortgrad.validate(BUILTIN_MODELS[model](), precision=precision)
     assert not report.ok and report.first_failure == node
 
