@@ -7,9 +7,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import decline_if
-from ortgrad.opset.numerics import (
-    NARROW_TYPES,
-)
+from ortgrad.opset.numerics import NARROW_TYPES
 from ortgrad.opset.standard import bounds, mixing, shape_rules
 from ortgrad.opset.standard.bounds import Bound
 from ortgrad.opset.standard.call import Gradients, Node

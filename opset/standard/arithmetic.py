@@ -11,17 +11,14 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import decline_if
 from ortgrad.opset.internal.program import RESULT_TYPES
-from ortgrad.opset.numerics import (
-    FLOAT32,
-    Array,
-)
+from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.operator import READABLE_TYPES
 from ortgrad.opset.standard import bounds, folds, shape_rules
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import as_step, require_float32
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import activations
 from ortgrad.opset.sums import roundoff_along
 from ortgrad.opset.traits import Trait
@@ -131,39 +128,21 @@ def _where_spread(node: Evaluation, errors: Errors) -> list[Array]:
     return [np.where(unsure != 0, either, np.where(condition, yes_error, no_error))]
 
 
+# An operation that is flat between its jumps.
+_stepwise = kind(
+    Trait.ELEMENTWISE | Trait.STEPWISE, gradient=_zero_gradient, fast=as_step, bound=EXACT
+)
+# An operation that rounds once.
+_basic = kind(Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED, fast=as_step, bound=bounds.rounds(1))
+# Any other operation of our programs.
+_operation = kind(Trait.ELEMENTWISE, fast=as_step)
+
 RECORDS = (
-    Record(
-        "Add",
-        Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED,
-        fold=folds.ADD,
-        gradient=_sum_gradient,
-        fast=as_step,
-        bound=bounds.rounds(1),
-    ),
-    Record(
-        "Sub",
-        Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED,
-        fold=folds.SUB,
-        gradient=_sub_gradient,
-        fast=as_step,
-        bound=bounds.rounds(1),
-    ),
-    Record(
-        "Mul",
-        Trait.ELEMENTWISE | Trait.SCALES | Trait.CORRECTLY_ROUNDED,
-        fold=folds.MUL,
-        gradient=_mul_gradient,
-        fast=as_step,
-        bound=bounds.rounds(1),
-    ),
-    Record(
-        "Div",
-        Trait.ELEMENTWISE | Trait.SCALES,
-        pole=1,
-        fold=folds.DIV,
-        gradient=_div_gradient,
-        fast=as_step,
-        bound=bounds.rounds(2),
+    _basic("Add", fold=folds.ADD, gradient=_sum_gradient),
+    _basic("Sub", fold=folds.SUB, gradient=_sub_gradient),
+    _basic("Mul", Trait.SCALES, fold=folds.MUL, gradient=_mul_gradient),
+    _operation(
+        "Div", Trait.SCALES, pole=1, fold=folds.DIV, gradient=_div_gradient, bound=bounds.rounds(2)
     ),
     Record(
         "Sum",
@@ -178,21 +157,17 @@ RECORDS = (
         decomposition=lambda op, node: op("Sum", *node.inputs) / float(len(node.inputs)),
         reference=lambda call: [np.mean(np.broadcast_arrays(*call.operands()), 0)],
     ),
-    Record(
+    _operation(
         "Sqrt",
-        Trait.ELEMENTWISE,
         fold=folds.SQRT,
         gradient=lambda op, node, dy: [dy / (node.y * 2.0)],
-        fast=as_step,
         bound=bounds.rounds(2),
     ),
-    Record(
+    _operation(
         "Erf",
-        Trait.ELEMENTWISE,
         gradient=lambda op, node, dy: [
             dy * (op("Exp", node.x * node.x * -1.0) * (2 / math.sqrt(math.pi)))
         ],
-        fast=as_step,
         reference=activations.erf,
         bound=bounds.library(),
     ),
@@ -214,50 +189,13 @@ RECORDS = (
         gradient=lambda op, node, dy: [dy / (node.x * node.x + 1.0)],
         bound=bounds.library(),
     ),
-    Record(
-        "Ceil",
-        Trait.ELEMENTWISE | Trait.STEPWISE,
-        fold=folds.CEIL,
-        gradient=_zero_gradient,
-        fast=as_step,
-        bound=EXACT,
-    ),
-    Record(
-        "Floor",
-        Trait.ELEMENTWISE | Trait.STEPWISE,
-        fold=folds.FLOOR,
-        gradient=_zero_gradient,
-        fast=as_step,
-        bound=EXACT,
-    ),
-    Record(
-        "Round",
-        Trait.ELEMENTWISE | Trait.STEPWISE,
-        gradient=_zero_gradient,
-        fast=as_step,
-        bound=EXACT,
-    ),
-    Record(
-        "Sign",
-        Trait.ELEMENTWISE | Trait.STEPWISE,
-        gradient=_zero_gradient,
-        fast=as_step,
-        bound=EXACT,
-    ),
+    _stepwise("Ceil", fold=folds.CEIL),
+    _stepwise("Floor", fold=folds.FLOOR),
+    _stepwise("Round"),
+    _stepwise("Sign"),
     Record("Mod", Trait.ELEMENTWISE, fold=folds.mod),
-    Record(
-        "Abs",
-        Trait.ELEMENTWISE | Trait.SELECTS,
-        gradient=lambda op, node, dy: [dy * op("Sign", node.x)],
-        fast=as_step,
-    ),
-    Record(
-        "Neg",
-        Trait.ELEMENTWISE | Trait.SELECTS,
-        fold=folds.NEG,
-        gradient=lambda op, node, dy: [-dy],
-        fast=as_step,
-    ),
+    _operation("Abs", Trait.SELECTS, gradient=lambda op, node, dy: [dy * op("Sign", node.x)]),
+    _operation("Neg", Trait.SELECTS, fold=folds.NEG, gradient=lambda op, node, dy: [-dy]),
     Record(
         "Max",
         Trait.ELEMENTWISE | Trait.SELECTS,
@@ -272,27 +210,21 @@ RECORDS = (
         gradient=_extreme_gradient,
         fast=_as_steps("Min"),
     ),
-    Record(
+    _operation(
         "Where",
-        Trait.ELEMENTWISE | Trait.SELECTS,
+        Trait.SELECTS,
         fold=folds.WHERE,
         gradient=_where_gradient,
-        fast=as_step,
         bound=Bound(None, _where_spread),
     ),
-    Record(
+    _operation(
         "Exp",
-        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
+        Trait.STAYS_WIDE,
         gradient=lambda op, node, dy: [dy * node.y],
-        fast=as_step,
         bound=bounds.library(lambda x, y: 0),
     ),
-    Record(
-        "Log",
-        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
-        gradient=lambda op, node, dy: [dy / node.x],
-        fast=as_step,
-        bound=bounds.library(),
+    _operation(
+        "Log", Trait.STAYS_WIDE, gradient=lambda op, node, dy: [dy / node.x], bound=bounds.library()
     ),
     Record(
         "Pow",
@@ -302,28 +234,27 @@ RECORDS = (
         fast=_fast_pow,
         bound=bounds.library(lambda x, y: np.abs(y * np.log(np.where(y == 0, 1, np.abs(y))))),
     ),
-    Record(
+    _operation(
         "Reciprocal",
-        Trait.ELEMENTWISE | Trait.STAYS_WIDE,
+        Trait.STAYS_WIDE,
         pole=0,
         gradient=lambda op, node, dy: [dy * -(node.y * node.y)],
-        fast=as_step,
         bound=bounds.rounds(2),
     ),
-    Record("Equal", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.EQUAL, fast=as_step),
-    Record("Greater", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.GREATER, fast=as_step),
-    Record("GreaterOrEqual", Trait.ELEMENTWISE | Trait.COMPARES, fast=as_step),
-    Record("Less", Trait.ELEMENTWISE | Trait.COMPARES, fold=folds.LESS, fast=as_step),
-    Record("LessOrEqual", Trait.ELEMENTWISE | Trait.COMPARES, fast=as_step),
-    Record("And", Trait.ELEMENTWISE | Trait.LOGICAL, fast=as_step),
-    Record("Or", Trait.ELEMENTWISE | Trait.LOGICAL, fast=as_step),
-    Record("Xor", Trait.ELEMENTWISE | Trait.LOGICAL, fast=as_step),
-    Record("Not", Trait.ELEMENTWISE | Trait.LOGICAL, fold=folds.NOT, fast=as_step),
-    Record("IsInf", Trait.INSPECTS | Trait.ELEMENTWISE, fast=as_step),
-    Record("IsNaN", Trait.INSPECTS | Trait.ELEMENTWISE, fast=as_step),
+    _operation("Equal", Trait.COMPARES, fold=folds.EQUAL),
+    _operation("Greater", Trait.COMPARES, fold=folds.GREATER),
+    _operation("GreaterOrEqual", Trait.COMPARES),
+    _operation("Less", Trait.COMPARES, fold=folds.LESS),
+    _operation("LessOrEqual", Trait.COMPARES),
+    _operation("And", Trait.LOGICAL),
+    _operation("Or", Trait.LOGICAL),
+    _operation("Xor", Trait.LOGICAL),
+    _operation("Not", Trait.LOGICAL, fold=folds.NOT),
+    _operation("IsInf", Trait.INSPECTS),
+    _operation("IsNaN", Trait.INSPECTS),
     Record(
         "Cast",
-        Trait.ELEMENTWISE | Trait.CASTS,
+        Trait.CASTS | Trait.ELEMENTWISE,
         fold=folds.cast,
         gradient=_cast_gradient,
         fast=_fast_cast,

@@ -8,13 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ortgrad.opset.numerics import (
-    DEVIATIONS,
-    UNIT_ROUNDOFF,
-    Array,
-    is_float,
-    widen,
-)
+from ortgrad.opset.numerics import DEVIATIONS, UNIT_ROUNDOFF, Array, is_float, widen
 from ortgrad.opset.standard.call import Arguments, Node
 from ortgrad.opset.sums import roundoff_of_sums
 

@@ -5,10 +5,7 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.internal.pointwise import port_inputs, reduce_to_shape
 from ortgrad.opset.internal.program import Program
-from ortgrad.opset.numerics import (
-    FLOAT32,
-    NARROW_TYPES,
-)
+from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.operator import INTERNAL_DOMAIN
 from ortgrad.opset.shapes import Shape
 

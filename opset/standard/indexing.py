@@ -5,15 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import (
-    Array,
-    widen,
-)
+from ortgrad.opset.numerics import Array, widen
 from ortgrad.opset.standard import bounds, folds, mixing, shape_rules
 from ortgrad.opset.standard.bounds import Bound, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import indexing, movement
 from ortgrad.opset.sums import roundoff_of_sums
 from ortgrad.opset.traits import Trait
@@ -131,37 +128,33 @@ def _scatter_error(node: Evaluation) -> list[Array]:
     return [roundoff_of_sums(node.input(2), terms, total) * bounds.sizes(node)]
 
 
+# An operator that picks elements of its first input, in any type.
+_picking = kind(Trait.MOVES_DATA | Trait.RUNS_NARROW, data=1)
+
 RECORDS = (
-    Record(
+    _picking(
         "Gather",
-        Trait.MOVES_DATA | Trait.RUNS_NARROW,
-        data=1,
         fold=folds.gather,
         mixes=mixing.one_axis(0),
         gradient=_gather_gradient,
         example={"indices": [1, 0, 1]},
     ),
-    Record(
+    _picking(
         "GatherElements",
-        Trait.MOVES_DATA | Trait.RUNS_NARROW,
-        data=1,
         mixes=mixing.one_axis(0),
         gradient=_gather_elements_gradient,
         reference=indexing.gather_elements,
         example={"data": (2, 3), "indices": [[1, 0, 1]]},
     ),
-    Record(
+    _picking(
         "GatherND",
-        Trait.MOVES_DATA | Trait.RUNS_NARROW,
-        data=1,
         gradient=_scatter_back,
         reference=indexing.gather_slices,
         example={"indices": [[1, 3], [1, 3]]},
     ),
-    Record(
+    _picking(
         "Slice",
-        Trait.MOVES_DATA | Trait.KEEPS_AXES | Trait.RUNS_NARROW,
-        data=1,
+        Trait.KEEPS_AXES,
         shape_rule=shape_rules.sliced,
         fold=folds.sliced,
         mixes=mixing.sliced,
@@ -171,7 +164,7 @@ RECORDS = (
     ),
     Record(
         "Pad",
-        Trait.MOVES_DATA | Trait.KEEPS_AXES,
+        Trait.KEEPS_AXES | Trait.MOVES_DATA,
         shape_rule=shape_rules.pad,
         mixes=mixing.padded,
         gradient=_pad_gradient,

@@ -7,9 +7,7 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import Declined, InputError, decline_if
 from ortgrad.opset.internal.program_operations import OPERATIONS
-from ortgrad.opset.numerics import (
-    FLOAT32,
-)
+from ortgrad.opset.numerics import FLOAT32
 from ortgrad.opset.operator import Attributes, Operator
 from ortgrad.opset.standard.call import Node
 

@@ -5,10 +5,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import decline_if
-from ortgrad.opset.numerics import (
-    UNIT_ROUNDOFF,
-    Array,
-)
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array
 from ortgrad.opset.standard import mixing, shape_rules
 from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Errors, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node

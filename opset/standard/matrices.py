@@ -11,10 +11,7 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder, is_spellable
 from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.numerics import (
-    FLOAT32,
-    Array,
-)
+from ortgrad.opset.numerics import FLOAT32, Array
 from ortgrad.opset.shapes import Shape, agree, broadcast
 from ortgrad.opset.standard import bounds, mixing, shape_rules
 from ortgrad.opset.standard.bounds import Bound, Evaluation

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ortgrad.opset.standard import folds, mixing, shape_rules
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import movement
 from ortgrad.opset.traits import Trait
 
@@ -70,49 +70,36 @@ def _depth_to_space_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> G
     ]
 
 
+# An operator that changes only the shape.
+_view = kind(Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW, data=1)
+# One that joins, cuts or repeats along axes.
+_along_axes = kind(Trait.MOVES_DATA | Trait.KEEPS_AXES, mixes=mixing.nothing)
+
 RECORDS = (
-    Record(
-        "Identity",
-        Trait.ELEMENTWISE
-        | Trait.MOVES_DATA
-        | Trait.REARRANGES
-        | Trait.RESHAPES
-        | Trait.RUNS_NARROW,
-        data=1,
-        fold=folds.identity,
-        gradient=lambda op, node, dy: [dy],
-    ),
-    Record(
+    _view("Identity", Trait.ELEMENTWISE, fold=folds.identity, gradient=lambda op, node, dy: [dy]),
+    _view(
         "Flatten",
-        Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW,
-        data=1,
         shape_rule=shape_rules.flatten,
         gradient=_reshape_gradient,
         reference=movement.flatten,
     ),
-    Record(
+    _view(
         "Reshape",
-        Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW,
-        data=1,
         shape_rule=shape_rules.reshape,
         fold=folds.reshape,
         gradient=_reshape_gradient,
         example={"shape": [0, -1]},
     ),
-    Record(
+    _view(
         "Squeeze",
-        Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW,
-        data=1,
         shape_rule=shape_rules.squeeze,
         fold=folds.squeeze,
         gradient=_squeeze_gradient,
         reference=movement.squeeze,
         example={"data": (2, 1, 3)},
     ),
-    Record(
+    _view(
         "Unsqueeze",
-        Trait.MOVES_DATA | Trait.REARRANGES | Trait.RESHAPES | Trait.RUNS_NARROW,
-        data=1,
         fold=folds.unsqueeze,
         gradient=_unsqueeze_gradient,
         reference=movement.unsqueeze,
@@ -141,40 +128,36 @@ RECORDS = (
         gradient=lambda op, node, dy: [op("DepthToSpace", dy, **node.attributes)],
         example={"input": (2, 3, 4, 4), "blocksize": 2},
     ),
-    Record(
+    _along_axes(
         "Concat",
-        Trait.MOVES_DATA | Trait.KEEPS_AXES | Trait.RUNS_NARROW,
+        Trait.RUNS_NARROW,
         shape_rule=shape_rules.concat,
         fold=folds.concat,
-        mixes=mixing.nothing,
         gradient=_concat_gradient,
         example={"axis": 1},
     ),
-    Record(
+    _along_axes(
         "Split",
-        Trait.MOVES_DATA | Trait.KEEPS_AXES | Trait.RUNS_NARROW,
+        Trait.RUNS_NARROW,
         data=1,
         shape_rule=shape_rules.split,
-        mixes=mixing.nothing,
         gradient=_split_gradient,
         example={"num_outputs": 1},
     ),
-    Record(
+    _along_axes(
         "Expand",
-        Trait.MOVES_DATA | Trait.KEEPS_AXES | Trait.GENERATES,
+        Trait.GENERATES,
         data=1,
         shape_rule=shape_rules.expand,
         fold=folds.expand,
-        mixes=mixing.nothing,
         gradient=lambda op, node, dy: [op.sum_to(dy, node.x)],
         example={"shape": [3, 1, 1, 1, 1]},
     ),
-    Record(
+    _along_axes(
         "Tile",
-        Trait.MOVES_DATA | Trait.KEEPS_AXES | Trait.GENERATES,
+        Trait.GENERATES,
         data=1,
         shape_rule=shape_rules.tile,
-        mixes=mixing.nothing,
         gradient=_tile_gradient,
         example={"repeats": [1, 2, 1, 3]},
     ),

@@ -9,7 +9,7 @@ from ortgrad.opset.errors import Declined, decline_if, require
 from ortgrad.opset.standard import mixing, norm_bounds
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import normalization
 from ortgrad.opset.traits import Trait
 
@@ -129,6 +129,15 @@ def _layer_norm_gradient(
     return [normal.backward(dy * scale), dscale, bias and op.sum_to(dy, bias)]
 
 
+# A normalisation of each group of channels in each example.
+_by_groups = kind(
+    Trait.NORMALIZES,
+    parameters={1: "scale", 2: "shift"},
+    mixes=mixing.all_but_batch,
+    reference=normalization.group_norm,
+    bound=norm_bounds.GroupedNorm(trailing=False).bound,
+)
+
 RECORDS = (
     Record("LRN", mixes=mixing.all_but_batch),
     Record(
@@ -138,30 +147,18 @@ RECORDS = (
         mixes=mixing.all_but_batch,
         reference=normalization.batch_norm,
     ),
-    Record(
+    _by_groups(
         "GroupNormalization",
-        Trait.NORMALIZES,
-        parameters={1: "scale", 2: "shift"},
-        mixes=mixing.all_but_batch,
         decomposition=_group_norm,
         gradient=_group_norm_gradient,
-        reference=normalization.group_norm,
-        bound=norm_bounds.GroupedNorm(trailing=False).bound,
         example={"num_groups": 2},
     ),
-    Record(
-        "InstanceNormalization",
-        Trait.NORMALIZES,
-        parameters={1: "scale", 2: "shift"},
-        mixes=mixing.all_but_batch,
-        decomposition=_instance_norm,
-        gradient=_instance_norm_gradient,
-        reference=normalization.group_norm,
-        bound=norm_bounds.GroupedNorm(trailing=False).bound,
+    _by_groups(
+        "InstanceNormalization", decomposition=_instance_norm, gradient=_instance_norm_gradient
     ),
     Record(
         "LayerNormalization",
-        Trait.NORMALIZES | Trait.FAST_IN_ORT,
+        Trait.FAST_IN_ORT | Trait.NORMALIZES,
         parameters={1: "scale", 2: "shift"},
         mixes=mixing.trailing_axes,
         decomposition=_layer_norm,
@@ -171,7 +168,7 @@ RECORDS = (
     ),
     Record(
         "RMSNormalization",
-        Trait.NORMALIZES | Trait.FAST_IN_ORT,
+        Trait.FAST_IN_ORT | Trait.NORMALIZES,
         parameters={1: "scale"},
         mixes=mixing.trailing_axes,
         decomposition=_rms_norm,

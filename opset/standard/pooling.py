@@ -22,9 +22,7 @@ from ortgrad.opset.traits import Trait
 
 def _attributes(node: Node, kind: str) -> dict[str, Any]:
     given = node.pick(*(attribute.name for attribute in POOL.attributes))
-    return {name: value for name, value in given.items() if value not in ("", (), [])} | {
-        "kind": kind
-    }
+    return dict(((k, value) for k, value in given.items() if value not in ("", (), [])), kind=kind)
 
 
 def _fast(kind: str, op: Builder, node: Node) -> ir.Value:

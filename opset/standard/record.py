@@ -61,3 +61,8 @@ class Record:
         with op.arithmetic():
             results = self.decomposition(op, node)
         return [results] if isinstance(results, ir.Value) else results
+
+
+def kind(shared: Trait, **fields: Any) -> Callable[..., Record]:
+    """Returns a constructor for the records that share some traits and fields."""
+    return lambda name, traits=Trait.NONE, **own: Record(name, shared | traits, **fields, **own)

@@ -14,7 +14,7 @@ from ortgrad.opset.standard.bounds import Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import require_float32
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import pooling
 from ortgrad.opset.traits import Trait
 
@@ -118,48 +118,27 @@ def _terms(node: Evaluation) -> int:
     return node.input(0).size // max(node.outputs[0].size, 1)
 
 
+# A reduction that accumulates, and so needs float32's range.
+_sum_of = kind(Trait.REDUCES | Trait.STAYS_WIDE, data=1)
+
 RECORDS = (
-    Record(
+    _sum_of(
         "ReduceSum",
-        Trait.REDUCES | Trait.STAYS_WIDE | Trait.SUMS,
-        data=1,
+        Trait.SUMS,
         gradient=_sum_gradient,
         fast=_fast("sum"),
         bound=bounds.sums(_terms),
     ),
-    Record(
-        "ReduceL1",
-        Trait.REDUCES | Trait.STAYS_WIDE,
-        data=1,
-        decomposition=lambda op, node: _total(op, node, op("Abs", node.x)),
-    ),
-    Record(
+    _sum_of("ReduceL1", decomposition=lambda op, node: _total(op, node, op("Abs", node.x))),
+    _sum_of(
         "ReduceL2",
-        Trait.REDUCES | Trait.STAYS_WIDE,
-        data=1,
         decomposition=lambda op, node: op("Sqrt", _total(op, node, node.x * node.x)),
         gradient=_l2_gradient,
     ),
-    Record(
-        "ReduceLogSum",
-        Trait.REDUCES | Trait.STAYS_WIDE,
-        data=1,
-        decomposition=lambda op, node: op("Log", _total(op, node, node.x)),
-    ),
-    Record(
-        "ReduceLogSumExp",
-        Trait.REDUCES | Trait.STAYS_WIDE,
-        data=1,
-        decomposition=_log_sum_exp,
-        gradient=_log_sum_exp_gradient,
-    ),
-    Record("ReduceProd", Trait.REDUCES | Trait.STAYS_WIDE, data=1, fold=folds.product),
-    Record(
-        "ReduceSumSquare",
-        Trait.REDUCES | Trait.STAYS_WIDE,
-        data=1,
-        decomposition=lambda op, node: _total(op, node, node.x * node.x),
-    ),
+    _sum_of("ReduceLogSum", decomposition=lambda op, node: op("Log", _total(op, node, node.x))),
+    _sum_of("ReduceLogSumExp", decomposition=_log_sum_exp, gradient=_log_sum_exp_gradient),
+    _sum_of("ReduceProd", fold=folds.product),
+    _sum_of("ReduceSumSquare", decomposition=lambda op, node: _total(op, node, node.x * node.x)),
     Record(
         "ReduceMean",
         Trait.REDUCES,
@@ -185,14 +164,14 @@ RECORDS = (
     Record("ArgMin", Trait.INSPECTS | Trait.REDUCES),
     Record(
         "GlobalAveragePool",
-        Trait.REDUCES | Trait.POOLS,
+        Trait.POOLS | Trait.REDUCES,
         decomposition=_over_image("ReduceMean"),
         bound=bounds.sums(_terms, mean=True),
     ),
-    Record("GlobalLpPool", Trait.REDUCES | Trait.POOLS, reference=pooling.global_norm),
+    Record("GlobalLpPool", Trait.POOLS | Trait.REDUCES, reference=pooling.global_norm),
     Record(
         "GlobalMaxPool",
-        Trait.REDUCES | Trait.POOLS | Trait.SELECTS,
+        Trait.POOLS | Trait.REDUCES | Trait.SELECTS,
         decomposition=_over_image("ReduceMax"),
     ),
     Record(

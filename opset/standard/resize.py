@@ -6,11 +6,7 @@ import onnx_ir as ir
 from ortgrad.opset.builder import Builder
 from ortgrad.opset.errors import Declined, decline_if, require
 from ortgrad.opset.internal.linear import LINEAR_INTERP
-from ortgrad.opset.numerics import (
-    UNIT_ROUNDOFF,
-    Array,
-    sum_roundoff,
-)
+from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, sum_roundoff
 from ortgrad.opset.operator import INTERNAL_DOMAIN
 from ortgrad.opset.standard import bounds, mixing, shape_rules
 from ortgrad.opset.standard.bounds import Bound, Evaluation
