@@ -10,13 +10,14 @@ from ortgrad.graphs.arrays import native_array
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array, is_float
-from ortgrad.opset.shapes import Known, expect_shape, shape_of, show
+from ortgrad.opset.shapes import Dim, Known, expect_shape, shape_of, show
 from ortgrad.tools.array_files import UNNAMED, only_input, read_arrays
 
 __all__ = ["complete_feeds", "read_arrays", "required_inputs"]
 
 DYNAMIC_BATCH = 2
 DYNAMIC_SIZE = 32
+_PLACEHOLDERS = (None, "", "?", "-1")
 
 
 def required_inputs(graph: ir.Graph) -> list[str]:
@@ -45,7 +46,8 @@ def complete_feeds(
             for sizes in (np.shape(feeds[name]) if name in feeds else None, shapes.get(name)):
                 if sizes is not None:
                     expect_shape("it", Known(shape=tuple(sizes)), shape_of(value))
-                    symbols.update(zip(shape_of(value) or (), sizes, strict=False))
+                    for axis, dim in enumerate(shape_of(value) or ()):
+                        symbols[_symbol(dim, axis)] = sizes[axis]
 
     random = np.random.default_rng(seed)
     for name, value in inputs.items():
@@ -92,14 +94,23 @@ def _chosen_shape(value: ir.Value, symbols: dict[object, int]) -> list[int]:
     sizes = []
     for axis, dim in enumerate(shape):
         size = dim if isinstance(dim, int) else DYNAMIC_SIZE if axis else DYNAMIC_BATCH
-        sizes.append(symbols.setdefault(dim, size) if isinstance(dim, str) else size)
+        sizes.append(symbols.setdefault(_symbol(dim, axis), size) if isinstance(dim, str) else size)
     return sizes
+
+
+def _symbol(dim: Dim, axis: int) -> object:
+    """Returns the key under which dynamic axes share a size, which is usually their name.
+
+    Some exporters write one placeholder for every dynamic axis. It is shared only by the same axis
+    of other inputs, or the height and width would get the batch's size.
+    """
+    return (dim, axis) if dim in _PLACEHOLDERS else dim
 
 
 def _choices(value: ir.Value, sizes: Sequence[int]) -> str:
     """Describes the sizes that were chosen for dynamic axes, as the end of a note."""
     chosen = [
-        f"{dim or f'axis {axis}'} = {size}"
+        f"{f'axis {axis}' if dim in _PLACEHOLDERS else dim} = {size}"
         for axis, (dim, size) in enumerate(zip(shape_of(value) or (), sizes, strict=True))
         if not isinstance(dim, int)
     ]

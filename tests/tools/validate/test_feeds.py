@@ -151,3 +151,14 @@ def test_an_npz_is_read_as_far_as_its_checksum(tmp_path):
     (tmp_path / "x.npz").write_bytes(data.replace(b"(9000,)", b"(1000,)"))
     with pytest.raises(InputError, match="damaged"):
         read_arrays(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize("placeholder", ["?", "", "-1"])
+def test_a_placeholder_does_not_tie_the_height_to_the_batch(placeholder):
+    shape = ir.Shape([placeholder, 3, placeholder, placeholder])
+    graph = ir.Graph([ir.val(name, ir.DataType.FLOAT, shape) for name in "xy"], [], nodes=[])
+    feeds, notes = complete_feeds(graph, {}, {}, 0)
+    assert feeds["x"].shape == feeds["y"].shape == (2, 3, 32, 32)
+    assert notes[0].endswith("axis 0 = 2, axis 2 = 32, axis 3 = 32")
+    feeds, _ = complete_feeds(graph, {"x": np.zeros((5, 3, 7, 9))}, {}, 0)
+    assert feeds["y"].shape == (5, 3, 7, 9)
