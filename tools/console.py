@@ -14,6 +14,7 @@ import click
 from ortgrad.opset.errors import OrtGradError
 from ortgrad.tools.text import printable
 
+EXIT_CHECK_FAILED = 1
 EXIT_BAD_INPUT = 2
 
 

@@ -38,7 +38,7 @@ class TorchNetwork:
         self._disposable = {
             node["output"]
             for node in self._nodes
-            if node["op_type"] in ("Conv", "BatchNormalization", "Add")
+            if _CALLS[node["op_type"]] in (_conv, _batch_norm, _add)
             and self._uses[node["output"]] == 1
         }
 
@@ -74,6 +74,10 @@ def _padding(node: _Node) -> Sequence[int] | int:
 
 def _spatial(name: str, x: Any) -> Any:
     return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
+def _add(node: _Node, a: Any, b: Any) -> Any:
+    return a + b
 
 
 def _conv(node: _Node, x: Any, w: Any, b: Any = None) -> Any:
@@ -143,7 +147,7 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
 # This maps each operator to its PyTorch call. Some rare attributes are ignored, which is safe
 # because the benchmark compares results and drops a peer that differs.
 _CALLS: dict[str, Callable[..., Any]] = {
-    "Add": _plain(torch.add),
+    "Add": _add,
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "Clip": _plain(torch.clamp),

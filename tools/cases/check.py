@@ -9,13 +9,12 @@ from typing import Any
 from ortgrad.graphs.session import InferenceSession
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.cases.files import MODEL_FILE, DataSet, read_case, write_case
-from ortgrad.tools.report import NodeResult, Report
+from ortgrad.tools.cases.files import MODEL_FILE, DataSet, read_case
+from ortgrad.tools.findings import severity
+from ortgrad.tools.report import Report
 from ortgrad.tools.stored_outputs import Results, judge_stored
 from ortgrad.tools.validate.api import validate
 from ortgrad.tools.validate.feeds import complete_feeds
-
-__all__ = ["validate_case", "write_case"]
 
 _TOO_NEW = "ONNX Runtime only *guarantees* support for models stamped with"
 
@@ -78,14 +77,10 @@ def _labelled(report: Report, label: str) -> Report:
     return dataclasses.replace(report, nodes=nodes)
 
 
-def _severity(node: NodeResult) -> tuple[int, float]:
-    return ("pass", "unchecked", "fail").index(node.verdict), node.ratio or 0
-
-
 def _merged(reports: Sequence[Report]) -> Report:
     """Joins the data sets' reports, keeping the worst result for each node."""
     by_node = zip(*(report.nodes for report in reports), strict=True)
-    nodes = tuple(max(results, key=_severity) for results in by_node)
+    nodes = tuple(max(results, key=severity) for results in by_node)
     failure = next((node for node in nodes if node.verdict == "fail"), None)
     # The evidence must be that of the failure that the report leads with.
     leads = (each for each in reports if any(node is failure for node in each.nodes))

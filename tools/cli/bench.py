@@ -17,7 +17,7 @@ from ortgrad.tools.bench import standard, table
 from ortgrad.tools.bench.results import JSON_VERSION, Result
 from ortgrad.tools.bench.settings import PEERS, PYTORCH, Settings
 from ortgrad.tools.cli import flags
-from ortgrad.tools.console import say, tell
+from ortgrad.tools.console import EXIT_CHECK_FAILED, say, tell
 
 if TYPE_CHECKING:
     from ortgrad.tools.bench.models import Workload
@@ -93,7 +93,7 @@ def bench(targets: tuple[str, ...], list_only: bool, report: Path | None, **give
         fields["results"] = [result.as_json() for result in results]
         with staged(report) as draft:
             draft.write_text(json.dumps(fields, indent=1) + "\n")
-    sys.exit(0 if ok else flags.EXIT_CHECK_FAILED)
+    sys.exit(0 if ok else EXIT_CHECK_FAILED)
 
 
 def _settings(given: dict[str, Any]) -> Settings:

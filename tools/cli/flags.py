@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-EXIT_CHECK_FAILED = 1
 PRECISIONS = ("fp32", "bf16", "fp16")
 # Click does not check paths, because our readers and writers report a bad one in a single line.
 PATH = click.Path(path_type=Path, readable=False)

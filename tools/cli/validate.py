@@ -12,6 +12,7 @@ import click
 
 import ortgrad
 from ortgrad.tools.cli import flags
+from ortgrad.tools.console import EXIT_CHECK_FAILED
 from ortgrad.tools.text import shell_line
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     if html is not None:
         title = str(request.model or "Built-in models")
         _write(html, report_html.to_html(report, title, commands or {"command": request.command}))
-    sys.exit(0 if report.ok else flags.EXIT_CHECK_FAILED)
+    sys.exit(0 if report.ok else EXIT_CHECK_FAILED)
 
 
 def _check_flags(request: _Request) -> None:
@@ -172,8 +173,9 @@ def _check_outputs(
 
 def _judge(model: Path, request: _Request, progress: Callable[[int, int], None]) -> "Report":
     from ortgrad.graphs.files import read_model
+    from ortgrad.tools.array_files import read_arrays
     from ortgrad.tools.cases.check import validate_case
-    from ortgrad.tools.validate.feeds import read_arrays, required_inputs
+    from ortgrad.tools.validate.feeds import required_inputs
 
     options = {**request.options, "precision": request.precision, "progress": progress}
     options["trace"] = None if request.trace is None else read_arrays(request.trace)

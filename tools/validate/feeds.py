@@ -11,9 +11,7 @@ from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.opset.shapes import Dim, Known, expect_shape, shape_of, show
-from ortgrad.tools.array_files import UNNAMED, only_input, read_arrays
-
-__all__ = ["complete_feeds", "read_arrays", "required_inputs"]
+from ortgrad.tools.array_files import UNNAMED, only_input
 
 DYNAMIC_BATCH = 2
 DYNAMIC_SIZE = 32

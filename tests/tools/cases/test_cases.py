@@ -15,8 +15,9 @@ from ortgrad import InputError
 from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.graphs.session import InferenceSession
 from ortgrad.tools.cases.catalogue import select_cases
-from ortgrad.tools.cases.check import validate_case, write_case
+from ortgrad.tools.cases.check import validate_case
 from ortgrad.tools.cases.export import export_cases
+from ortgrad.tools.cases.files import write_case
 from ortgrad.tools.cli import main
 from support.data import floats
 from support.models import parse

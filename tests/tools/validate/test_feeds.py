@@ -10,7 +10,8 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from ortgrad import InputError
-from ortgrad.tools.validate.feeds import complete_feeds, read_arrays
+from ortgrad.tools.array_files import read_arrays
+from ortgrad.tools.validate.feeds import complete_feeds
 from support.data import BF16, F32, normal
 from support.models import parse
 

@@ -11,7 +11,7 @@ import pytest
 import ortgrad
 import ortgrad.testing
 from ortgrad.testing import assert_case, assert_operator, assert_valid
-from ortgrad.tools.cases.check import write_case
+from ortgrad.tools.cases.files import write_case
 from support.data import BF16, F32, floats, normal
 from support.models import parse
 
