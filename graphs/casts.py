@@ -111,7 +111,7 @@ def _compute_in(caster: Caster, node: ir.Node, dtype: ir.DataType) -> None:
 
 
 def _retarget(node: ir.Node) -> None:
-    dtype, like = node.outputs[0].dtype, node.inputs[-1]
+    dtype, like = node.outputs[0].dtype, (None, *node.inputs)[-1]
     if dtype in DATA_TYPES and (node.op_type == "Cast" or like is None or like.dtype != dtype):
         node.op_type = "Cast"
         node.resize_inputs(1)

@@ -59,7 +59,7 @@ def fold_elements(
     An element that cannot be told is None.
     """
     record, dtype = STANDARD[op_type], output.dtype
-    if dtype is None:
+    if dtype is None or not any(inputs):
         return None
     if Trait.CASTS in record.traits and inputs[0] is not None:
         attributes, inputs = {"to": dtype}, inputs[:1]
@@ -73,7 +73,7 @@ def fold_elements(
         result = fold(op_type, attributes, arrays)
         result = result if result is not None and result.dtype == dtype.numpy() else None
     elif Trait.CASTS in record.traits or isinstance(record.fold, Elementwise):
-        return _each_element(op_type, attributes, [each for each in inputs if each], given, dtype)
+        result = _each_element(op_type, attributes, [each for each in inputs if each], given, dtype)
     else:
         result = fold(op_type, attributes, arrays)
     fits = result is not None and result.shape == output.shape
@@ -93,7 +93,7 @@ def _each_element(
     inputs: Sequence[Known],
     arrays: Sequence[Array],
     dtype: ir.DataType,
-) -> tuple[Any, ...]:
+) -> Array | None:
     function = STANDARD[op_type].fold
     types = [(each.dtype or dtype).numpy() for each in inputs]
 
@@ -112,7 +112,6 @@ def _each_element(
         return (on_floats or function.on_sizes)(*whole)
 
     try:
-        columns = [array.ravel().tolist() for array in np.broadcast_arrays(*arrays)]
-        return tuple(map(element, *columns))
+        return np.asarray(np.frompyfunc(element, len(arrays), 1)(*arrays), object)
     except MALFORMED:
-        return (None,) * np.broadcast(*arrays).size
+        return None
