@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from ortgrad.kernels.library import supported_instruction_sets
+from ortgrad.opset.standard.table import STANDARD
 
 pytest.register_assert_rewrite("support")
 
@@ -95,6 +96,12 @@ def backend(request, monkeypatch):
     if request.param != "cuda":
         monkeypatch.setenv("ORTGRAD_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def atan_without_a_bound(monkeypatch):
+    """Gives the tests an operator that has only a reference, however many records are added."""
+    monkeypatch.delitem(STANDARD, "Atan")
 
 
 @pytest.fixture

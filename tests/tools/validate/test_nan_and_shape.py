@@ -10,7 +10,7 @@ from support.data import floats, normal
 from support.models import parse
 from support.tracing import trace_of
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures("atan_without_a_bound")]
 
 SHAPE = (2, 4, 8, 8)
 CONSTANTS = {
@@ -45,7 +45,7 @@ def verdict(model, trace):
         'y = Resize<mode="cubic">(a, , twice)',
         "y = Atan(a)",
         "hidden = Atan(a) y = Conv(hidden, filter)",
-        "hidden = Exp(a) y = ReduceL2(hidden)",
+        "hidden = Exp(a) y = ai.ortgrad.BatchNormMixedGrad(hidden, a, four, four, four)",
     ],
 )
 def test_a_node_without_a_bound_fails_on_shape_nan_and_inf(body):

@@ -15,7 +15,7 @@ from support.data import F32, floats, normal, sizes
 from support.models import parse
 from support.tracing import trace_of
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures("atan_without_a_bound")]
 
 IMAGE = (1, 8, 12, 12)
 
