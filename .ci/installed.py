@@ -20,7 +20,7 @@ assert Path(ortgrad.__file__).is_relative_to(sys.prefix)
 package = importlib.resources.files("ortgrad")
 for shipped in (
     "py.typed",
-    "tools/report.css",
+    "tools/report/report.css",
     "kernels/cuda/conv/gemm/gemm.cu",
     "kernels/cuda/include/ptx.cuh",
 ):

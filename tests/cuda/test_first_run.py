@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from ortgrad.kernels.cuda.runtime import compiler
-from ortgrad.tools import suite
 from ortgrad.tools.cli import main
+from ortgrad.tools.validate import suite
 
 pytestmark = pytest.mark.cuda
 

@@ -8,13 +8,13 @@ import onnx
 import pytest
 
 import ortgrad
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.graphs.convert import convert_model
 from ortgrad.graphs.evaluate import evaluate
 from ortgrad.graphs.ir.provenance import origins
 from ortgrad.graphs.network import Network
 from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.training import bound
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import normal
 from support.models import EXPORTED, load_exported
 from support.optimized import assert_close, left_to_ort, optimized, run, work

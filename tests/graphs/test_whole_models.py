@@ -6,8 +6,8 @@ import pytest
 from resnet18 import build_resnet18, with_weight_gradients
 
 import ortgrad
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.tools.compare import relative_error
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import BF16, F32, normal
 from support.models import (
     EXPORTED,

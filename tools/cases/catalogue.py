@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx
 
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import PRECISIONS
 from ortgrad.opset.problem import Problem
 from ortgrad.opset.problem_string import parse_problem
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
 
 
 @dataclasses.dataclass(frozen=True)

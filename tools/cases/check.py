@@ -10,9 +10,9 @@ from ortgrad.graphs.session import InferenceSession
 from ortgrad.opset.errors import InputError, blame, require
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.cases.files import MODEL_FILE, DataSet, read_case
-from ortgrad.tools.findings import severity
+from ortgrad.tools.cases.stored_outputs import Results, judge_stored
 from ortgrad.tools.report import Report
-from ortgrad.tools.stored_outputs import Results, judge_stored
+from ortgrad.tools.report.wording import severity
 from ortgrad.tools.validate.api import validate
 from ortgrad.tools.validate.feeds import complete_feeds
 

@@ -40,7 +40,7 @@ def main() -> None:
 def info() -> None:
     """Show versions, the instruction set, devices and the library's path."""
     from ortgrad.kernels import devices, library
-    from ortgrad.tools.environment import describe_environment
+    from ortgrad.tools.report.environment import describe_environment
 
     fields = describe_environment() | {
         "devices": "; ".join(devices.describe_devices()),

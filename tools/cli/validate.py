@@ -91,9 +91,10 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     _check_outputs(request, json, html, repro)
 
     from ortgrad.kernels.devices import choose_gpu
-    from ortgrad.tools import report_html, report_json, suite, terminal
     from ortgrad.tools.cases.repro import write_repro
-    from ortgrad.tools.environment import describe_environment
+    from ortgrad.tools.report import html_report, json_report, terminal
+    from ortgrad.tools.report.environment import describe_environment
+    from ortgrad.tools.validate import suite
 
     gpu = None if request.provider or request.trace else choose_gpu(request.options["device"])
     with terminal.progress_bar() as progress:
@@ -120,10 +121,10 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     finally:  # The verdict is shown even if the disk is too full for the reproducer.
         terminal.show(report, table, commands, notes)
     if json is not None:
-        _write(json, report_json.to_json(report, request.command))
+        _write(json, json_report.to_json(report, request.command))
     if html is not None:
         title = str(request.model or "Built-in models")
-        _write(html, report_html.to_html(report, title, commands or {"command": request.command}))
+        _write(html, html_report.to_html(report, title, commands or {"command": request.command}))
     sys.exit(0 if report.ok else EXIT_CHECK_FAILED)
 
 
@@ -191,7 +192,7 @@ def _repro_request(folder: Path, report: "Report", request: _Request) -> _Reques
     """Returns the request that fails again on what was saved in `folder`."""
     from ortgrad.tools.cases.files import MODEL_FILE
     from ortgrad.tools.cases.repro import TRACE_FILE
-    from ortgrad.tools.findings import failed_node
+    from ortgrad.tools.report.wording import failed_node
     from ortgrad.tools.validate.gradient_check.evidence import RuleEvidence
 
     again = _Request(folder, precision=request.precision, math=request.math)

@@ -11,13 +11,13 @@ from ortgrad.graphs.files import ModelSource, copy_model
 from ortgrad.graphs.loading import load_model
 from ortgrad.opset.errors import require
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.replay.verdicts import Progress
 from ortgrad.tools.report import Report
-from ortgrad.tools.static_checks import check_standard_nodes
-from ortgrad.tools.subjects import foreign
-from ortgrad.tools.subjects.own import validate_own
+from ortgrad.tools.validate.backends import foreign
+from ortgrad.tools.validate.backends.own import validate_own
 from ortgrad.tools.validate.backward import Feeds, Shapes, validate_backward
 from ortgrad.tools.validate.feeds import complete_feeds
+from ortgrad.tools.validate.replay.verdicts import Progress
+from ortgrad.tools.validate.static_checks import check_standard_nodes
 
 
 def validate(

@@ -27,15 +27,15 @@ from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.array_files import UNNAMED, only_input
-from ortgrad.tools.replay.verdicts import Progress
 from ortgrad.tools.report import NodeResult, Report
-from ortgrad.tools.static_checks import check_standard_nodes
-from ortgrad.tools.subjects import foreign
-from ortgrad.tools.subjects.recording import computed_values, record
+from ortgrad.tools.validate.backends import foreign
+from ortgrad.tools.validate.backends.recording import computed_values, record
 from ortgrad.tools.validate.feeds import complete_feeds, required_inputs
 from ortgrad.tools.validate.gradient_check.node_rules import RuleFault, UncheckedRule, check_rules
 from ortgrad.tools.validate.gradient_check.verdicts import RuleVerdicts
 from ortgrad.tools.validate.gradient_check.whole_model import check_whole
+from ortgrad.tools.validate.replay.verdicts import Progress
+from ortgrad.tools.validate.static_checks import check_standard_nodes
 
 Feeds = Mapping[str, Array]
 Shapes = Mapping[str, Sequence[int]]

@@ -12,13 +12,13 @@ from click.testing import CliRunner
 from onnx.backend.test.loader import load_model_tests
 
 from ortgrad import InputError
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.graphs.session import InferenceSession
 from ortgrad.tools.cases.catalogue import select_cases
 from ortgrad.tools.cases.check import validate_case
 from ortgrad.tools.cases.export import export_cases
 from ortgrad.tools.cases.files import write_case
 from ortgrad.tools.cli import main
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import floats
 from support.models import parse
 

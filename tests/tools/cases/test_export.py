@@ -9,11 +9,11 @@ import pytest
 from click.testing import CliRunner
 
 import ortgrad
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.opset.table import OPERATORS
 from ortgrad.tools.cases.catalogue import all_cases
 from ortgrad.tools.cases.files import VERSION_KEY, read_case
 from ortgrad.tools.cli import main
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import BF16, TYPES
 from support.models import run_stock
 

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import ortgrad
 from ortgrad.tools.cli import main
-from ortgrad.tools.subjects import own
+from ortgrad.tools.validate.backends import own
 from support.data import ints, normal
 from support.models import EXPORTED, bare_session, parse, unmapped
 

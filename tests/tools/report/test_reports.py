@@ -19,14 +19,14 @@ import numpy as np
 import onnx
 import pytest
 
-from ortgrad.tools import suite, terminal
 from ortgrad.tools.cases.repro import write_repro
-from ortgrad.tools.error_map import error_map
-from ortgrad.tools.findings import ratio_text
-from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report
-from ortgrad.tools.report_html import to_html
-from ortgrad.tools.report_json import to_json
+from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report, terminal
+from ortgrad.tools.report.error_map import error_map
+from ortgrad.tools.report.html_report import to_html
+from ortgrad.tools.report.json_report import to_json
+from ortgrad.tools.report.wording import ratio_text
 from ortgrad.tools.text import shell_line
+from ortgrad.tools.validate import suite
 
 pytestmark = pytest.mark.host_only
 

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import ortgrad
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.graphs.network import Network
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import F32, floats, normal
 from support.models import EXPORTED, in_float32, load_exported
 from support.tracing import attributes_of, to_bf16, trace_of

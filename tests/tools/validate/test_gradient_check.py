@@ -13,7 +13,7 @@ from ortgrad.graphs.gradient import api, backward
 from ortgrad.graphs.gradient.rules import RULES
 from ortgrad.graphs.runner import session_options
 from ortgrad.tools.cli import main
-from ortgrad.tools.subjects.recording import computed_values, record
+from ortgrad.tools.validate.backends.recording import computed_values, record
 from ortgrad.tools.validate.gradient_check import differences
 from support.data import normal
 from support.models import parse

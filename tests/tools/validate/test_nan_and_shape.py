@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ortgrad
-from ortgrad.graphs.builtin import BUILTIN_MODELS
-from ortgrad.tools.findings import headline
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
+from ortgrad.tools.report.wording import headline
 from support.data import floats, normal
 from support.models import parse
 from support.tracing import trace_of

@@ -14,7 +14,7 @@ from ortgrad.graphs.passes.fuse import batch_norm as batch_norm_folding
 from ortgrad.opset.operator import DOMAIN
 from ortgrad.opset.standard.table import STANDARD
 from ortgrad.opset.table import INTERNAL_OPERATORS
-from ortgrad.tools.subjects import own
+from ortgrad.tools.validate.backends import own
 from support.data import floats, normal
 from support.models import parse
 

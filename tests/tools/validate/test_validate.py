@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import ortgrad
-from ortgrad.graphs.builtin import BUILTIN_MODELS
 from ortgrad.opset.table import OPERATORS
 from ortgrad.tools.compare import compare, relative_error
-from ortgrad.tools.subjects import own
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
+from ortgrad.tools.validate.backends import own
 from support.data import BF16, F16, floats, ints, normal
 from support.models import EXPORTED, parse
 from support.nodes import Node

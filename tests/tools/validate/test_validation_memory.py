@@ -9,7 +9,7 @@ import pytest
 import ortgrad
 from ortgrad.graphs.network import Network
 from ortgrad.opset import memory
-from ortgrad.tools.subjects import foreign, own
+from ortgrad.tools.validate.backends import foreign, own
 from support.data import normal
 from support.tracing import trace_of
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import ortgrad
 from ortgrad.graphs.network import Network
 from ortgrad.tools.cli import main
-from ortgrad.tools.subjects import foreign, own
+from ortgrad.tools.validate.backends import foreign, own
 from support.data import F32, floats, normal, sizes
 from support.models import parse
 from support.tracing import trace_of

@@ -8,7 +8,7 @@ import numpy as np
 from ortgrad.opset.numerics import DEVIATIONS, Array, is_float, rounding_error, widen
 from ortgrad.tools.compare import compare
 from ortgrad.tools.report import Element, OutputResult
-from ortgrad.tools.whole_run.noise import GAIN
+from ortgrad.tools.validate.whole_run.noise import GAIN
 
 # With the gain of the errors themselves, this makes the usual number of deviations.
 _MARGIN = DEVIATIONS / GAIN

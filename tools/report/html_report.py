@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 import ortgrad
-from ortgrad.tools import findings
-from ortgrad.tools.error_map import error_map
-from ortgrad.tools.ratio_chart import ratio_chart
 from ortgrad.tools.report import Report
+from ortgrad.tools.report.error_map import error_map
+from ortgrad.tools.report.ratio_chart import ratio_chart
 from ortgrad.tools.text import clip, count, markup
 
 _NAME_WIDTH = 200
@@ -19,20 +18,20 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 def to_html(report: Report, title: str, commands: Mapping[str, str]) -> str:
     word = "PASS" if report.ok else "FAIL"
-    facts = findings.failure_facts(report, _NAME_WIDTH) | {"judged": findings.tally(report)}
+    facts = wording.failure_facts(report, _NAME_WIDTH) | {"judged": wording.tally(report)}
     entries = [f"<dt>{label}<dd>{markup(text)}" for label, text in facts.items()]
     entries += (f"<dt>{label}<dd><code>{markup(text)}</code>" for label, text in commands.items())
     sections = {
         "Error against bound, along the graph": ratio_chart(report.nodes),
         "Where the error lies": _picture(report),
-        "Unchecked": _list(findings.unchecked_reasons(report)),
+        "Unchecked": _list(wording.unchecked_reasons(report)),
         "Notes": _list(report.notes),
         "Environment": _list([f"{name}: {value}" for name, value in report.environment.items()]),
         "The whole run": _outputs(report),
         "Nodes": _nodes(report),
     }
     body = "\n".join(f"<h2>{name}</h2>\n{part}" for name, part in sections.items() if part)
-    style = resources.files("ortgrad.tools").joinpath("report.css").read_text("utf-8")
+    style = resources.files("ortgrad.tools.report").joinpath("report.css").read_text("utf-8")
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -43,7 +42,7 @@ def to_html(report: Report, title: str, commands: Mapping[str, str]) -> str:
 <style>{style}</style>
 <body>
 <p class="quiet">ortgrad {ortgrad.__version__} · {markup(title)}</p>
-<h1><span class="{word.lower()}">{word}</span> {markup(findings.headline(report, _NAME_WIDTH))}</h1>
+<h1><span class="{word.lower()}">{word}</span> {markup(wording.headline(report, _NAME_WIDTH))}</h1>
 <dl>{"".join(entries)}</dl>
 {body}
 </body>
@@ -52,7 +51,7 @@ def to_html(report: Report, title: str, commands: Mapping[str, str]) -> str:
 
 
 def _picture(report: Report) -> str:
-    node, evidence = findings.failed_node(report), report.evidence
+    node, evidence = wording.failed_node(report), report.evidence
     if node is None or evidence is None or evidence.ratios is None:
         return ""
     return error_map(node.worst.tensor if node.worst else node.name, evidence.ratios)
@@ -75,15 +74,15 @@ def _outputs(report: Report) -> str:
         _row(
             not output.ok,
             output.name,
-            *map(findings.error_text, (output.error, output.allowance, output.ort_error)),
-            findings.ratio_text(output.ratio),
+            *map(wording.error_text, (output.error, output.allowance, output.ort_error)),
+            wording.ratio_text(output.ratio),
             output.detail,
         )
         for output in sorted(report.outputs, key=lambda output: output.ok)[:_MOST_ROWS]
     ]
     heading = ("output", "error", "rounding explains", "ORT's kernels", "error/bound", "detail")
-    opened = " open" if findings.failed_outputs(report) else ""
-    summary = findings.whole_run(report).capitalize()
+    opened = " open" if wording.failed_outputs(report) else ""
+    summary = wording.whole_run(report).capitalize()
     method = "Errors are relative to a run in float64. Runs that round at random give the bound."
     body = f'<p class="quiet">{method}</p>{_table("outputs", heading, rows)}'
     return f"<details{opened}><summary>{summary}</summary>{body}</details>"
@@ -94,7 +93,7 @@ def _nodes(report: Report) -> str:
         return ""
     numbered = list(enumerate(report.nodes, 1))
     # Early failures explain later ones, so among them order counts for more than size.
-    numbered.sort(key=lambda item: findings.severity(item[1]), reverse=True)
+    numbered.sort(key=lambda item: wording.severity(item[1]), reverse=True)
     numbered.sort(key=lambda item: item[0] if item[1].verdict == "fail" else len(report.nodes) + 1)
     rows = [
         _row(
@@ -103,8 +102,8 @@ def _nodes(report: Report) -> str:
             node.name,
             node.op_type,
             node.verdict,
-            findings.ratio_text(node.ratio),
-            findings.ratio_text(node.ort_ratio),
+            wording.ratio_text(node.ratio),
+            wording.ratio_text(node.ort_ratio),
             (node.verdict != "pass" and node.detail) or node.problem or "",
         )
         for number, node in sorted(numbered[:_MOST_ROWS], key=lambda item: item[0])

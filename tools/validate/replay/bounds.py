@@ -20,7 +20,7 @@ from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.norm_bounds import batch_norm_spread
 from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
 from ortgrad.opset.traits import Trait
-from ortgrad.tools.replay.decisions import doubt
+from ortgrad.tools.validate.replay.decisions import doubt
 
 _SPREADS = {Trait.CONTRACTS: bounds.by_products, Trait.RESIZES: bounds.of_data}
 

@@ -12,12 +12,12 @@ from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.runner import session_options
 from ortgrad.opset.errors import DeviceError, InputError, require
 from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array, is_float
-from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.verdicts import Progress, Verdicts, ticker
 from ortgrad.tools.report import Report
-from ortgrad.tools.subjects.memory import check_memory
-from ortgrad.tools.subjects.recording import computed_values, record
-from ortgrad.tools.whole_run.judge import judge_outputs
+from ortgrad.tools.validate.backends.memory import check_memory
+from ortgrad.tools.validate.backends.recording import computed_values, record
+from ortgrad.tools.validate.replay.rounding import Rounding
+from ortgrad.tools.validate.replay.verdicts import Progress, Verdicts, ticker
+from ortgrad.tools.validate.whole_run.judge import judge_outputs
 
 
 def validate_trace(

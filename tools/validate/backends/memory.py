@@ -15,7 +15,7 @@ from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.shapes import shape_of
 from ortgrad.opset.table import record_of
-from ortgrad.tools.whole_run.dataflow import divisor
+from ortgrad.tools.validate.whole_run.dataflow import divisor
 
 # For each element of the current node's tensors: the reference's copies, and the comparison's.
 _WORKING_BYTES = REFERENCE_BYTES + 16

@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.text import Text
 
-from ortgrad.tools import findings
 from ortgrad.tools.report import NodeResult, Report
 from ortgrad.tools.text import clip, printable
 
@@ -48,11 +47,11 @@ def show(report: Report, table: Table, commands: Mapping[str, str], notes: Seque
 
 def operator_table(report: Report) -> Table:
     by_type = collections.defaultdict(list)
-    for node in sorted(report.checked, key=findings.severity, reverse=True):
+    for node in sorted(report.checked, key=wording.severity, reverse=True):
         by_type[node.op_type].append(node)
     table = [_heading("operator", "nodes", "error/bound", "ORT's kernel")]
     for op_type, nodes in by_type.items():
-        ort = findings.ratio_text(findings.largest(node.ort_ratio for node in nodes))
+        ort = wording.ratio_text(wording.largest(node.ort_ratio for node in nodes))
         table.append([Text(clip(op_type, 32)), Text(f"{len(nodes):,}"), _worst(nodes), Text(ort)])
     ort_ran = any(node.ort_ratio is not None for node in report.checked)
     return table if ort_ran else [row[:-1] for row in table]
@@ -64,7 +63,7 @@ def suite_table(reports: Mapping[tuple[str, str], Report]) -> Table:
     for (name, _), report in sorted(reports.items(), key=lambda item: item[1].ok):
         rows.setdefault(name, [Text(printable(name)), Text(str(len(report.nodes)))])
     for (name, _), report in reports.items():
-        only_an_output = report.first_failure is None and findings.failed_outputs(report)
+        only_an_output = report.first_failure is None and wording.failed_outputs(report)
         rows[name].append(
             Text("FAIL output", _FAILED) if only_an_output else _worst(report.checked)
         )
@@ -95,12 +94,12 @@ def progress_bar() -> Iterator[Callable[[float, float], None]]:
 def _verdict(report: Report, commands: Mapping[str, str], width: int) -> list[Text]:
     room = width - _LABEL_WIDTH
     word = Text("PASS", _PASSED) if report.ok else Text("FAIL", _FAILED)
-    lines = [Text.assemble(word, ": ", findings.headline(report, width))]
-    for label, text in findings.failure_facts(report, _NAME_WIDTH).items():
+    lines = [Text.assemble(word, ": ", wording.headline(report, width))]
+    for label, text in wording.failure_facts(report, _NAME_WIDTH).items():
         # A problem string is for pasting, so it stays whole.
         lines.append(_fact(label, text if label == "problem" else clip(text, room + width)))
-    lines.append(_fact("judged", clip(findings.tally(report), room)))
-    reasons = findings.unchecked_reasons(report)
+    lines.append(_fact("judged", clip(wording.tally(report), room)))
+    reasons = wording.unchecked_reasons(report)
     if len(reasons) > _MOST_REASONS + 1:
         reasons[_MOST_REASONS:] = [f"{len(reasons) - _MOST_REASONS:,} more reasons; see --json"]
     crowded = report.first_failure is not None
@@ -109,7 +108,7 @@ def _verdict(report: Report, commands: Mapping[str, str], width: int) -> list[Te
         limit = room if crowded and len(reasons) > 1 else room + width
         lines.append(_fact("unchecked", text if len(text) <= limit else f"{text[: limit - 3]}..."))
     if report.outputs and not crowded:
-        lines.append(_fact("whole run", findings.whole_run(report)))
+        lines.append(_fact("whole run", wording.whole_run(report)))
     if not crowded:
         shown = (label for label in ("gpu", "tensor cores") if label in report.environment)
         lines += (_fact(label, clip(report.environment[label], room)) for label in shown)
@@ -125,7 +124,7 @@ def _heading(*titles: str) -> list[Text]:
 
 
 def _worst(nodes: Sequence[NodeResult]) -> Text:
-    ratio = findings.ratio_text(findings.largest(node.ratio for node in nodes))
+    ratio = wording.ratio_text(wording.largest(node.ratio for node in nodes))
     failed = any(node.verdict == "fail" for node in nodes)
     return Text(f"FAIL {ratio}", _FAILED) if failed else Text(ratio)
 

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ortgrad.tools.replay.verdicts import Verdicts
 from ortgrad.tools.report import Evidence, NodeResult
+from ortgrad.tools.validate.replay.verdicts import Verdicts
 
 Results = Mapping[str, NodeResult]
 

@@ -15,11 +15,11 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
 from ortgrad.opset.standard.bounds import Evaluation
 from ortgrad.opset.table import attributes_of, operator_of
-from ortgrad.tools.replay.bounds import bound_for
-from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.taint import reached_by_nan
-from ortgrad.tools.whole_run import dataflow
-from ortgrad.tools.whole_run.noise import Noise, counts, deviations, is_float_array
+from ortgrad.tools.validate.replay.bounds import bound_for
+from ortgrad.tools.validate.replay.rounding import Rounding
+from ortgrad.tools.validate.replay.taint import reached_by_nan
+from ortgrad.tools.validate.whole_run import dataflow
+from ortgrad.tools.validate.whole_run.noise import Noise, counts, deviations, is_float_array
 
 _FLOAT32 = np.dtype(np.float32)
 # With random errors, a Loop that runs until it converges may never end. It gets this many times the

@@ -12,8 +12,8 @@ from ortgrad.opset.numerics import NARROW_TYPES, Array, rounding_error, widen
 from ortgrad.opset.operator import Port, Role
 from ortgrad.opset.table import has_trait, operator_of, parameter_roles
 from ortgrad.opset.traits import Trait
-from ortgrad.tools.replay.estimate import Estimate
-from ortgrad.tools.replay.rewrites import Rewrites, is_frozen_norm
+from ortgrad.tools.validate.replay.estimate import Estimate
+from ortgrad.tools.validate.replay.rewrites import Rewrites, is_frozen_norm
 
 _FLOAT32 = np.dtype(np.float32)
 

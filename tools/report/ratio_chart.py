@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ortgrad.tools import findings
 from ortgrad.tools.report import NodeResult
 from ortgrad.tools.text import clip, markup
 
@@ -32,7 +31,7 @@ def ratio_chart(nodes: Sequence[NodeResult]) -> str:
         unchecked = [node for node in group if node.verdict == "unchecked"]
         checked = [node for node in group if node.verdict != "unchecked"]
         for kind in filter(None, (unchecked, checked)):
-            shapes.append(_bar(max(kind, key=findings.severity), x, pitch, top))
+            shapes.append(_bar(max(kind, key=wording.severity), x, pitch, top))
         failed = next((node for node in group if node.verdict == "fail"), None)
         if failed and not named:
             shapes.append(_pointer(failed.name, x))
@@ -69,14 +68,14 @@ def _grid_line(decade: int, top: int) -> str:
 
 
 def _bar(node: NodeResult, x: float, pitch: float, top: int) -> str:
-    ratio = findings.largest([node.ratio])
+    ratio = wording.largest([node.ratio])
     if ratio is None:
         ratio = math.inf if node.verdict == "fail" else 0
     height = max(_BOTTOM - _level(ratio, top), _SHORTEST_BAR)
     if node.verdict == "unchecked":
         height = _BOTTOM - _TOP
     width = min(0.8 * pitch, _WIDEST_BAR)
-    hint = markup(f"{clip(node.name, 80)}: {node.verdict} {findings.ratio_text(node.ratio)}")
+    hint = markup(f"{clip(node.name, 80)}: {node.verdict} {wording.ratio_text(node.ratio)}")
     return (
         f'<rect class="{node.verdict}" x="{x - width / 2:.1f}" y="{_BOTTOM - height:.1f}" '
         f'width="{width:.1f}" height="{height:.1f}"><title>{hint}</title></rect>'

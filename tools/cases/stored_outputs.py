@@ -15,11 +15,11 @@ from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.shapes import agree, shape_of, show
 from ortgrad.tools.cases.files import MODEL_FILE, VERSION_KEY, DataSet
 from ortgrad.tools.compare import compare
-from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report, Verdict
-from ortgrad.tools.subjects.foreign import foreign_rounding
 from ortgrad.tools.validate.api import validate
-from ortgrad.tools.whole_run.judge import WholeRun
+from ortgrad.tools.validate.backends.foreign import foreign_rounding
+from ortgrad.tools.validate.replay.rounding import Rounding
+from ortgrad.tools.validate.whole_run.judge import WholeRun
 
 # What ONNX's own runner allows. Some of its expected outputs are typed in, to four decimals.
 ONNX_RTOL, ONNX_ATOL = 1e-3, 1e-7

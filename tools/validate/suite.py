@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ortgrad.graphs.builtin import BUILTIN_MODELS
-from ortgrad.graphs.kernel_tour import kernel_tour
 from ortgrad.opset.errors import OrtGradError, blame
+from ortgrad.tools.models.builtin import BUILTIN_MODELS
+from ortgrad.tools.models.kernel_tour import kernel_tour
 from ortgrad.tools.report import NodeResult, OutputResult, Report
 from ortgrad.tools.validate.api import validate
 

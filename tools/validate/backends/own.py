@@ -17,14 +17,14 @@ from ortgrad.kernels.library import instruction_set
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import INTERNAL_DOMAIN
 from ortgrad.opset.table import operator_of
-from ortgrad.tools.replay.rewrites import Rewrites
-from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.verdicts import Progress, Verdicts, ticker
 from ortgrad.tools.report import Report
-from ortgrad.tools.subjects.blame import Replays
-from ortgrad.tools.subjects.memory import check_memory
-from ortgrad.tools.subjects.recording import computed_values, pin_dropout, record
-from ortgrad.tools.whole_run.judge import judge_outputs
+from ortgrad.tools.validate.backends.blame import Replays
+from ortgrad.tools.validate.backends.memory import check_memory
+from ortgrad.tools.validate.backends.recording import computed_values, pin_dropout, record
+from ortgrad.tools.validate.replay.rewrites import Rewrites
+from ortgrad.tools.validate.replay.rounding import Rounding
+from ortgrad.tools.validate.replay.verdicts import Progress, Verdicts, ticker
+from ortgrad.tools.validate.whole_run.judge import judge_outputs
 
 Digests = Mapping[str, object]
 

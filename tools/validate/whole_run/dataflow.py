@@ -8,8 +8,8 @@ from ortgrad.graphs.ir.editing import operands
 from ortgrad.opset.numerics import DATA_TYPES
 from ortgrad.opset.table import float_settings, has_trait, record_of, subgraphs_of
 from ortgrad.opset.traits import Trait
-from ortgrad.tools.replay.rewrites import is_frozen_norm
-from ortgrad.tools.replay.walk import activations
+from ortgrad.tools.validate.replay.rewrites import is_frozen_norm
+from ortgrad.tools.validate.replay.walk import activations
 
 _STEPS = Trait.COMPARES | Trait.STEPWISE
 _FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)

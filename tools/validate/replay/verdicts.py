@@ -9,11 +9,11 @@ import onnx_ir as ir
 from ortgrad.graphs.convert import Conversion
 from ortgrad.graphs.ir.provenance import origins
 from ortgrad.opset.numerics import Array
-from ortgrad.tools.replay.evidence import collect_evidence
-from ortgrad.tools.replay.opinion import result_of, unchecked
-from ortgrad.tools.replay.rounding import Rounding
-from ortgrad.tools.replay.walk import Finding, Skipped, Walk
 from ortgrad.tools.report import Evidence, NodeResult
+from ortgrad.tools.validate.replay.cross_check import result_of, unchecked
+from ortgrad.tools.validate.replay.evidence import collect_evidence
+from ortgrad.tools.validate.replay.rounding import Rounding
+from ortgrad.tools.validate.replay.walk import Finding, Skipped, Walk
 
 Progress = Callable[[int, int], None]
 

@@ -15,7 +15,7 @@ from ortgrad.opset.operator import Operator, Role
 from ortgrad.opset.shapes import Known
 from ortgrad.opset.table import attributes_of
 from ortgrad.tools.compare import Comparison, compare
-from ortgrad.tools.replay.estimate import Estimate
+from ortgrad.tools.validate.replay.estimate import Estimate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,12 +20,12 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.opset.table import subgraphs_of
 from ortgrad.tools.compare import relative_error
-from ortgrad.tools.replay.rounding import Rounding
 from ortgrad.tools.report import NodeResult, OutputResult
 from ortgrad.tools.text import count
 from ortgrad.tools.validate.feeds import complete_feeds
-from ortgrad.tools.whole_run.allowance import Allowance
-from ortgrad.tools.whole_run.runs import ExactRun, RoundedRun
+from ortgrad.tools.validate.replay.rounding import Rounding
+from ortgrad.tools.validate.whole_run.allowance import Allowance
+from ortgrad.tools.validate.whole_run.runs import ExactRun, RoundedRun
 
 # An output fails only if none of so many runs explains it. A correct one usually needs one or two.
 RUNS = 32

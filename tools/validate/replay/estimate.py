@@ -11,9 +11,9 @@ from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.standard.bounds import Bound, Evaluation
 from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
 from ortgrad.opset.traits import Trait
-from ortgrad.tools.replay.bounds import bound_for
-from ortgrad.tools.replay.decisions import doubt
-from ortgrad.tools.replay.rewrites import Rewrites
+from ortgrad.tools.validate.replay.bounds import bound_for
+from ortgrad.tools.validate.replay.decisions import doubt
+from ortgrad.tools.validate.replay.rewrites import Rewrites
 
 
 @dataclasses.dataclass(frozen=True)

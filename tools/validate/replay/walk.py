@@ -19,10 +19,10 @@ from ortgrad.opset.operator import DOMAIN
 from ortgrad.opset.problem_string import format_problem
 from ortgrad.opset.table import attributes_of, describe, operator_of, record_of, subgraphs_of
 from ortgrad.tools.compare import Comparison
-from ortgrad.tools.replay.estimate import Estimate, estimate_node
-from ortgrad.tools.replay.judge import Expectation, worst
-from ortgrad.tools.replay.rounding import Inputs, Rounding
-from ortgrad.tools.replay.taint import reached_by_nan
+from ortgrad.tools.validate.replay.estimate import Estimate, estimate_node
+from ortgrad.tools.validate.replay.expectation import Expectation, worst
+from ortgrad.tools.validate.replay.rounding import Inputs, Rounding
+from ortgrad.tools.validate.replay.taint import reached_by_nan
 
 
 @dataclasses.dataclass(frozen=True)

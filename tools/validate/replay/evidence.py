@@ -12,8 +12,8 @@ from ortgrad.graphs.files import tensor_array, to_proto
 from ortgrad.graphs.footprint import reads
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.opset.numerics import Array, is_float
-from ortgrad.tools.replay.walk import Finding
 from ortgrad.tools.report import Evidence
+from ortgrad.tools.validate.replay.walk import Finding
 
 
 def collect_evidence(model: ir.Model, finding: Finding, trace: Mapping[str, Array]) -> Evidence:

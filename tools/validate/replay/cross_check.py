@@ -7,9 +7,9 @@ import numpy as np
 
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.table import operator_of
-from ortgrad.tools.replay.judge import agrees_with_ort, ask_ort, worst
-from ortgrad.tools.replay.walk import Finding
 from ortgrad.tools.report import Element, NodeResult, Party
+from ortgrad.tools.validate.replay.expectation import agrees_with_ort, ask_ort, worst
+from ortgrad.tools.validate.replay.walk import Finding
 
 _ODD_ONES = {
     "subject": "the reference and ORT agree against it",
