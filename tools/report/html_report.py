@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 import ortgrad
-from ortgrad.tools.report import Report
+from ortgrad.tools.report import Report, wording
 from ortgrad.tools.report.error_map import error_map
 from ortgrad.tools.report.ratio_chart import ratio_chart
 from ortgrad.tools.text import clip, count, markup

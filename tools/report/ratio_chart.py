@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ortgrad.tools.report import NodeResult
+from ortgrad.tools.report import NodeResult, wording
 from ortgrad.tools.text import clip, markup
 
 _WIDTH, _HEIGHT = 960, 250

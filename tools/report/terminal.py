@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.text import Text
 
-from ortgrad.tools.report import NodeResult, Report
+from ortgrad.tools.report import NodeResult, Report, wording
 from ortgrad.tools.text import clip, printable
 
 SCREEN_ROWS = 23  # The shell's prompt takes the 24th.
