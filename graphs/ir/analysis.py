@@ -8,17 +8,20 @@ other values, only the rank is used, and only where no rule gives one.
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.files import tensor_array
 from ortgrad.graphs.ir.folding import fold_elements
 from ortgrad.graphs.ir.onnx_inference import OnnxInference, tied_type
-from ortgrad.opset.errors import blame
+from ortgrad.opset.builder import Builder, Names
+from ortgrad.opset.errors import Declined, InputError, blame
 from ortgrad.opset.internal.program_operations import STEP
 from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array
 from ortgrad.opset.operator import Attributes, Operator, Role
 from ortgrad.opset.shapes import Dim, Known, Shape, element_count, is_short, shape_of
 from ortgrad.opset.sizes import Size, as_extent, is_nonnegative
+from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.shape_rules import MALFORMED, OUTPUT_COUNT, elementwise
 from ortgrad.opset.table import attributes_of, describe, operator_of, record_of, subgraphs_of
@@ -165,6 +168,8 @@ class ShapeAnalysis:
             return found
         key = _key(node, inputs)
         by_onnx = self._memo.get(key) or self._onnx.infer(node, inputs)
+        if by_onnx[0].shape is None and record.decomposition:
+            by_onnx = self._by_decomposition(node, record, inputs) or by_onnx
         # A `Known` does not describe what is no tensor, so such a node cannot stand for another.
         if all(each.dtype for each in (*inputs, *by_onnx) if each):
             self._memo[key] = by_onnx
@@ -192,6 +197,25 @@ class ShapeAnalysis:
             Known(value.dtype, shape) for value, shape in zip(node.outputs, shapes, strict=False)
         ]
 
+    def _by_decomposition(self, node: ir.Node, record: Record, inputs: Inputs) -> Sequence[Known]:
+        """Analyses the operator's parts in a graph of their own, or returns nothing."""
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": onnx.defs.onnx_opset_version()})
+        model = ir.Model(graph, ir_version=onnx.IR_VERSION)
+        given = [
+            ir.val(f"input_{at}", each.dtype) if each else None for at, each in enumerate(inputs)
+        ]
+        copy = ir.Node("", node.op_type, given, node.attributes, num_outputs=len(node.outputs))
+        parts = ShapeAnalysis(model)
+        parts.known |= {
+            value: each for value, each in zip(given, inputs, strict=True) if value and each
+        }
+        parts.known |= dict.fromkeys(copy.outputs, _NOTHING)
+        try:
+            results = record.decompose(_PartsBuilder(model, parts), Node.of(copy, self._opset))
+        except (Declined, InputError):
+            return ()
+        return list(map(parts.info, results))
+
     def _control_flow(
         self, node: ir.Node, bodies: Sequence[ir.Graph], inputs: Inputs
     ) -> list[Known]:
@@ -214,6 +238,20 @@ class ShapeAnalysis:
             names = [name for name, each in node.attributes.items() if each.value in bodies]
             results = [each for each, name in zip(results, names, strict=True) if name == taken]
         return list(map(_either, *results)) if results else []
+
+
+class _PartsBuilder(Builder):
+    """Answers a decomposition's questions from an analysis."""
+
+    def __init__(self, model: ir.Model, analysis: ShapeAnalysis) -> None:
+        super().__init__(model.graph, Names(model), "part")
+        self._analysis = analysis
+
+    def known(self, value: ir.Value) -> Known:
+        return self._analysis.info(value)
+
+    def contents(self, value: ir.Value) -> Array | None:
+        return self._analysis.constant(value)
 
 
 def _is_size(size: object) -> bool:

@@ -38,6 +38,13 @@ def _rms_norm(op: Builder, node: Node) -> ir.Value:
     return node.x * op("Reciprocal", op("Sqrt", square + node["epsilon"])) * node.input(1)
 
 
+def _mean_variance_norm(op: Builder, node: Node) -> ir.Value:
+    """ONNX adds its fixed epsilon to the standard deviation, and not to the variance."""
+    axes = list(node["axes"])
+    deviation = node.x - op("ReduceMean", node.x, axes)
+    return deviation / (op("Sqrt", op("ReduceMean", deviation * deviation, axes)) + 1e-9)
+
+
 def _instance_norm(op: Builder, node: Node) -> ir.Value:
     shape, parameters = op.sizes(node.x), node.operands()[1:]
     fits = shape[2:] and all(op.sizes(value) == shape[1:2] for value in parameters)
@@ -182,6 +189,10 @@ RECORDS = (
         reference=normalization.lp_norm,
     ),
     Record(
-        "MeanVarianceNormalization", Trait.NORMALIZES, reference=normalization.mean_variance_norm
+        "MeanVarianceNormalization",
+        Trait.NORMALIZES,
+        decomposition=_mean_variance_norm,
+        reference=normalization.mean_variance_norm,
+        example={"axes": [0, 2, 3]},  # ONNX's checker cannot expand it without them.
     ),
 )
