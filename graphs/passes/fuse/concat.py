@@ -65,7 +65,7 @@ class ConcatFusion(Pass):
 def _forward(
     op: EditorBuilder, conv: thin.Thin, parts: list[ir.Value], spans: list[range]
 ) -> ir.Value:
-    """Each sum is the next one's Z, which unlike an Add refuses parts whose sizes differ."""
+    """Adds up the parts through the residual input, which unlike an Add refuses unequal sizes."""
     bias, total = optional(conv.node, 2), optional(conv.node, 3)
     for part, span in zip(parts, spans, strict=True):
         inputs = [part, _filter_part(op, conv, span), bias, total]

@@ -1,9 +1,9 @@
 """Elementwise fusion: h(g(f(x))) → Pointwise(x), and Reduce(g(f(x))) → Reduce(x), with a program.
 
-The steps are divided into groups that each become one node.
-A node's depth counts the edges, on its longest way to an output, that cannot lie inside a group.
-Connected steps of one depth make a group. A path that leaves a group loses depth, so it never
-returns, and each step runs as late as it can: beside the gradient that needs it, for instance.
+The steps are divided into groups that each become one node. A node's depth counts the edges, on
+its longest way to an output, that cannot lie inside a group. Connected steps of one depth make a
+group. A path that leaves a group loses depth, so it never returns, and each step runs as late as it
+can: beside the gradient that needs it, for instance.
 """
 
 import collections

@@ -4,20 +4,18 @@ A whole connected region changes at once, so a Transpose remains only where data
 it. Filters and their gradients keep their layout, so nothing changes for parameters and updates.
 """
 
-import dataclasses
-
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_constant, operand, set_attributes, set_input
 from ortgrad.graphs.ir.editor import Editor, EditorBuilder
-from ortgrad.graphs.ir.provenance import original, set_original, set_origins
+from ortgrad.graphs.ir.provenance import Original, original, set_original, set_origins
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
 from ortgrad.opset.builder import is_spellable
 from ortgrad.opset.errors import Declined
-from ortgrad.opset.shapes import Shape, moves_nothing
+from ortgrad.opset.shapes import Known, Shape, moves_nothing
 from ortgrad.opset.table import attributes_of
 
 # In the other layout, a kernel transposes each of its operands piece by piece and in cache. That
@@ -93,11 +91,9 @@ class LayoutAssignment(Pass):
         value.replace_all_uses_with(first)
         value.name = editor.names.fresh(f"{name}/channels_last")
         set_original(first, tensor := original(value))
-        set_original(value, tensor and tensor._replace(channels_last=True))
+        set_original(value, tensor and Original(tensor.name, channels_last=True))
         editor.known[first] = known
-        editor.known[value] = dataclasses.replace(
-            known, shape=tuple(shape[i] for i in to_last(rank))
-        )
+        editor.known[value] = Known(known.dtype, tuple(shape[axis] for axis in to_last(rank)))
         order = ir.AttrInt64s("perm", to_first(rank))
         back = ir.Node("", "Transpose", [value], [order], outputs=[first])
         set_origins(back, [node])
