@@ -1,13 +1,14 @@
 """The least memory that a graph needs, as far as its shapes are known before it runs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import reads
 from ortgrad.opset.memory import require_memory
 from ortgrad.opset.shapes import shape_of
-from ortgrad.opset.table import describe, has_trait, subgraphs_of
+from ortgrad.opset.table import describe, has_trait
 from ortgrad.opset.traits import Trait
 
 
@@ -21,14 +22,6 @@ def check_fits(graph: ir.Graph, element_bytes: int | None = None) -> None:
         require_memory(f"{describe(node)}: it", _bytes(values, element_bytes))
     edges = [*graph.inputs, *graph.outputs]
     require_memory("holding all inputs and outputs", _bytes(edges, None))
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's inputs, and whatever its subgraphs use."""
-    yield from filter(None, node.inputs)
-    for graph in subgraphs_of(node):
-        for inner in graph.all_nodes():
-            yield from filter(None, inner.inputs)
 
 
 def last_uses(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:

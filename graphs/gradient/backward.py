@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.gradient.builder import BackwardBuilder
-from ortgrad.graphs.gradient.rules import captured, downstream, is_discrete, rule_for
+from ortgrad.graphs.gradient.rules import downstream, is_discrete, rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import omit_unused_outputs, remove_dead
+from ortgrad.graphs.ir.editing import captured, omit_unused_outputs, remove_dead
 from ortgrad.graphs.onnx_tools import check_attributes
 from ortgrad.opset.builder import Names
 from ortgrad.opset.errors import blame, require

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from ortgrad.graphs.gradient.own_rules import OWN_RULES
+from ortgrad.graphs.ir.editing import captured
 from ortgrad.graphs.mapping.apply import RULES as MAPPED
 from ortgrad.opset.errors import Declined, InputError, require
 from ortgrad.opset.operator import DOMAIN
@@ -14,7 +15,7 @@ from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record, Rule
 from ortgrad.opset.standard.table import STANDARD
-from ortgrad.opset.table import read_inputs, subgraphs_of
+from ortgrad.opset.table import read_inputs
 
 
 def _through_parts(
@@ -84,14 +85,6 @@ def rule_for(node: ir.Node) -> Rule:
 
 def is_discrete(value: ir.Value) -> bool:
     return value.dtype is not None and not value.dtype.is_floating_point()
-
-
-def captured(node: ir.Node) -> Iterator[ir.Value | None]:
-    """Yields every value that the node's subgraphs read."""
-    for graph in subgraphs_of(node):
-        yield from graph.outputs
-        for inner in graph.all_nodes():
-            yield from inner.inputs
 
 
 def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:

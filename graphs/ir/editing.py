@@ -1,7 +1,7 @@
 """Reads and changes the structure of a graph, and removes the code that a change leaves dead."""
 
 import collections
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -33,7 +33,20 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
-def inner_nodes(node: ir.Node) -> list[ir.Node]:
+def captured(node: ir.Node) -> Iterator[ir.Value]:
+    """Yields every value that the node's subgraphs read, their own among them."""
+    for graph in subgraphs_of(node):
+        yield from graph.outputs
+    for inner in _inner_nodes(node):
+        yield from operands(inner)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Returns the node's inputs, and whatever its subgraphs read."""
+    return [*operands(node), *captured(node)]
+
+
+def _inner_nodes(node: ir.Node) -> list[ir.Node]:
     """Returns the nodes of its subgraphs, at any depth."""
     return [inner for graph in subgraphs_of(node) for inner in graph.all_nodes()]
 
@@ -129,7 +142,7 @@ def remove_dead(
         if any(is_used(value) or value in keep for value in node.outputs):
             continue
         dead[node.graph].add(node)
-        for reader in (node, *inner_nodes(node)) if node.attributes else (node,):
+        for reader in (node, *_inner_nodes(node)) if node.attributes else (node,):
             if upstream:
                 pending += [value.producer() for value in operands(reader)]
             for index, value in enumerate(reader.inputs):

@@ -9,10 +9,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.annotation import SizeNames
 from ortgrad.graphs.ir.editing import (
-    inner_nodes,
+    captured,
     omit_unused_outputs,
     operand,
-    operands,
     remove_unused_constants,
     set_input,
 )
@@ -68,11 +67,10 @@ class Boundary:
         self._name_after_origins()
 
     def _declare_captures(self, node: ir.Node) -> None:
-        read = (value for inner in inner_nodes(node) for value in operands(inner))
-        captured = dict.fromkeys(value for value in read if value.graph is self._editor.graph)
-        if captured:
+        outer = dict.fromkeys(v for v in captured(node) if v.graph is self._editor.graph)
+        if outer:
             self._input_counts[node] = len(node.inputs)
-        for value in captured:
+        for value in outer:
             set_input(node, len(node.inputs), value)
 
     def _named_outputs(self) -> list[ir.Value]:

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.footprint import last_uses, reads
+from ortgrad.graphs.footprint import last_uses
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import reads
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array

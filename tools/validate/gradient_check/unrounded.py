@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.gradient.rules import captured
+from ortgrad.graphs.ir.editing import captured
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.table import attributes_of, describe, float_settings, has_trait
@@ -78,7 +78,7 @@ def sweep(
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """Returns the values of the node's own graph that it or its subgraphs use."""
-    outer = (value for value in captured(node) if value is not None and value.graph is node.graph)
+    outer = (value for value in captured(node) if value.graph is node.graph)
     return [*filter(None, node.inputs), *outer]
 
 

@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference
 from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.footprint import last_uses, reads
+from ortgrad.graphs.footprint import last_uses
+from ortgrad.graphs.ir.editing import reads
 from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.numerics import Array
 from ortgrad.opset.operator import DOMAIN

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.footprint import reads
+from ortgrad.graphs.ir.editing import reads
 from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.opset.errors import InputError

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.evaluate import Evaluator, NoReference, Scope
 from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.footprint import last_uses, reads
+from ortgrad.graphs.footprint import last_uses
+from ortgrad.graphs.ir.editing import reads
 from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
 from ortgrad.opset.standard.bounds import Evaluation
