@@ -19,8 +19,6 @@ UNIT_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-11
 # CuPy compiles float32 arithmetic to flush anything smaller than this to zero.
 FLUSHED = 2.0**-126
-# The bound of a result that a NaN or an Inf may have spread to. An infinite one allows no NaN.
-UNBOUNDED = 2.0**500
 
 # Independent roundings exceed 8·√n·u with a probability under 2·exp(-32), or 3e-14.
 DEVIATIONS = 8

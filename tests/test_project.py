@@ -31,7 +31,7 @@ def test_imports_run_one_way(layer):
 BACKEND_TABLES = {
     "graphs/mapping/apply.py": "RULES",
     "opset/internal/program_operations.py": "OPERATIONS",
-    "tools/bench/torch_network.py": ".*",
+    "tools/bench/torch_network.py": "_CALLS",
 }
 PART_OF_A_NAME = r"op_type\b.*\.(startswith|endswith)$"
 OPERATOR_TYPES = {schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == ""}

@@ -6,17 +6,20 @@ import math
 import ml_dtypes
 import numpy as np
 
-from ortgrad.opset.numerics import UNBOUNDED, Array, is_float, widen
+from ortgrad.opset.numerics import Array, is_float, widen
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Comparison:
-    """`ratio` is the worst error over its bound. It is infinite for a wrong shape, NaN or Inf."""
+    """Holds the result of comparing a tensor with its reference.
+
+    `ratio` is the worst error over its bound. It is infinite for a wrong shape, NaN or Inf.
+    """
 
     ratio: float
     detail: str
     worst: tuple[tuple[int, ...], float, float, float] | None = None  # Index, got, expected, bound.
-    ratios: Array | None = None  # For each element, if the comparison fails.
+    ratios: Array | None = None  # The ratio of each element, kept only if the comparison fails.
 
     @property
     def ok(self) -> bool:
@@ -24,14 +27,20 @@ class Comparison:
 
     @property
     def rank(self) -> tuple[int, float]:
-        """Smaller is closer: first by how many elements are wrong, then by the worst."""
+        """Returns a sort key, smallest for the closest result.
+
+        It counts the wrong elements first, and then looks at the worst of them.
+        """
         return 0 if self.ratios is None else int((self.ratios > 1).sum()), self.ratio
 
 
 def compare(
     got: Array, expected: Array, bound: Array | float, judged: Array | None = None
 ) -> Comparison:
-    """`judged` marks the elements that count; by default, all."""
+    """Compares each element with the reference.
+
+    `judged` marks those that count; by default, all.
+    """
     if got.shape != expected.shape:
         return Comparison(math.inf, f"has shape {list(got.shape)}, not {list(expected.shape)}")
     if got.size == 0:
@@ -42,8 +51,7 @@ def compare(
         same = (values == expected) | (np.isnan(values) & np.isnan(expected))
         # A value beyond the type's range is rightly rounded to infinity.
         overflows = np.isinf(values) & (np.sign(values) * expected + bounds > largest)
-        spread = (bounds >= UNBOUNDED) & np.isfinite(bounds) & ~np.isfinite(values)
-        ratios = np.where(same | overflows | spread, 0, np.abs(values - expected) / bounds)
+        ratios = np.where(same | overflows, 0, np.abs(values - expected) / bounds)
     ratios = np.where(np.isnan(ratios), math.inf, ratios)
     if judged is not None:
         ratios = np.where(judged, ratios, 0)
@@ -56,7 +64,7 @@ def compare(
 
 
 def relative_error(got: Array, expected: Array) -> float:
-    """‖got - expected‖ / ‖expected‖, or infinity if they differ in shape, NaN or Inf."""
+    """Returns ‖got - expected‖ / ‖expected‖, or infinity if they differ in shape, NaN or Inf."""
     if got.shape != expected.shape:
         return math.inf
     got, expected = widen(got), widen(expected)

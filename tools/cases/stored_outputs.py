@@ -21,15 +21,16 @@ from ortgrad.tools.validate.backends.foreign import foreign_rounding
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.whole_run.judge import WholeRun
 
-# What ONNX's own runner allows. Some of its expected outputs are typed in, to four decimals.
+# These are the tolerances of ONNX's own test runner. Foreign cases need them, because some of
+# ONNX's expected outputs were typed in to four decimals.
 ONNX_RTOL, ONNX_ATOL = 1e-3, 1e-7
 
 Results = Callable[[], Mapping[str, Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fault:
-    """Why a stored output does not pass. Without a ratio, it could not be compared."""
+class _Mismatch:
+    """Says why a stored output does not pass. A ratio of None means that it was not compared."""
 
     detail: str
     ratio: float | None = math.inf
@@ -38,9 +39,9 @@ class _Fault:
 
 
 def judge_stored(run: Report, folder: Path, data: DataSet, results: Results | None) -> Report:
-    """`run`, with a failure for each stored output that is wrong.
+    """Returns the report `run`, with a failure added for each stored output that is wrong.
 
-    `results` repeats the run for its outputs, if that is possible.
+    `results` runs the model again to get its outputs. It is None where that is not possible.
     """
     path = folder / MODEL_FILE
     model = load_model(path)
@@ -55,14 +56,17 @@ def judge_stored(run: Report, folder: Path, data: DataSet, results: Results | No
         faults = _wrong_values(path, model, data, notes)
     for name in values:
         if name not in data.outputs:
-            faults[name] = _Fault("was not compared: it is not a tensor", None)
+            faults[name] = _Mismatch("was not compared: it is not a tensor", None)
     if not faults and results and [node.verdict for node in run.nodes] == ["unchecked"]:
         run = _held_to_stored(run, results(), data, path)
     return _with_faults(run, values, faults, data.name, notes)
 
 
 def _held_to_stored(run: Report, results: Mapping[str, Array], data: DataSet, path: Path) -> Report:
-    """A lone node without a derived bound is held to outputs that the reference has confirmed."""
+    """Judges a single node that has no derived bound by comparing it with the stored outputs.
+
+    The reference has confirmed those outputs by now.
+    """
     if any(np.asarray(results[name]).dtype != array.dtype for name, array in data.outputs.items()):
         return run  # ORT returns float8 as raw bytes, and strings in a type of its own.
     (node,) = run.nodes
@@ -77,18 +81,24 @@ def _held_to_stored(run: Report, results: Mapping[str, Array], data: DataSet, pa
     return dataclasses.replace(run, nodes=(node,), notes=(*run.notes, note))
 
 
-def _undeclared(value: ir.Value, stored: Array) -> _Fault | None:
+def _undeclared(value: ir.Value, stored: Array) -> _Mismatch | None:
+    """Returns a mismatch if a stored output lacks the type or shape that the model declares."""
     if value.dtype is not None and stored.dtype != value.dtype.numpy():
-        return _Fault(f"has type {stored.dtype}, not {value.dtype.numpy()}")
+        return _Mismatch(f"has type {stored.dtype}, not {value.dtype.numpy()}")
     shape = shape_of(value)
     if shape is None or (len(shape) == stored.ndim and all(map(agree, shape, stored.shape))):
         return None
-    return _Fault(f"has shape {show(stored.shape)}, not {show(shape)}")
+    return _Mismatch(f"has shape {show(stored.shape)}, not {show(shape)}")
 
 
 def _wrong_values(
     path: Path, model: ir.Model, data: DataSet, notes: list[str]
-) -> dict[str, _Fault]:
+) -> dict[str, _Mismatch]:
+    """Returns the stored outputs whose values are wrong.
+
+    A single node is held to its derived bound, and a larger model to the whole run's allowance. A
+    case that ortgrad did not write also passes within ONNX's tolerance.
+    """
     is_foreign = VERSION_KEY not in model.metadata_props
     derived = _against_derived_bound(path, model, data)
     if derived is not None and not (derived and is_foreign):
@@ -96,7 +106,9 @@ def _wrong_values(
     try:
         run = _whole_run(path, data, is_foreign)
     except InputError as reason:
-        return derived or dict.fromkeys(data.outputs, _Fault(f"was not compared: {reason}", None))
+        return derived or dict.fromkeys(
+            data.outputs, _Mismatch(f"was not compared: {reason}", None)
+        )
     if derived and run.missing:
         return derived
 
@@ -112,8 +124,13 @@ def _wrong_values(
     return derived if derived and faults else faults
 
 
-def _against_derived_bound(path: Path, model: ir.Model, data: DataSet) -> dict[str, _Fault] | None:
-    """None unless the model is a single node that has such a bound."""
+def _against_derived_bound(
+    path: Path, model: ir.Model, data: DataSet
+) -> dict[str, _Mismatch] | None:
+    """Checks the stored outputs against the node's derived bound.
+
+    Returns None unless the model is a single node that has such a bound.
+    """
     if len(model.graph) != 1 or not all(value.producer() for value in model.graph.outputs):
         return None
     trace = data.inputs | data.outputs
@@ -125,9 +142,9 @@ def _against_derived_bound(path: Path, model: ir.Model, data: DataSet) -> dict[s
         return {} if judged.checked else None
     worst = failure.worst
     if worst is not None and worst.tensor in data.outputs:
-        return {worst.tensor: _Fault(_describe(worst), failure.ratio, worst, judged.evidence)}
+        return {worst.tensor: _Mismatch(_describe(worst), failure.ratio, worst, judged.evidence)}
     named = (name for name in data.outputs if repr(name) in failure.detail)
-    fault = _Fault(f"is wrong: {failure.detail}", evidence=judged.evidence)
+    fault = _Mismatch(f"is wrong: {failure.detail}", evidence=judged.evidence)
     return {next(named, next(iter(data.outputs))): fault}
 
 
@@ -144,10 +161,13 @@ def _whole_run(path: Path, data: DataSet, is_foreign: bool) -> WholeRun:
 
 def _fault_of(
     name: str, stored: Array, run: WholeRun, result: OutputResult | None, is_foreign: bool
-) -> _Fault | None:
-    """`result` is None if the whole run did not judge this output."""
+) -> _Mismatch | None:
+    """Returns what is wrong with one stored output, if anything.
+
+    `result` is None if the whole run did not judge this output.
+    """
     if name in run.missing:
-        return _Fault(f"was not compared: {run.missing[name]}", None)
+        return _Mismatch(f"was not compared: {run.missing[name]}", None)
     if result is not None and result.ok and result.ratio is not None:
         return None
     if result is None or result.ok or is_foreign:
@@ -155,36 +175,37 @@ def _fault_of(
         if fault is None or result is None:
             return fault
     if result.ok:
-        return _Fault(f"was not compared: {result.detail}", None)
+        return _Mismatch(f"was not compared: {result.detail}", None)
     detail = f"{result.detail}: it {_describe(result.worst)}" if result.worst else result.detail
-    return _Fault(detail, result.ratio, result.worst)
+    return _Mismatch(detail, result.ratio, result.worst)
 
 
-def _beyond_onnxs_tolerance(name: str, stored: Array, expected: Array) -> _Fault | None:
+def _beyond_onnxs_tolerance(name: str, stored: Array, expected: Array) -> _Mismatch | None:
     if stored.shape != expected.shape:
-        return _Fault(f"has shape {show(stored.shape)}, not {show(expected.shape)}")
+        return _Mismatch(f"has shape {show(stored.shape)}, not {show(expected.shape)}")
     if not is_float(stored.dtype):
         same = np.asarray(stored == expected) | ((stored != stored) & (expected != expected))
         if same.all():
             return None
         index = tuple(int(each) for each in np.argwhere(~same)[0])
-        return _Fault(f"is {stored[index]} at {show(index)}, not {expected[index]}")
+        return _Mismatch(f"is {stored[index]} at {show(index)}, not {expected[index]}")
 
     expected = widen(expected)
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
     result = compare(stored, expected, ONNX_RTOL * sizes + ONNX_ATOL)
     if result.ok or result.worst is None:
         return None
-    return _Fault(result.detail, result.ratio, Element(name, *result.worst))
+    return _Mismatch(result.detail, result.ratio, Element(name, *result.worst))
 
 
 def _with_faults(
     run: Report,
     values: Mapping[str, ir.Value],
-    faults: Mapping[str, _Fault],
+    faults: Mapping[str, _Mismatch],
     data_set: str,
     notes: list[str],
 ) -> Report:
+    """Adds each mismatch to the report, under the node that produces the output."""
     nodes = {node.name: node for node in run.nodes}
     outputs = {output.name: output for output in run.outputs}
     evidence = {run.first_failure: run.evidence}
@@ -205,7 +226,7 @@ def _with_faults(
     return dataclasses.replace(judged, evidence=evidence.get(judged.first_failure))
 
 
-def _blamed(node: NodeResult, fault: _Fault, detail: str) -> NodeResult:
+def _blamed(node: NodeResult, fault: _Mismatch, detail: str) -> NodeResult:
     if node.verdict == "fail":
         return dataclasses.replace(node, detail=f"{node.detail}; {detail}")
     verdict: Verdict = "unchecked" if fault.ratio is None else "fail"

@@ -129,8 +129,8 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
 
 
 def _check_flags(request: _Request) -> None:
-    subjects = {"--device": request.device, "--provider": request.provider}
-    chosen = [flag for flag, value in subjects.items() if value is not None]
+    backends = {"--device": request.device, "--provider": request.provider}
+    chosen = [flag for flag, value in backends.items() if value is not None]
     chosen += ["--trace"] if request.trace else []
     if len(chosen) > 1:
         raise click.UsageError(f"{' and '.join(chosen)} each say what to judge; give only one")

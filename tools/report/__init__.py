@@ -1,4 +1,4 @@
-"""What a validation found."""
+"""Defines the result of a validation. The modules beside it show one as text, JSON or HTML."""
 
 import dataclasses
 import math
@@ -10,7 +10,8 @@ import onnx
 from ortgrad.opset.numerics import Array
 
 Verdict = Literal["pass", "fail", "unchecked"]
-# The subject is whatever is being judged: our kernels, a trace or another provider.
+# The parties to a cross-check. "subject" is the report's word for the backend under test: our
+# kernels, another provider or a trace.
 Party = Literal["subject", "reference", "ort"]
 
 
@@ -27,7 +28,7 @@ class Element:
 
 @dataclasses.dataclass(frozen=True)
 class NodeResult:
-    """One node of the user's file, under the name and operator that it has there.
+    """The verdict on one node of the user's file, under the name and operator that it has there.
 
     A ratio is the worst error over its bound, so up to one passes. It is infinite for a wrong
     shape, NaN or Inf. `ort_ratio` is that of ORT's standard kernels on the same inputs.
@@ -48,11 +49,12 @@ class NodeResult:
 
 @dataclasses.dataclass(frozen=True)
 class OutputResult:
-    """One output of the whole run, held to a run in float64.
+    """The verdict on one output of the whole run, compared with a run in float64.
 
-    `error` and `ort_error` are relative L2 errors, of the subject and of ORT's standard kernels.
-    `ratio` is the error over what rounding can do to this output, so up to one passes. It is None
-    if nothing could be told. Both it and `error` are infinite for a wrong shape, NaN or Inf.
+    `error` and `ort_error` are the relative L2 errors of the backend under test and of ORT's
+    standard kernels. `ratio` is the error over what rounding can do to this output, so up to one
+    passes. It is None if nothing could be told. Both it and `error` are infinite for a wrong shape,
+    NaN or Inf.
     """
 
     name: str
@@ -61,7 +63,7 @@ class OutputResult:
     ratio: float | None = None
     allowance: float | None = None  # The relative L2 error that rounding was found to explain.
     detail: str = ""  # Why it failed, or why it has no ratio.
-    worst: Element | None = None  # If it fails by its values.
+    worst: Element | None = None  # Set only if the output fails by its values.
 
     @property
     def ok(self) -> bool:
@@ -70,7 +72,7 @@ class OutputResult:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evidence:
-    """The first failure by itself: a model of its node or span, and the real tensors."""
+    """A reproducer of the first failure: a model of its node or span, and the real tensors."""
 
     model: onnx.ModelProto
     inputs: Mapping[str, Array]  # In the order of the model's inputs.
@@ -86,9 +88,11 @@ class Report:
     nodes: tuple[NodeResult, ...]
     outputs: tuple[OutputResult, ...] = ()
     notes: tuple[str, ...] = ()
-    subject: str = "ortgrad"  # Such as "ortgrad on cpu (avx2)" or "a trace".
+    # The backend under test, such as "ortgrad on cpu (avx2)" or "a trace".
+    subject: str = "ortgrad"
     evidence: Evidence | None = dataclasses.field(default=None, compare=False, repr=False)
-    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The command's.
+    # The versions and the hardware. Only the command fills this in.
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def checked(self) -> tuple[NodeResult, ...]:
@@ -100,6 +104,6 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """A run that checked nothing is not ok."""
+        """Whether every check passed. A run that checked nothing is not ok."""
         sound = all(output.ok for output in self.outputs)
         return bool(self.checked) and self.first_failure is None and sound

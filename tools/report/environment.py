@@ -1,4 +1,4 @@
-"""What a report of a bug needs to say about the machine."""
+"""Describes the versions and the hardware, as a bug report needs them."""
 
 import platform
 
@@ -12,7 +12,10 @@ from ortgrad.opset.operator import DOMAIN, VERSION
 
 
 def describe_environment(gpu: int | None = None) -> dict[str, str]:
-    """Ask after a run, when the GPU's choice of tensor cores is known."""
+    """Returns the description as labelled texts.
+
+    Call it after a run, because only then is the GPU's choice of tensor cores known.
+    """
     supported = ", ".join(library.supported_instruction_sets())
     fields = {
         "ortgrad": ortgrad.__version__,

@@ -1,4 +1,4 @@
-"""Pictures where in a tensor of any rank and size the error lies.
+"""Draws heat maps of where the error lies, for a tensor of any rank and size.
 
 Every cell shows the worst element behind it, so one bad element in millions still shows.
 """
@@ -15,7 +15,7 @@ import numpy as np
 from ortgrad.opset.numerics import Array
 from ortgrad.tools.text import count, markup, some
 
-# The largest ratio of each shade but the last, which takes NaN too.
+# Each edge is the largest ratio of one shade. The last shade has no edge, and also takes NaN.
 _EDGES = (0.5, 1, 10, 100, sys.float_info.max)
 _SHADES = {
     "up to 0.5": "e8eef5",
@@ -32,7 +32,7 @@ _MOST_RANGES = 6
 
 
 def error_map(name: str, ratios: Array) -> str:
-    """HTML: a map for each pair of neighbouring axes, then a strip for each axis."""
+    """Returns HTML with a map for each pair of neighbouring axes, and a strip for each axis."""
     if ratios.size == 0:
         return ""
     shades: Array = np.zeros(ratios.shape or (1,), np.uint8)
@@ -73,6 +73,7 @@ def _strip(shades: Array, axis: int) -> str:
 
 
 def _places(bad: Array) -> str:
+    """Says in words which ranges of an axis hold wrong elements."""
     if bad.all():
         return "wrong all along"
     runs = np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2)
@@ -85,13 +86,14 @@ def _project(shades: Array, *kept: int) -> Array:
 
 
 def _shrink(plane: Array, most: int) -> Array:
+    """Max-pools a plane down to at most `most` cells along each axis."""
     for axis, size in enumerate(plane.shape):
         plane = np.maximum.reduceat(plane, range(0, size, math.ceil(size / most)), axis)
     return plane
 
 
 def _image(plane: Array, description: str) -> str:
-    """The attributes of an `img` that holds a PNG with a palette, one pixel for each cell."""
+    """Returns the attributes of an `img` that holds a palette PNG, with a pixel for each cell."""
     height, width = plane.shape
     chunks = (
         b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0),

@@ -1,4 +1,4 @@
-"""A report as one page that needs no network and no script."""
+"""Renders a report as one HTML page that needs no network and no script."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
@@ -92,7 +92,8 @@ def _nodes(report: Report) -> str:
     if not report.nodes:
         return ""
     numbered = list(enumerate(report.nodes, 1))
-    # Early failures explain later ones, so among them order counts for more than size.
+    # Failures come first and in graph order, because early ones explain later ones. The other nodes
+    # follow by the size of their error.
     numbered.sort(key=lambda item: wording.severity(item[1]), reverse=True)
     numbered.sort(key=lambda item: item[0] if item[1].verdict == "fail" else len(report.nodes) + 1)
     rows = [
@@ -127,5 +128,5 @@ def _row(failed: bool, *cells: str) -> str:
 
 
 def _cell(text: str) -> str:
-    """A problem string breaks between its fields."""
+    """Escapes a table cell, and lets a problem string wrap between its fields."""
     return markup(clip(text, _NAME_WIDTH)).replace(":", ":<wbr>")

@@ -1,4 +1,7 @@
-"""A report as strict JSON. Fields are spelled out, so that a change to `Report` cannot alter it."""
+"""Renders a report as strict JSON.
+
+The fields are spelled out here, so that a change to `Report` cannot alter the format.
+"""
 
 import json
 import math
@@ -65,7 +68,10 @@ def _element(element: Element) -> dict[str, object]:
 
 
 def _number(value: float | None) -> float | str | None:
-    """JSON has no NaN or infinity. These strings convert back in Python and JavaScript alike."""
+    """Returns NaN and infinity as strings, because JSON has no such numbers.
+
+    These spellings convert back to floats in Python and JavaScript alike.
+    """
     if value is None:
         return None
     if math.isnan(value):

@@ -12,7 +12,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 940, 28, 222
 _MOST_BARS = 300
 _MOST_TICKS = 16
 _WIDEST_BAR = 24
-_SHORTEST_BAR = 3  # So that an exact result still shows.
+_SHORTEST_BAR = 3  # Even an exact result gets a bar that shows.
 _LOWEST_DECADE, _HIGHEST_DECADE = -3, 6
 
 
@@ -57,6 +57,7 @@ def _ticks(count: int) -> range:
 
 
 def _level(ratio: float, top: int) -> float:
+    """Returns the y coordinate of a ratio, on a log scale that ends at the decade `top`."""
     decade = min(math.log10(max(ratio, 10.0**_LOWEST_DECADE)), top)
     return _BOTTOM - (_BOTTOM - _TOP) * (decade - _LOWEST_DECADE) / (top - _LOWEST_DECADE)
 

@@ -23,12 +23,15 @@ _MOST_NOTES = 3
 _MOST_REASONS = 2
 _FAILED, _PASSED = "bold red", "bold green"
 
-# The heading, then rows in falling order of interest.
+# A table is its heading, and then its rows with the most interesting first.
 Table = list[list[Text]]
 
 
 def show(report: Report, table: Table, commands: Mapping[str, str], notes: Sequence[str]) -> None:
-    """The verdict and its facts always appear. Notes and the table get the rows that are left."""
+    """Prints a report so that it fits one screen.
+
+    The verdict and its details always appear. Notes and the table get the rows that are left.
+    """
     results, messages = _console(), _console(stderr=True)
     width = max(results.width, 80)
     lines = _verdict(report, commands, width)
@@ -58,7 +61,7 @@ def operator_table(report: Report) -> Table:
 
 
 def suite_table(reports: Mapping[tuple[str, str], Report]) -> Table:
-    """A row for each model and a column for each precision."""
+    """Returns a table with a row for each model and a column for each precision."""
     rows: dict[str, list[Text]] = {}
     for (name, _), report in sorted(reports.items(), key=lambda item: item[1].ok):
         rows.setdefault(name, [Text(printable(name)), Text(str(len(report.nodes)))])
@@ -130,7 +133,7 @@ def _worst(nodes: Sequence[NodeResult]) -> Text:
 
 
 def _aligned(table: Table, room: int) -> list[Text]:
-    """As much of the table as fits in `room` rows, with a blank one below."""
+    """Lays out as much of the table as fits in `room` rows, with a blank row below it."""
     kept = len(table) if len(table) < room else room - 2
     if kept < 2:
         return []

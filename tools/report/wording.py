@@ -1,4 +1,4 @@
-"""What a report says, in the words that the terminal and the page share."""
+"""Puts a report into the words that the terminal and the HTML page share."""
 
 import collections
 import math
@@ -24,7 +24,7 @@ def failed_outputs(report: Report) -> list[OutputResult]:
 
 
 def headline(report: Report, name_width: int) -> str:
-    """The sentence that follows PASS or FAIL."""
+    """Returns the sentence that follows PASS or FAIL."""
     if node := failed_node(report):
         return f"{clip(node.op_type, name_width)} node '{clip(node.name, name_width)}'"
     if failed := failed_outputs(report):
@@ -44,13 +44,16 @@ def tally(report: Report) -> str:
 
 
 def failure_facts(report: Report, name_width: int) -> dict[str, str]:
-    """Labelled lines on the first faulty node, or else output. Empty if there is neither."""
+    """Returns labelled lines on the first faulty node, or else on the first faulty output.
+
+    The result is empty if there is neither.
+    """
     node = failed_node(report)
     if node is None:
         return _output_facts(report, name_width)
 
     facts = {"problem": node.problem or ""}
-    # Most details only put the worst element into words.
+    # The detail is left out where it only repeats the worst element, as most details do.
     if not (node.worst and node.detail.startswith(f"{node.worst.tensor!r} is ")):
         facts["cause"] = node.detail
     if len(node.span) > 1:
@@ -99,7 +102,10 @@ def _element_text(worst: Element | None, name_width: int) -> str:
 
 
 def whole_run(report: Report) -> str:
-    """Sums up the outputs. One that would pass as zeros has proved nothing."""
+    """Sums up the verdicts on the outputs in one phrase.
+
+    An output whose allowance would let zeros pass has proved nothing, and counts as not judged.
+    """
     error = error_text(largest(output.error for output in report.outputs))
     text = f"relative error up to {error} in {count(len(report.outputs), 'output')}"
     if failed := failed_outputs(report):
@@ -110,7 +116,7 @@ def whole_run(report: Report) -> str:
 
 
 def unchecked_reasons(report: Report) -> list[str]:
-    """A line for each reason, the commonest first."""
+    """Returns a line for each reason why nodes went unchecked, the commonest first."""
     by_reason = collections.defaultdict(list)
     for node in report.nodes:
         if node.verdict == "unchecked":
@@ -122,11 +128,12 @@ def unchecked_reasons(report: Report) -> list[str]:
 
 
 def severity(node: NodeResult) -> tuple[bool, bool, float]:
-    """A key that orders nodes from harmless to faulty."""
+    """Returns a sort key that orders nodes from harmless to faulty."""
     return node.verdict == "fail", node.verdict == "unchecked", largest([node.ratio]) or 0
 
 
 def largest(values: Iterable[float | None]) -> float | None:
+    """Returns the largest value that is not None. A NaN counts as infinite."""
     known = (math.inf if math.isnan(value) else value for value in values if value is not None)
     return max(known, default=None)
 

@@ -45,8 +45,8 @@ def validate(
     require(isinstance(seed, int) and seed >= 0, f"seed must be a whole number, not {seed!r}")
     for name, given in (("feeds", feeds), ("shapes", shapes), ("trace", trace)):
         require(given is None or isinstance(given, Mapping), f"{name} must be keyed by input name")
-    subjects = (trace is not None) + (provider is not None) + (device != "auto")
-    require(subjects <= 1, "only one of device, provider and trace can be given")
+    backends = (trace is not None) + (provider is not None) + (device != "auto")
+    require(backends <= 1, "only one of device, provider and trace can be given")
 
     loaded = load_model(model)
     feeds, shapes = feeds or {}, shapes or {}
@@ -100,5 +100,5 @@ def _judge(
         trace = foreign.record_provider(untouched or converted.model, provider, feeds)
     else:
         return validate_own(converted, device, feeds, notes, progress)
-    subject = provider or "a trace"
-    return foreign.validate_trace(mapped, {**trace, **feeds}, precision, subject, notes, progress)
+    backend = provider or "a trace"
+    return foreign.validate_trace(mapped, {**trace, **feeds}, precision, backend, notes, progress)

@@ -1,4 +1,4 @@
-"""The validator's comparisons as assertions, for pytest or any other test runner."""
+"""Implements `ortgrad.testing`: the validator's comparisons as assertions for any test runner."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -54,7 +54,7 @@ def assert_operator(
         )
         arrays = [_on_host(array) for array in inputs]
         for index, port in enumerate(operator.inputs[: len(arrays)]):
-            if isinstance(inputs[index], list | tuple):  # Sizes or scales.
+            if isinstance(inputs[index], list | tuple):  # A plain list holds sizes or scales.
                 arrays[index] = np.array(
                     inputs[index], port.role.allowed(ir.DataType.FLOAT)[0].numpy()
                 )
@@ -93,6 +93,7 @@ def _times(ratio: float | None) -> str:
 
 
 def _passed(report: Report) -> Report:
+    """Returns the report if it is ok, and otherwise raises an AssertionError that describes it."""
     __tracebackhide__ = True
     if report.ok:
         return report

@@ -1,4 +1,4 @@
-"""Faults in standard nodes that show without running anything."""
+"""Finds the faults in standard nodes that show without running anything."""
 
 import functools
 
@@ -37,6 +37,6 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
 
 @functools.cache
 def _known_to_ort() -> set[str]:
-    """ORT has a few operators of its own in the standard domain."""
+    """Returns the operators that ORT runs in the standard domain. A few are its own."""
     kernels = onnxruntime_pybind11_state.get_all_opkernel_def()
     return {kernel.op_name for kernel in kernels if not kernel.domain}

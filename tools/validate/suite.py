@@ -2,11 +2,11 @@
 
 import concurrent.futures
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ortgrad.opset.errors import OrtGradError, blame
+from ortgrad.opset.machine import usable_cpus
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from ortgrad.tools.models.kernel_tour import kernel_tour
 from ortgrad.tools.report import NodeResult, OutputResult, Report
@@ -23,7 +23,10 @@ def validate_suite(
     gpu: int | None,
     **options: Any,
 ) -> Runs:
-    """A first run on a GPU is mostly compilation, which several threads can share."""
+    """Validates each built-in model in each precision.
+
+    On a GPU the runs overlap, because a first run is mostly compilation, which threads can share.
+    """
     models = dict(BUILTIN_MODELS)
     if options.get("backward"):  # The others hold gradient operators already.
         models = {name: build for name, build in models.items() if not name.endswith("_gradients")}
@@ -39,7 +42,7 @@ def validate_suite(
                     raise
                 return _crashed(error, gpu)
 
-    threads = 1 if gpu is None else min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    threads = 1 if gpu is None else min(_MOST_THREADS, usable_cpus())
     pool = concurrent.futures.ThreadPoolExecutor(threads)
     try:
         runs = {(n, p): pool.submit(run, n, p) for n in models for p in precisions}
@@ -52,13 +55,19 @@ def validate_suite(
 
 
 def _crashed(error: OrtGradError, gpu: int) -> Report:
-    """The model is ours, so a kernel that does not compile or launch belongs in the report."""
+    """Reports an error as a failed run.
+
+    The model is ours, so a kernel that does not compile or launch is a finding, not bad input.
+    """
     failure = NodeResult("run", "Session", "fail", detail=str(error))
     return Report((failure,), subject=f"ortgrad on cuda:{gpu}")
 
 
 def join(runs: Runs) -> Report:
-    """Names start with the model and the precision, as in `unet/bf16/Conv_1`, to stay unique."""
+    """Joins the runs' reports into one.
+
+    Names stay unique because they start with the model and the precision: `unet/bf16/Conv_1`.
+    """
     nodes: list[NodeResult] = []
     outputs: list[OutputResult] = []
     notes: list[str] = []
@@ -74,6 +83,6 @@ def join(runs: Runs) -> Report:
 
 
 def first_failed(runs: Runs) -> tuple[str, str] | None:
-    """The first run that has a faulty node, or else the first that fails at all."""
+    """Returns the first run that has a faulty node, or else the first that fails at all."""
     with_a_node = (key for key, run in runs.items() if run.first_failure is not None)
     return next(with_a_node, None) or next((key for key, run in runs.items() if not run.ok), None)

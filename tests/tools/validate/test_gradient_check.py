@@ -221,14 +221,12 @@ def test_an_upsample_keeps_its_name_when_the_opset_is_raised():
     assert only_failure(model).op_type == "Upsample"
 
 
-@pytest.mark.parametrize("subject", ["bf16", "provider", "trace"])
-def test_the_rules_are_checked_for_every_subject(subject):
+@pytest.mark.parametrize("tested", ["bf16", "provider", "trace"])
+def test_the_rules_are_checked_for_every_backend(tested):
     def options():
-        if subject != "trace":
+        if tested != "trace":
             return (
-                {"precision": subject}
-                if subject == "bf16"
-                else {"provider": "CPUExecutionProvider"}
+                {"precision": tested} if tested == "bf16" else {"provider": "CPUExecutionProvider"}
             )
         feeds = {"x": normal((2, 3, 8, 8)), "y_grad": normal((2, 4, 8, 8))}
         graph = ir.from_proto(ortgrad.gradient(network()))

@@ -61,11 +61,11 @@ def test_the_references_hold_less_than_one_copy_of_the_activations():
     assert peak < ACTIVATIONS
 
 
-@pytest.mark.parametrize("subject", ["own", "provider", "trace"])
-def test_what_will_not_fit_is_refused_before_it_runs(monkeypatch, subject):
+@pytest.mark.parametrize("tested", ["own", "provider", "trace"])
+def test_what_will_not_fit_is_refused_before_it_runs(monkeypatch, tested):
     """Any one node fits many times over."""
     model = chain()
-    options = {"own": {}, "provider": {"provider": "CPUExecutionProvider"}}.get(subject)
+    options = {"own": {}, "provider": {"provider": "CPUExecutionProvider"}}.get(tested)
     options = {"trace": trace_of(model, FEEDS)} if options is None else options
     monkeypatch.setattr(memory, "machine_memory", lambda: 2 * ACTIVATIONS)
     assert ortgrad.validate(model, FEEDS, **options).ok

@@ -102,10 +102,10 @@ def test_a_count_that_is_not_exact_fails_the_output_that_it_decides(level):
     assert not report.outputs[0].ok and report.outputs[0].error > 0.1
 
 
-@pytest.mark.parametrize("subject", [own, foreign])
-def test_a_run_that_is_percents_off_fails_though_no_node_does(monkeypatch, subject):
+@pytest.mark.parametrize("tested", [own, foreign])
+def test_a_run_that_is_percents_off_fails_though_no_node_does(monkeypatch, tested):
     """A node without a bound hides the fault from every node's check."""
-    honest = subject.record
+    honest = tested.record
 
     def faulty(*arguments):
         trace = honest(*arguments)
@@ -113,9 +113,9 @@ def test_a_run_that_is_percents_off_fails_though_no_node_does(monkeypatch, subje
 
     text = "(float[1, 2, 9] x) => (float[1, 2, 9] y) {c = Conv(x, w) y = Atan(c)}"
     model = parse(text, w=normal((2, 2, 1)))
-    options = {"provider": "CPUExecutionProvider"} if subject is foreign else {}
+    options = {"provider": "CPUExecutionProvider"} if tested is foreign else {}
     assert ortgrad.validate(model, **options).ok
-    monkeypatch.setattr(subject, "record", faulty)
+    monkeypatch.setattr(tested, "record", faulty)
     report = ortgrad.validate(model, **options)
     assert report.first_failure is None and not report.ok
 

@@ -56,7 +56,10 @@ def _new_failures(results: Results, known: Results) -> dict[str, NodeResult]:
 
 
 def _kernel_failure(kernel: NodeResult, rewrite: NodeResult) -> NodeResult:
-    """If the user's own tensor is wrong too, it is the one to show, and to save as evidence."""
+    """Describes the failure of a fused kernel.
+
+    If the user's own tensor is wrong too, that is the one to show, and to save as evidence.
+    """
     if rewrite.verdict == "fail":
         kernel = dataclasses.replace(kernel, worst=rewrite.worst, ratio=rewrite.ratio)
     return _with_cause(kernel, "it passes alone, but not the kernel that a session runs for it")

@@ -24,7 +24,7 @@ def validate_trace(
     mapped: Conversion,
     trace: Mapping[str, Array],
     precision: str | None,
-    subject: str,
+    backend: str,
     notes: list[str],
     progress: Progress | None,
 ) -> Report:
@@ -37,11 +37,11 @@ def validate_trace(
     names = {value.name for value in model.graph.outputs}
     outputs = judge_outputs(model, names, trace, rounding, nodes, notes)
     tick()
-    return Report(nodes, outputs, tuple(notes), subject, verdicts.evidence())
+    return Report(nodes, outputs, tuple(notes), backend, verdicts.evidence())
 
 
 def record_provider(model: ir.Model, provider: str, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """Runs the lowered model on a provider, and returns its tensors. The model is used up."""
+    """Runs the model on a provider, and returns its tensors. The model is lowered in place."""
     installed = onnxruntime.get_available_providers()
     if provider not in installed:
         raise DeviceError(f"provider {provider!r} is not installed; ORT has {', '.join(installed)}")

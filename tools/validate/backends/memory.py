@@ -25,17 +25,24 @@ _LIVE_BYTES = 16
 # For each element of an output: the exact and a rounded result, and its allowance, in float64.
 _OUTPUT_BYTES = 24
 _DIVISOR_BYTES = 4
-# The model's, the optimized model's, the file that ORT is given, and ORT's own.
+# The weights are held by the model, the optimized model, the file that ORT is given, and ORT
+# itself.
 _COPIES_OF_WEIGHTS = 4
 
 
 def check_memory(model: ir.Model, given: Mapping[str, Array], *, records: bool = True) -> None:
-    """`given` holds the inputs, or a whole trace. If it `records`, a run adds every tensor."""
+    """Refuses the validation if it needs more memory than this process may use.
+
+    `given` holds the inputs, or a whole trace. With `records`, a run will add all its tensors.
+    """
     require_memory("validating the model on these inputs", needed_bytes(model, given, records))
 
 
 def needed_bytes(model: ir.Model, given: Mapping[str, Array], records: bool) -> int:
-    """One run's tensors stay, while the references work on one node at a time."""
+    """Estimates the peak memory of a validation.
+
+    All tensors of one run are held at once, while the references work on one node at a time.
+    """
     graph = _with_shapes(model, given).graph
     sizes = _sizes(graph, given)
     computed = [value for node in graph for value in node.outputs]

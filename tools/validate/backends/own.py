@@ -38,7 +38,7 @@ def validate_own(
     notes: list[str],
     progress: Progress | None,
 ) -> Report:
-    """Records three runs, replays them, and assigns the blame. The model is used up."""
+    """Records three runs, replays them, and assigns the blame. The model is modified in place."""
     model, gpu, options = converted.model, choose_gpu(device), session_options(device)
     notes += map(str, converted.left_to_ort)
     output_names = {value.name for value in model.graph.outputs}
@@ -70,8 +70,8 @@ def validate_own(
     nodes, evidence = Replays(plain, kernels, rewrite, fusions).blame(notes)
     outputs = judge_outputs(model, output_names, trace, fused, nodes, notes)
     tick()
-    subject = f"ortgrad on cpu ({instruction_set()})" if gpu is None else f"ortgrad on cuda:{gpu}"
-    return Report(nodes, outputs, tuple(notes), subject, evidence)
+    backend = f"ortgrad on cpu ({instruction_set()})" if gpu is None else f"ortgrad on cuda:{gpu}"
+    return Report(nodes, outputs, tuple(notes), backend, evidence)
 
 
 def _changed(digests: Digests, judged: Digests) -> Callable[[ir.Node], bool]:

@@ -1,14 +1,26 @@
-"""Puts one finding into words, with the opinion of ORT's own kernels where they can be asked."""
+"""Turns one finding into a node's result, and cross-checks it with ORT's own kernels.
+
+With three parties, which are the backend under test, the reference and ORT, a disagreement shows
+which of them is the odd one out.
+"""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.table import operator_of
+from ortgrad.graphs.lower import lower_model
+from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.graphs.single_node import by_port, single_node_model
+from ortgrad.opset.errors import InputError
+from ortgrad.opset.numerics import Array, is_float, widen
+from ortgrad.opset.operator import Operator, Role
+from ortgrad.opset.shapes import Known
+from ortgrad.opset.table import attributes_of, operator_of
 from ortgrad.tools.report import Element, NodeResult, Party
-from ortgrad.tools.validate.replay.expectation import agrees_with_ort, ask_ort, worst
+from ortgrad.tools.validate.replay.estimate import Estimate
+from ortgrad.tools.validate.replay.expectation import Expectation, worst
 from ortgrad.tools.validate.replay.walk import Finding
 
 _ODD_ONES = {
@@ -22,28 +34,33 @@ def unchecked(reason: str) -> NodeResult:
     return NodeResult("", "", "unchecked", detail=reason)
 
 
-def result_of(finding: Finding, *, always_ask_ort: bool) -> NodeResult:
-    """It has no name yet. By default, ORT is asked only about a failure."""
+def result_of(finding: Finding, *, always_cross_check: bool) -> NodeResult:
+    """Returns the result for a finding, with the node's name and operator still blank.
+
+    Only a failure is cross-checked with ORT, unless `always_cross_check` is set.
+    """
     comparison, tensor = finding.comparison, finding.node.outputs[finding.output].name or ""
     if comparison.ok and (reason := _why_nothing_is_proved(finding)):
         return unchecked(reason)
     element = comparison.worst and Element(tensor, *comparison.worst)
     result = NodeResult("", "", "pass", comparison.ratio, worst=element)
     if comparison.ok:
-        return _with_orts_opinion(finding, result) if always_ask_ort else result
+        return _cross_checked(finding, result) if always_cross_check else result
     result = dataclasses.replace(result, verdict="fail", detail=f"{tensor!r} {comparison.detail}")
-    return _with_orts_opinion(finding, result)
+    return _cross_checked(finding, result)
 
 
-def _with_orts_opinion(finding: Finding, result: NodeResult) -> NodeResult:
+def _cross_checked(finding: Finding, result: NodeResult) -> NodeResult:
+    """Adds ORT's own error to the result, if the node is ours and its inputs are known exactly."""
     operator = operator_of(finding.node)
     exact = not any(item and (item.error is not None or item.unbounded) for item in finding.inputs)
     if operator is None or not exact:
         return result
-    ort = ask_ort(finding.node, operator, finding.inputs, list(finding.got))
+    ort = _run_on_ort(finding.node, operator, finding.inputs, list(finding.got))
     if ort is None:
         return result
-    # ORT's kernels may spread a NaN further than ours promise to, which is no fault of the subject.
+    # ORT is judged leniently around a NaN. Its kernels may spread one further than ours promise to,
+    # which is no fault of the backend under test.
     lenient = {
         index: each if each.reached is None else dataclasses.replace(each, reached=np.array(True))
         for index, each in finding.expectations.items()
@@ -60,12 +77,12 @@ def _with_orts_opinion(finding: Finding, result: NodeResult) -> NodeResult:
 
 
 def _odd_one_out(finding: Finding, ort: Mapping[int, Array], *, ort_ok: bool) -> Party | None:
-    """The one of the three that the other two agree against."""
+    """Returns the party that the other two agree against, if there is one."""
     if finding.comparison.ok:
         return None if ort_ok else "ort"
     if ort_ok:
         return "subject"
-    return "reference" if agrees_with_ort(finding.expectations, finding.got, ort) else None
+    return "reference" if _agrees_with_ort(finding.expectations, finding.got, ort) else None
 
 
 def _why_nothing_is_proved(finding: Finding) -> str | None:
@@ -78,3 +95,44 @@ def _why_nothing_is_proved(finding: Finding) -> str | None:
     if len(finding.carriers) > 1 and expectation.proves_nothing():
         return "its span is so long that the bound exceeds the values; record more tensors"
     return None
+
+
+def _run_on_ort(
+    node: ir.Node, operator: Operator, inputs: Sequence[Estimate | None], wanted: Sequence[int]
+) -> dict[int, Array] | None:
+    """Returns the node's outputs from ORT's standard kernels, or None if they refuse it."""
+    arrays = [None if item is None else item.value for item in inputs]
+    data = arrays[0]
+    assert data is not None
+    data_type = data.dtype if data.itemsize < 4 else np.dtype(np.float32)
+    typed = [
+        array.astype(data_type if port.role is Role.DATA else np.float32)
+        if array is not None and is_float(array.dtype)
+        else array
+        for port, array in zip(operator.inputs, arrays, strict=False)
+    ]
+    known = [None if array is None else Known.of_array(array) for array in typed]
+    names = [operator.outputs[index].name for index in wanted]
+    # One thread is used, because a pool costs more to start and stop than it saves.
+    options = session_options(None, threads=1)
+    try:
+        model = lower_model(single_node_model(operator, attributes_of(node), known, names))
+        results = Runner(model, options).run(names, by_port(operator, typed))
+    except InputError:
+        return None
+    return dict(zip(wanted, results, strict=True))
+
+
+def _agrees_with_ort(
+    expectations: Mapping[int, Expectation], got: Mapping[int, Array], ort: Mapping[int, Array]
+) -> bool:
+    """Returns whether the backend's outputs are as close to ORT's as two correct results must be.
+
+    That is within twice the bound of each other.
+    """
+    around_ort = {
+        index: dataclasses.replace(each, value=widen(ort[index]), bound=2 * each.bound)
+        for index, each in expectations.items()
+        if ort[index].shape == each.value.shape
+    }
+    return len(around_ort) == len(got) and worst(around_ort, got)[1].ok

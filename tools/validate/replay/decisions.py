@@ -1,4 +1,4 @@
-"""Decisions on values that were not recorded. The error of a boolean is 1 where it is in doubt."""
+"""Finds where a comparison or logical operator may decide either way, given its inputs' errors."""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,10 +9,12 @@ from ortgrad.opset.table import has_trait
 from ortgrad.opset.traits import Trait
 
 
-def doubt(node: ir.Node, step: Evaluation, errors: Errors) -> Array | None:
-    """None if every element is certain."""
-    margin = sum(errors.values(), np.zeros(step.outputs[0].shape))
+def doubt(node: ir.Node, evaluation: Evaluation, errors: Errors) -> Array | None:
+    """Returns the error of a boolean output: 1 where it is in doubt, or None if all is certain."""
+    margin = sum(errors.values(), np.zeros(evaluation.outputs[0].shape))
     found = margin != 0
     if has_trait(node, Trait.COMPARES):
-        found &= ~(np.abs(np.subtract(step.input(0), step.input(1), dtype=np.float64)) > margin)
+        found &= ~(
+            np.abs(np.subtract(evaluation.input(0), evaluation.input(1), dtype=np.float64)) > margin
+        )
     return np.asarray(found, np.float64) if found.any() else None

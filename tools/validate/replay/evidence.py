@@ -51,6 +51,7 @@ def collect_evidence(model: ir.Model, finding: Finding, trace: Mapping[str, Arra
 
 
 def _typed(value: ir.Value, array: Array) -> Array:
+    """Converts an array to the value's type, or to float32 if it is a float of unknown type."""
     if value.dtype is None:
         return array.astype(np.float32) if is_float(array.dtype) else array
     with np.errstate(all="ignore"):

@@ -30,34 +30,34 @@ class Rewrites:
 
     added: Mapping[ir.Node, Sequence[AddedRounding]] = dataclasses.field(default_factory=dict)
 
-    def error(self, node: ir.Node, step: Evaluation) -> Array | None:
+    def error(self, node: ir.Node, evaluation: Evaluation) -> Array | None:
         """Returns what the first output may be off by, beyond its arithmetic."""
-        error = self.partial_sum_error(node, step)
+        error = self.partial_sum_error(node, evaluation)
         if not _has_filter(node) or not self.has_new_filter(node):
             return error
         # The reference's filter is rounded too, which makes two roundings between them.
-        (more,) = by_products(step, {1: 2 * _rounding(node, step.input(1))})
+        (more,) = by_products(evaluation, {1: 2 * _rounding(node, evaluation.input(1))})
         return more if error is None else error + more
 
-    def partial_sum_error(self, node: ir.Node, step: Evaluation) -> Array | None:
+    def partial_sum_error(self, node: ir.Node, evaluation: Evaluation) -> Array | None:
         """Returns the share of `error` that comes from summing over the parts of a Concat."""
         if is_frozen_norm(node):  # Its shift is folded into the first part's sum.
             cuts = len(self._cuts(node))
-            return cuts * _rounding(node, step.outputs[0]) if cuts else None
+            return cuts * _rounding(node, evaluation.outputs[0]) if cuts else None
         if not _has_filter(node):
             return None
-        errors = [_rounding(node, size) for size in self._partial_sums(node, step)]
+        errors = [_rounding(node, size) for size in self._partial_sums(node, evaluation)]
         return sum(errors, np.zeros(())) if errors else None
 
     def has_new_filter(self, conv: ir.Node) -> bool:
         return any(each.what is Rounded.FILTER for each in self.added.get(conv, ()))
 
-    def _partial_sums(self, conv: ir.Node, step: Evaluation) -> Iterator[Array]:
+    def _partial_sums(self, conv: ir.Node, evaluation: Evaluation) -> Iterator[Array]:
         """Bounds each partial sum by the whole sum and by what is still to be added."""
-        x, w, rest = step.input(0), step.input(1), np.zeros(())
+        x, w, rest = evaluation.input(0), evaluation.input(1), np.zeros(())
         for end, start in itertools.pairwise([x.shape[1], *self._cuts(conv)[::-1]]):
-            rest = rest + step.run([x[:, start:end], w[:, start:end]])[0]
-            yield np.abs(step.outputs[0]) + np.abs(rest)
+            rest = rest + evaluation.run([x[:, start:end], w[:, start:end]])[0]
+            yield np.abs(evaluation.outputs[0]) + np.abs(rest)
 
     def _cuts(self, node: ir.Node) -> list[int]:
         """Returns the channels at which a new part of X starts."""

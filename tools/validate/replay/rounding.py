@@ -1,4 +1,4 @@
-"""Where the runtime under judgement rounds to bf16 or fp16."""
+"""Models where the backend under test rounds to bf16 or fp16."""
 
 import dataclasses
 import itertools
@@ -22,9 +22,10 @@ Inputs = Sequence[Estimate | None]
 
 @dataclasses.dataclass(frozen=True)
 class Rounding:
-    """Our own runs round exactly where the graph's types say.
+    """Describes the roundings that a backend may make.
 
-    Another runtime may round any tensor to `narrow` as well, and need not tell.
+    Our own runs round exactly where the graph's types say. Another runtime may also round any
+    tensor to `narrow`, without showing it.
     """
 
     narrow: np.dtype[Any] | None = None
@@ -33,7 +34,11 @@ class Rounding:
     rewrites: Rewrites = dataclasses.field(default_factory=Rewrites)  # What our passes recorded.
 
     def readings(self, node: ir.Node, inputs: Inputs) -> Iterator[Inputs]:
-        """The inputs that the node may have computed with. One reading must explain all of it."""
+        """Yields each version of the inputs that the node may have computed with.
+
+        The versions differ in which inputs were rounded. A single one must explain all of the
+        outputs.
+        """
         if any(item and item.error is not None for item in inputs):
             yield self.uncertain(node, inputs)
         elif self.narrow is None:
@@ -42,7 +47,10 @@ class Rounding:
             yield from self._exact_readings(node, inputs, self.narrow)
 
     def uncertain(self, node: ir.Node, inputs: Inputs) -> Inputs:
-        """Inside a span. Parameters may have been folded into each other, and rounded again."""
+        """Returns the inputs of a node inside a span, with errors for roundings that went unseen.
+
+        There a runtime may have folded parameters into each other, and rounded them again.
+        """
 
         def loosened(item: Estimate | None) -> Estimate | None:
             if item is None or not item.is_float or item.error is not None or item.unbounded:
@@ -60,7 +68,7 @@ class Rounding:
         return list(map(loosened, exact))
 
     def stored(self, value: ir.Value, estimate: Estimate) -> Estimate:
-        """An output that was not recorded, as later nodes find it."""
+        """Returns an unrecorded output as later nodes read it, after rounding to its type."""
         if not estimate.is_float or estimate.unbounded:
             return estimate
         own = value.dtype.numpy() if self.follows_types and value.dtype in NARROW_TYPES else None
@@ -72,7 +80,7 @@ class Rounding:
         return dataclasses.replace(estimate, error=_after_rounding(estimate, dtype))
 
     def bound(self, node: ir.Node, inputs: Inputs, estimate: Estimate, got: Array) -> Array:
-        """How far a recorded output may lie from its estimate."""
+        """Returns how far a recorded output may lie from its estimate."""
         if not estimate.is_float or got.dtype == bool:
             return np.zeros(()) if estimate.error is None else estimate.error
         if self.narrow is None or not holds(self.narrow, got):
@@ -90,7 +98,10 @@ class Rounding:
         return _after_rounding(Estimate(estimate.value, error), self.narrow)
 
     def typed(self, port: Port, value: ir.Value, array: Array) -> Array:
-        """An input of one of our nodes in the type that the runtime used. Data is left blank."""
+        """Returns an input of one of our nodes in the type that the runtime used.
+
+        It serves a problem string, so a data tensor keeps only its shape, and is all zeros.
+        """
         if port.role in (Role.INT64, Role.FLOAT32):
             return array.astype(np.int64 if port.role is Role.INT64 else _FLOAT32)
         dtype = value.dtype.numpy() if self.follows_types and value.dtype else _FLOAT32
@@ -104,7 +115,10 @@ class Rounding:
     def _exact_readings(
         self, node: ir.Node, inputs: Inputs, narrow: np.dtype[Any]
     ) -> Iterator[Inputs]:
-        """Each tensor is rounded or not. Vectors go together: all parameters, or all statistics."""
+        """Yields the inputs with every choice of which of them are rounded to `narrow`.
+
+        Vectors are rounded in groups: all parameters together, and all statistics together.
+        """
         classes = {
             index: (item.activation, index if item.value.ndim > 1 else None)
             for index, item in enumerate(inputs)
@@ -121,7 +135,7 @@ class Rounding:
 
 
 def holds(dtype: np.dtype[Any], array: Array) -> bool:
-    """Whether rounding to `dtype` would change nothing."""
+    """Returns whether rounding the array to `dtype` would change nothing."""
     if array.dtype == dtype:
         return True
     return np.array_equal(array.astype(dtype).astype(array.dtype), array, equal_nan=True)
@@ -135,13 +149,17 @@ def _widened(item: Estimate | None, through: np.dtype[Any] | None) -> Estimate |
 
 
 def _after_rounding(estimate: Estimate, dtype: np.dtype[Any]) -> Array:
+    """Returns the estimate's error bound once its value has been rounded to `dtype`."""
     error = np.zeros(()) if estimate.error is None else estimate.error
     total: Array = error + rounding_error(np.abs(widen(estimate.value)) + error, dtype)
     return total
 
 
 def _takes_constants_as_they_are(node: ir.Node) -> bool:
-    """In our own runs. `Rewrites` answers for a convolution's filter."""
+    """Returns whether our own runs give the node its constants without rounding them again.
+
+    Any new rounding of a convolution's filter is covered by `Rewrites` instead.
+    """
     return (
         not is_frozen_norm(node)
         if operator_of(node)
@@ -150,6 +168,7 @@ def _takes_constants_as_they_are(node: ir.Node) -> bool:
 
 
 def _with_master_weight_rounded(node: ir.Node, inputs: Inputs) -> Inputs:
+    """Rounds a float32 filter to the data's narrow type, as our convolutions do."""
     operator = operator_of(node)
     dtype = node.inputs[0].dtype if operator and node.inputs[0] else None
     if operator is None or dtype is None or dtype not in NARROW_TYPES:

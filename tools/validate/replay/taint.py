@@ -11,14 +11,15 @@ from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.table import attributes_of, has_trait, operator_of, subgraphs_of
 from ortgrad.opset.traits import Trait
 
-# Stands in for a NaN, with either sign. It outweighs any data, and a few products stay finite.
+# This value stands in for a NaN, with either sign. It outweighs any data, and yet a few products of
+# it stay finite.
 _HUGE = 1e30
 
 
 def reached_by_nan(
     evaluator: Evaluator, node: ir.Node, inputs: Sequence[Array | None]
 ) -> list[Array] | None:
-    """A mask for each output, or None if the inputs are clean. Raises NoReference.
+    """Returns a mask for each output, or None if the inputs are clean. Raises NoReference.
 
     A reference that selects, as a maximum does, may drop a NaN which a runtime keeps. So an element
     also counts if it changes with what stands in for the NaN.
@@ -63,7 +64,10 @@ def _differs(with_nan: Array, above: Array, below: Array) -> Array:
 
 
 def _with_neighbours(mask: Array, axes: Array) -> Array:
-    """An interpolation may multiply the cell next to its source by a weight of zero."""
+    """Grows a mask by one cell along the given axes.
+
+    An interpolation may multiply the cell next to its source by zero, which keeps a NaN.
+    """
     for axis in axes:
         padded = np.pad(np.moveaxis(mask, axis, 0), [(1, 1)] + [(0, 0)] * (mask.ndim - 1))
         mask = np.moveaxis(padded[:-2] | padded[1:-1] | padded[2:], 0, axis)
@@ -71,7 +75,10 @@ def _with_neighbours(mask: Array, axes: Array) -> Array:
 
 
 def _on_every_tap(node: ir.Node, mask: Array) -> Array:
-    """Other runtimes multiply padding too, so which tap of a filter meets a NaN does not count."""
+    """Spreads a filter's mask over all of its taps.
+
+    Other runtimes multiply the padding too, so it does not matter which tap meets a NaN.
+    """
     first = 1 if attributes_of(node).get("channels_last") else 2
     taps = tuple(range(first, first + mask.ndim - 2))
     return np.broadcast_to(mask.any(taps, keepdims=True), mask.shape)

@@ -25,9 +25,10 @@ def ticker(progress: Progress | None, total: int) -> Callable[[], None]:
 
 
 class Verdicts:
-    """Of the nodes that are `wanted` and have an output in `trace`, which is not kept.
+    """Replays one recorded run, and keeps a verdict for each node.
 
-    `tick` is called once for each node of the graph.
+    It judges the nodes that are `wanted` and have an output in `trace`, and does not keep the
+    trace. `tick` is called once for each node of the graph.
     """
 
     def __init__(
@@ -58,7 +59,10 @@ class Verdicts:
             tick()
 
     def by_users_node(self) -> dict[str, NodeResult]:
-        """A Cast or other helper from conversion counts as part of the node that it serves."""
+        """Returns the result for each node of the user's file, by name.
+
+        A Cast or other helper from conversion counts as part of the node that it serves.
+        """
         merged = {}
         for name, nodes in self._parts().items():
             results = list(map(self._result, nodes))
@@ -72,7 +76,7 @@ class Verdicts:
         return {name: tuple(dict.fromkeys(n.op_type for n in nodes)) for name, nodes in parts}
 
     def unproved(self) -> dict[str, str]:
-        """Why nothing came of it, for each of the user's nodes that a replay was tried on."""
+        """Returns the reason for each user's node that was replayed but stayed unchecked."""
         return {
             name: result.detail
             for node, result in self._results.items()
@@ -81,11 +85,11 @@ class Verdicts:
         }
 
     def evidence(self, about: str | None = None) -> Evidence | None:
-        """Of the first failure, unless that does not concern the user's node `about`."""
+        """Returns the first failure's reproducer, or None if it is not of the node `about`."""
         return self._evidence if about in (None, *self._evidence_is_about) else None
 
     def _parts(self) -> dict[str, list[ir.Node]]:
-        """The nodes that work for each of the user's. One that still has its name is first."""
+        """Returns the nodes that do the work of each user's node, led by the one of its name."""
         parts: dict[str, list[ir.Node]] = {}
         for node in self._model.graph.all_nodes():
             for name in self._users_names([node]):
@@ -108,7 +112,7 @@ class Verdicts:
         return self._results.get(node) or unchecked(f"no tensor {where} could be judged")
 
     def _enter(self, finding: Finding, walk: Walk) -> None:
-        result = result_of(finding, always_ask_ort=self._own)
+        result = result_of(finding, always_cross_check=self._own)
         names = self._users_names(finding.carriers)
         span, failed = names if len(names) > 1 else (), result.verdict == "fail"
         if failed:
@@ -119,7 +123,11 @@ class Verdicts:
                 self._results[node] = dataclasses.replace(result, span=span, problem=problem)
 
     def _replaces(self, node: ir.Node, result: NodeResult, finding: Finding) -> bool:
-        """A node can lie in several spans. One that passes clears it, unless it was the last."""
+        """Returns whether a new result replaces the one that the node has.
+
+        A node can lie in several spans. A span that passes clears the node's failure, unless the
+        node's own output was the wrong one.
+        """
         before = self._results.get(node)
         if before is None or before.verdict == "unchecked":
             return True

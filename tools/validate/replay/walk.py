@@ -28,7 +28,10 @@ from ortgrad.tools.validate.replay.taint import reached_by_nan
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """About the span that ends in `node`. Outputs are keyed by their index."""
+    """Holds the comparison for one span: `node`, and the unrecorded nodes that lead to it.
+
+    Outputs are keyed by their index.
+    """
 
     node: ir.Node
     span: list[ir.Node]  # In order, with the nodes that only prepare constants and shapes.
@@ -62,6 +65,7 @@ class Walk:
         self._activations = activations(model.graph)
 
     def recorded(self, node: ir.Node) -> dict[int, Array]:
+        """Returns the node's outputs that the trace holds, by index."""
         return {
             index: array
             for index, value in enumerate(node.outputs)
@@ -69,7 +73,10 @@ class Walk:
         }
 
     def findings(self, targets: Set[ir.Node]) -> Iterator[Finding | Skipped | None]:
-        """One for each node. It is None but for the targets, which must have a recorded output."""
+        """Yields an item for each node of the graph, which is None unless the node is a target.
+
+        Each target must have a recorded output.
+        """
         needed: set[ir.Value] = set()
         for node in reversed(self._graph):
             if node in targets or not needed.isdisjoint(node.outputs):
@@ -89,7 +96,7 @@ class Walk:
                 self._forget(value)
 
     def problem(self, node: ir.Node) -> str | None:
-        """The problem string of a public operator's node, as the walk passes it."""
+        """Returns the problem string of a public operator's node, while the walk is at it."""
         operator = operator_of(node)
         if operator is None or operator.domain != DOMAIN:
             return None
@@ -104,14 +111,20 @@ class Walk:
         return format_problem(operator, attributes_of(node), arrays)
 
     def _forget(self, value: ir.Value) -> None:
-        """Frees an estimate that no later node reads. Problem strings need shapes and lists."""
+        """Frees an estimate that no later node reads.
+
+        Its shape is kept, and so is any vector, because problem strings need those.
+        """
         found = self._estimates.get(value)
         if isinstance(found, Estimate) and np.ndim(found.value) > 1:
             blank = np.broadcast_to(np.zeros((), found.value.dtype), found.value.shape)
             self._estimates[value] = Estimate(blank)
 
     def _recorded_value(self, value: ir.Value) -> Array | None:
-        """A subgraph may reuse a name of the main graph."""
+        """Returns a value's tensor from the trace, if it is there.
+
+        Values of subgraphs are never looked up, because they may reuse names of the main graph.
+        """
         fixed = value.is_initializer() and not value.is_graph_input()
         return (
             None if fixed or value.graph is not self._graph else self._trace.get(value.name or "")
@@ -184,6 +197,7 @@ class Walk:
         yield from self._rounding.readings(node, given[:1])
 
     def _span(self, last: ir.Node) -> list[ir.Node]:
+        """Returns `last` and the unrecorded nodes that it depends on, in graph order."""
         found, pending = {last}, [last]
         while pending:
             node = pending.pop()
@@ -198,7 +212,7 @@ class Walk:
 
 
 def activations(graph: ir.Graph) -> set[ir.Value]:
-    """The values whose contents depend on the model's inputs. Their shapes do not count."""
+    """Returns the values that depend on the contents of the model's inputs, not only on shapes."""
     found = {
         value
         for value in graph.inputs

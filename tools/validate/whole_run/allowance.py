@@ -1,4 +1,4 @@
-"""How far rounding can move one output, as runs with random errors have shown so far."""
+"""Measures how far rounding can move one output, from runs with random errors."""
 
 import dataclasses
 import math
@@ -10,12 +10,13 @@ from ortgrad.tools.compare import compare
 from ortgrad.tools.report import Element, OutputResult
 from ortgrad.tools.validate.whole_run.noise import GAIN
 
-# With the gain of the errors themselves, this makes the usual number of deviations.
+# An element is allowed this multiple of its largest change. The errors are already drawn GAIN times
+# too large, so together that makes the usual number of deviations.
 _MARGIN = DEVIATIONS / GAIN
 
 
 class Allowance:
-    """Each element is allowed a multiple of its largest change in any run."""
+    """Allows each element of an output a multiple of its largest change in any run so far."""
 
     def __init__(self, name: str, expected: Array) -> None:
         self._name, self._expected = name, expected
@@ -23,16 +24,17 @@ class Allowance:
         self._reach = np.zeros(expected.shape)
 
     def include(self, result: Array) -> None:
-        """Takes in the result of one more run."""
+        """Widens the allowance by the result of one more run with random errors."""
         change = self._distance(result, self._expected)
         self._reach = np.maximum(self._reach, np.where(np.isnan(change), np.inf, change))
 
     def judge(self, got: Array, around: Array | None = None) -> OutputResult:
-        """Holds `got` to the exact run, or to the values `around` in its place."""
+        """Compares `got` with the exact run's output, or with `around` if that is given."""
         expected = self._expected if around is None else around
         if got.shape != expected.shape:
             return self._broken(compare(got, expected, 0).detail)
-        # Runtimes differ on what becomes of a NaN, and on where an infinity turns into one.
+        # Any value passes where the exact run has a NaN, and a NaN passes for an infinity, because
+        # runtimes differ on both.
         values, expected = widen(got), widen(expected)
         wanted = np.isfinite(expected)
         settled = np.isfinite(self._reach) & ~np.isnan(expected)
@@ -51,10 +53,11 @@ class Allowance:
         return dataclasses.replace(judged, error=error)
 
     def _measured(self, got: Array, expected: Array, judged: Array) -> OutputResult:
-        """Errors are compared as a whole, since a rare flip hits other elements in every run.
+        """Compares the errors with the allowance by three statistics, and reports the worst.
 
-        The L2 norm sees a broad error, and the largest element a single one. The median sees what
-        a few ill-conditioned elements would hide from both.
+        Elements are not judged one by one, since a rare flip hits other elements in every run. The
+        L2 norm sees a broad error, and the largest element a single one. The median sees what a few
+        ill-conditioned elements would hide from both.
         """
         errors = np.where(judged, self._distance(got, expected), 0)
         allowed = np.where(judged, _MARGIN * self._reach, 0)
@@ -80,7 +83,7 @@ class Allowance:
         return dataclasses.replace(result, detail=detail, worst=worst)
 
     def _distance(self, result: Array, expected: Array) -> Array:
-        """Integers, such as indices, are either right or wrong."""
+        """Returns each element's error. For integers, such as indices, that is either 0 or 1."""
         if not self._is_real:
             return widen(result != expected)
         with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""What the values of a graph lead to, as far as a run with random errors needs to know."""
+"""Finds the values and nodes of a graph that a run with random errors must treat specially."""
 
 from collections.abc import Callable, Iterable
 
@@ -16,7 +16,10 @@ _FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)
 
 
 def settings(graph: ir.Graph) -> set[ir.Value]:
-    """The floats that set a size or a rate. Every runtime computes them in float32, alike."""
+    """Returns the floats that set a size or a rate.
+
+    They get no random error, because every runtime computes them alike, in float32.
+    """
 
     def read_as_settings(node: ir.Node) -> Iterable[ir.Value | None]:
         return (
@@ -30,22 +33,23 @@ def settings(graph: ir.Graph) -> set[ir.Value]:
 
 
 def decisive(graph: ir.Graph) -> set[ir.Value]:
-    """The values that lead to a comparison, or to another step function."""
+    """Returns the values that lead to a comparison, or to another step function."""
     return _upstream(
         graph, lambda node: node.inputs if has_trait(node, _STEPS) or _makes_integers(node) else ()
     )
 
 
 def divisor(node: ir.Node) -> ir.Value | None:
-    """The input that may make the node's result arbitrarily large by coming close to zero."""
+    """Returns the input that makes the node's result unbounded as it nears zero, if it has one."""
     index = record_of(node).pole
     return None if index is None else node.inputs[index]
 
 
 def may_fold_into_filter(conv: ir.Node) -> bool:
-    """Whether a runtime that keeps no record may have folded a neighbour into the filter.
+    """Returns whether another runtime may have folded a neighbouring node into the filter.
 
-    That is a batch norm with constant statistics after it, or an upsampling before it.
+    That neighbour is a batch norm with constant statistics after the convolution, or an upsampling
+    before it. Such a runtime keeps no record of what it did, so the graph has to tell.
     """
     after = _neighbours(conv, ir.Node.successors)
     before = _neighbours(conv, lambda node: [v.producer() for v in operands(node)])
@@ -71,7 +75,7 @@ def _makes_integers(node: ir.Node) -> bool:
 def _upstream(
     graph: ir.Graph, starts: Callable[[ir.Node], Iterable[ir.Value | None]]
 ) -> set[ir.Value]:
-    """The values that `starts` gives for any node, and all that their contents depend on."""
+    """Returns the values that `starts` gives for any node, and all that they are computed from."""
     pending = [value for node in graph.all_nodes() for value in starts(node)]
     found: set[ir.Value] = set()
     while pending:

@@ -34,7 +34,10 @@ RUNS_AFTER_A_FAILURE = 3
 
 
 class WholeRun:
-    """`trace` holds the run's inputs, and any other tensors of it. It adds to `notes`."""
+    """Runs a model in float64, and judges observed outputs against that run.
+
+    `trace` holds the inputs, and any other tensors of the observed run. Remarks go into `notes`.
+    """
 
     def __init__(
         self, model: ir.Model, trace: Mapping[str, Array], rounding: Rounding, notes: list[str]
@@ -42,7 +45,7 @@ class WholeRun:
         self._model, self._rounding, self._notes = model, rounding, notes
         self._exact = ExactRun(model, trace)
         self.expected = self._exact.outputs()
-        # Why an output is not among those, by its name.
+        # For each output that could not be computed, this holds the reason.
         self.missing = {
             value.name or "": reason
             for value in model.graph.outputs
@@ -50,7 +53,7 @@ class WholeRun:
         }
 
     def judge(self, observed: Mapping[str, Array], runs: int = RUNS) -> dict[str, OutputResult]:
-        """For each numeric output that was both observed and computed."""
+        """Returns a result for each numeric output that was both observed and computed."""
         allowances = {
             name: Allowance(name, expected)
             for name, expected in self.expected.items()
@@ -75,7 +78,7 @@ class WholeRun:
 
     @functools.cached_property
     def standard(self) -> dict[str, Array]:
-        """The outputs of ORT's own kernels, each node by itself. Empty if they refuse the model."""
+        """Returns the outputs of ORT's own kernels, unfused, or none if they refuse the model."""
         options = session_options(None)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         graph = self._model.graph
@@ -88,7 +91,10 @@ class WholeRun:
             return {}
 
     def _judged(self, allowance: Allowance, name: str, got: Array) -> OutputResult:
-        """No verdict on a node without a bound has confirmed its reference, so ORT is asked too."""
+        """Judges one output, and cross-checks a failure with ORT if the reference is unconfirmed.
+
+        That is so after a node without a bound, since no verdict on it has confirmed its reference.
+        """
         result = allowance.judge(got)
         if result.ok or name not in self._unconfirmed or not _is_numeric(self.standard.get(name)):
             return result
@@ -103,7 +109,7 @@ class WholeRun:
 
     @functools.cached_property
     def _unconfirmed(self) -> set[str | None]:
-        """The names of the values that depend on a node without a bound."""
+        """Returns the names of the values that depend on a node without a bound."""
         found: set[ir.Value] = set()
         for node in self._model.graph:
             inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
@@ -121,7 +127,7 @@ def judge_outputs(
     nodes: Iterable[NodeResult],
     notes: list[str],
 ) -> tuple[OutputResult, ...]:
-    """The results for the named outputs that `trace` holds. Our own run is set beside ORT's."""
+    """Judges the named outputs that `trace` holds. For our own run it also measures ORT's error."""
     observed = {name: array for name, array in trace.items() if name in names}
     if not observed:
         return ()

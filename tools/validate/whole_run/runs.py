@@ -28,20 +28,24 @@ _FLOAT32 = np.dtype(np.float32)
 _MOST_STEPS = 4
 
 
-class _Run(Evaluator):
-    """Holds a tensor only until its last use, and goes on past a node that has no reference."""
+class _Float64Run(Evaluator):
+    """Evaluates a model in float64, and goes on past a node that has no reference.
+
+    A tensor is held only until its last use.
+    """
 
     def __init__(
         self, model: ir.Model, trace: Mapping[str, Array], settings: set[ir.Value]
     ) -> None:
         super().__init__(model.opset_imports, trace)
         self.model, self.trace, self.settings = model, trace, settings
-        # Why a value was not computed. If the trace has it, later nodes read that.
+        # For each value that was not computed, this holds the reason. If the trace has the value,
+        # later nodes read it from there.
         self.missing: dict[ir.Value, str] = {}
         self.visits: collections.Counter[ir.Node] = collections.Counter()
 
     def outputs(self) -> dict[str, Array]:
-        """Those that could be computed."""
+        """Runs the model, and returns the outputs that could be computed."""
         graph = self.model.graph
         weights = graph.initializers.values()
         scope: Scope = {v: tensor_array(w) for v in weights if (w := v.const_value) is not None}
@@ -65,7 +69,7 @@ class _Run(Evaluator):
                     raise NoReference(self.missing[value])
             inputs = [None if value is None else scope[value] for value in node.inputs]
             return dict(zip(node.outputs, self._run_in_scope(node, inputs, scope), strict=False))
-        # A recorded tensor may have any shape.
+        # IndexError and ValueError are caught too, because a recorded tensor may have any shape.
         except (NoReference, InputError, IndexError, ValueError) as reason:
             self.missing.update(dict.fromkeys(node.outputs, str(reason)))
             return self.recorded(node.outputs)
@@ -77,10 +81,11 @@ class _Run(Evaluator):
         ]
 
 
-class ExactRun(_Run):
-    """`trace` holds the inputs, and may hold Dropout's masks and what has no reference.
+class ExactRun(_Float64Run):
+    """Runs the model without rounding. A NaN spreads as far as any runtime may spread it.
 
-    A NaN spreads here as far as any runtime may spread it.
+    `trace` holds the inputs. It may also hold Dropout's masks, and the outputs of nodes that have
+    no reference.
     """
 
     def __init__(self, model: ir.Model, trace: Mapping[str, Array]) -> None:
@@ -105,8 +110,11 @@ class ExactRun(_Run):
         return results
 
 
-class RoundedRun(_Run):
-    """Each node errs at random, as a correct kernel may. What could be anything becomes NaN."""
+class RoundedRun(_Float64Run):
+    """Runs the model with a random error in each node, as large as a correct kernel may make.
+
+    An element that rounding could turn into anything becomes NaN.
+    """
 
     def __init__(self, exact: ExactRun, rounding: Rounding, seed: int) -> None:
         super().__init__(exact.model, exact.trace, exact.settings)
@@ -123,17 +131,17 @@ class RoundedRun(_Run):
         if node.outputs and self.settings.issuperset(node.outputs):
             return run(inputs)
         inputs = [self._as_read(node, index, array) for index, array in enumerate(inputs)]
-        step = Evaluation(attributes_of(node), inputs, run(inputs), run)
-        if not any(map(is_float_array, step.outputs)):
-            return step.outputs
-        results = list(step.outputs)
-        for index, deviation in enumerate(self._deviations(node, step)[: len(node.outputs)]):
+        evaluation = Evaluation(attributes_of(node), inputs, run(inputs), run)
+        if not any(map(is_float_array, evaluation.outputs)):
+            return evaluation.outputs
+        results = list(evaluation.outputs)
+        for index, deviation in enumerate(self._deviations(node, evaluation)[: len(node.outputs)]):
             if is_float_array(results[index]) and node.outputs[index].name:
                 result = widen(results[index])
                 if deviation is not None:
                     result = self._noise.added(result, deviation)
                 results[index] = self._noise.rounded(result, self._type(node.outputs[index]))
-        if (near := self._near_a_pole(node, step)) is not None:
+        if (near := self._near_a_pole(node, evaluation)) is not None:
             results[0] = np.where(near, np.nan, results[0])
         return results
 
@@ -141,12 +149,13 @@ class RoundedRun(_Run):
         return super().run_node(node, list(inputs))
 
     def _type(self, value: ir.Value | None) -> np.dtype[Any]:
-        """The narrowest type that the runtime may hold the value in."""
+        """Returns the narrowest type that the runtime may hold the value in."""
         if self._rounding.follows_types and value is not None and value.dtype in NARROW_TYPES:
             return value.dtype.numpy()
         return self._rounding.narrow or _FLOAT32
 
     def _as_read(self, node: ir.Node, index: int, array: Array | None) -> Array | None:
+        """Returns an input as the node reads it, which may be rounded to a narrower type."""
         value, operator = node.inputs[index], operator_of(node)
         if value is None or value in self.settings or not is_float_array(array):
             return array
@@ -160,24 +169,27 @@ class RoundedRun(_Run):
         anew = recorded.has_new_filter(node) if own else dataflow.may_fold_into_filter(node)
         return (self._noise.rounded_anew if anew else self._noise.rounded)(array, dtype)
 
-    def _deviations(self, node: ir.Node, step: Evaluation) -> list[Array | None]:
+    def _deviations(self, node: ir.Node, evaluation: Evaluation) -> list[Array | None]:
         # A count that something is decided by must be exact, whatever the algorithm.
-        if node.outputs[0] in self._decisive and counts(node, step):
-            return [None] * len(step.outputs)
-        found = deviations(node, step, bound_for(node, self.opset))
+        if node.outputs[0] in self._decisive and counts(node, evaluation):
+            return [None] * len(evaluation.outputs)
+        found = deviations(node, evaluation, bound_for(node, self.opset))
         if node.outputs[0].dtype in NARROW_TYPES:
-            parts = self._rounding.rewrites.partial_sum_error(node, step)
+            parts = self._rounding.rewrites.partial_sum_error(node, evaluation)
             if parts is not None and found[0] is not None:
                 found[0] = found[0] + parts / DEVIATIONS
         return found
 
-    def _near_a_pole(self, node: ir.Node, step: Evaluation) -> Array | None:
-        """Marks where errors have moved a divisor by half its size. Others might make it zero."""
+    def _near_a_pole(self, node: ir.Node, evaluation: Evaluation) -> Array | None:
+        """Marks where this run's errors have moved a divisor by over half its size.
+
+        Another run's errors might make it zero, so the result there could be anything.
+        """
         exact = self._divisors.get(node)
         if exact is None:
             return None
-        moved = step.input(node.inputs.index(dataflow.divisor(node)))
+        moved = evaluation.input(node.inputs.index(dataflow.divisor(node)))
         if moved.shape != exact.shape:
             return None
         near: Array = np.abs(moved.astype(_FLOAT32) - exact) > np.abs(exact) / 2
-        return near & (step.input(1) < 0) if node.op_type == "Pow" else near
+        return near & (evaluation.input(1) < 0) if node.op_type == "Pow" else near
