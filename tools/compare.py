@@ -63,6 +63,11 @@ def compare(
     return Comparison(ratio, detail, element, None if ratio <= 1 else ratios)
 
 
+def is_numeric(array: object) -> bool:
+    """Returns whether this is an array of floats, integers or booleans, which can be compared."""
+    return isinstance(array, np.ndarray) and (is_float(array.dtype) or array.dtype.kind in "biu")
+
+
 def relative_error(got: Array, expected: Array) -> float:
     """Returns ‖got - expected‖ / ‖expected‖, or infinity if they differ in shape, NaN or Inf."""
     if got.shape != expected.shape:

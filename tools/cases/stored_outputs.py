@@ -14,8 +14,9 @@ from ortgrad.opset.errors import InputError
 from ortgrad.opset.numerics import Array, is_float, widen
 from ortgrad.opset.shapes import agree, shape_of, show
 from ortgrad.tools.cases.files import MODEL_FILE, VERSION_KEY, DataSet
-from ortgrad.tools.compare import compare
+from ortgrad.tools.compare import compare, is_numeric
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report, Verdict
+from ortgrad.tools.report.wording import failed_node
 from ortgrad.tools.validate.api import validate
 from ortgrad.tools.validate.backends.foreign import foreign_rounding
 from ortgrad.tools.validate.replay.rounding import Rounding
@@ -134,10 +135,10 @@ def _against_derived_bound(
     if len(model.graph) != 1 or not all(value.producer() for value in model.graph.outputs):
         return None
     trace = data.inputs | data.outputs
-    if not all(is_float(array.dtype) or array.dtype.kind in "biu" for array in trace.values()):
+    if not all(map(is_numeric, trace.values())):
         return None
     judged = validate(path, trace=trace)
-    failure = next((node for node in judged.nodes if node.verdict == "fail"), None)
+    failure = failed_node(judged)
     if failure is None:
         return {} if judged.checked else None
     worst = failure.worst

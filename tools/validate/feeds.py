@@ -12,6 +12,7 @@ from ortgrad.opset.memory import require_memory
 from ortgrad.opset.numerics import Array, is_float
 from ortgrad.opset.shapes import Dim, Known, expect_shape, shape_of, show
 from ortgrad.tools.array_files import UNNAMED, only_input
+from ortgrad.tools.compare import is_numeric
 
 DYNAMIC_BATCH = 2
 DYNAMIC_SIZE = 32
@@ -76,8 +77,7 @@ def _converted(array: Array, dtype: np.dtype[np.generic]) -> Array:
     """Converts an array to an input's type. Floats are rounded; anything else must fit exactly."""
     if array.dtype == dtype:
         return np.array(array, order="C")
-    numeric = is_float(array.dtype) or array.dtype.kind in "biu"
-    require(numeric, f"it holds {array.dtype}, which cannot be read as {dtype}")
+    require(is_numeric(array), f"it holds {array.dtype}, which cannot be read as {dtype}")
     with np.errstate(all="ignore"):
         converted = native_array(array).astype(dtype)
     require(is_float(dtype) or np.array_equal(converted, array), f"its values are not {dtype}")

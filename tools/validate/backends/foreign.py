@@ -11,7 +11,8 @@ from ortgrad.graphs.convert import Conversion
 from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.runner import session_options
 from ortgrad.opset.errors import DeviceError, InputError, require
-from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array, is_float
+from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array
+from ortgrad.tools.compare import is_numeric
 from ortgrad.tools.report import Report
 from ortgrad.tools.validate.backends.memory import check_memory
 from ortgrad.tools.validate.backends.recording import computed_values, record
@@ -59,8 +60,9 @@ def checked_trace(trace: Mapping[str, Array]) -> dict[str, Array]:
             arrays[name] = array = native_array(np.asarray(given))
         except (TypeError, ValueError) as error:
             raise InputError(f"the trace's {name!r} is not an array") from error
-        numeric = is_float(array.dtype) or array.dtype.kind in "biu"
-        require(numeric, f"the trace's {name!r} is {array.dtype}, which is not a numeric type")
+        require(
+            is_numeric(array), f"the trace's {name!r} is {array.dtype}, which is not a numeric type"
+        )
     return arrays
 
 

@@ -1,6 +1,6 @@
 """Cuts a failing span out of its model, with the tensors that it really had."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -27,30 +27,43 @@ def collect_evidence(model: ir.Model, finding: Finding, trace: Mapping[str, Arra
         if value.const_value is not None and not (value.is_graph_input() and name in trace):
             weights[name] = tensor_array(value.const_value)
         elif name in trace:
-            inputs[name] = _typed(value, trace[name])
+            inputs[name] = in_type_of(value, trace[name])
 
     outputs = {finding.node.outputs[index]: index for index in finding.got}
     expected = {
-        value.name or "": _typed(value, finding.expectations[index].value)
+        value.name or "": in_type_of(value, finding.expectations[index].value)
         for value, index in outputs.items()
     }
-    graph = onnx.helper.make_graph(
-        [ir.serde.serialize_node(node) for node in nodes],
-        "repro",
-        [declare(name, array) for name, array in inputs.items()],
-        [declare(name, array) for name, array in expected.items()],
-        [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()],
-    )
-    opsets = [onnx.helper.make_opsetid(*opset) for opset in model.opset_imports.items()]
-    proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(model.ir_version, 4))
-    piece = ir.from_proto(proto)
-    insert_casts(piece)
+    protos = [ir.serde.serialize_node(node) for node in nodes]
+    piece = standalone_model(model, protos, inputs, expected, weights)
     infer_shapes(piece)
     observed = {value.name or "": finding.got[index] for value, index in outputs.items()}
     return Evidence(to_proto(piece), inputs, expected, observed, finding.comparison.ratios)
 
 
-def _typed(value: ir.Value, array: Array) -> Array:
+def standalone_model(
+    origin: ir.Model,
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    weights: Mapping[str, Array],
+) -> ir.Model:
+    """Builds a model of nodes cut out of `origin`. The arrays give its types and shapes."""
+    graph = onnx.helper.make_graph(
+        nodes,
+        "repro",
+        [declare(name, array) for name, array in inputs.items()],
+        [declare(name, array) for name, array in outputs.items()],
+        [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
+    opsets = [onnx.helper.make_opsetid(*opset) for opset in origin.opset_imports.items()]
+    version = max(origin.ir_version, 4)  # Before that, every initializer had to be an input.
+    model = ir.from_proto(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version))
+    insert_casts(model)
+    return model
+
+
+def in_type_of(value: ir.Value, array: Array) -> Array:
     """Converts an array to the value's type, or to float32 if it is a float of unknown type."""
     if value.dtype is None:
         return array.astype(np.float32) if is_float(array.dtype) else array

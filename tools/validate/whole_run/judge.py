@@ -17,9 +17,9 @@ from ortgrad.graphs.ir.editing import reads
 from ortgrad.graphs.lower import lower_model
 from ortgrad.graphs.runner import Runner, session_options
 from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array, is_float
+from ortgrad.opset.numerics import Array
 from ortgrad.opset.table import subgraphs_of
-from ortgrad.tools.compare import relative_error
+from ortgrad.tools.compare import is_numeric, relative_error
 from ortgrad.tools.report import NodeResult, OutputResult
 from ortgrad.tools.text import count
 from ortgrad.tools.validate.feeds import complete_feeds
@@ -57,7 +57,7 @@ class WholeRun:
         allowances = {
             name: Allowance(name, expected)
             for name, expected in self.expected.items()
-            if _is_numeric(expected) and _is_numeric(observed.get(name))
+            if is_numeric(expected) and is_numeric(observed.get(name))
         }
         results: dict[str, OutputResult] = {}
         pending = list(allowances)
@@ -96,7 +96,7 @@ class WholeRun:
         That is so after a node without a bound, since no verdict on it has confirmed its reference.
         """
         result = allowance.judge(got)
-        if result.ok or name not in self._unconfirmed or not _is_numeric(self.standard.get(name)):
+        if result.ok or name not in self._unconfirmed or not is_numeric(self.standard.get(name)):
             return result
         if self.standard[name].shape != self.expected[name].shape:
             return result
@@ -141,7 +141,3 @@ def judge_outputs(
             error = relative_error(run.standard[name], run.expected[name])
             results[name] = dataclasses.replace(results[name], ort_error=error)
     return tuple(results.values())
-
-
-def _is_numeric(array: object) -> bool:
-    return isinstance(array, np.ndarray) and (is_float(array.dtype) or array.dtype.kind in "biu")
