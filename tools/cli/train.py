@@ -1,5 +1,6 @@
 """Defines `ortgrad train`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
+import functools
 import math
 import os
 import re
@@ -11,13 +12,29 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ortgrad.graphs.training.optimizers import OPTIMIZERS
 from ortgrad.opset.errors import require
 from ortgrad.tools.cli import flags
 
 _IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
 _POSITIVE = click.IntRange(min=1)
 _SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
+
+
+class _OptimizerName(click.Choice[str]):
+    """Offers the names of the optimizer classes.
+
+    They are looked up on first use, because importing them loads NumPy and ONNX, which would slow
+    down every other command's start.
+    """
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @functools.cached_property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        from ortgrad.graphs.training.optimizers import OPTIMIZERS
+
+        return tuple(sorted(map(str.lower, OPTIMIZERS)))
 
 
 def _image_size(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
@@ -84,7 +101,7 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @click.option("--epochs", type=_POSITIVE, default=5, help="Passes over the data.")
 @click.option("--steps", type=_POSITIVE, help="The run's length in batches, in place of epochs.")
 @click.option("--batch-size", type=_POSITIVE, help="By default 32, unless the model fixes it.")
-@click.option("--optimizer", type=click.Choice(sorted(map(str.lower, OPTIMIZERS))), default="adamw")
+@click.option("--optimizer", type=_OptimizerName(), default="adamw")
 @click.option("--lr", default=1e-3, help="The learning rate at the schedule's peak.")
 @click.option(
     "--schedule", type=click.Choice(("one-cycle", "cosine", "constant")), default="one-cycle"
