@@ -1,4 +1,4 @@
-"""The models that `ortgrad validate` runs when it is given none.
+"""Builds the models that `ortgrad validate` runs when it is given none.
 
 Four are ordinary networks in standard ONNX. The others chain a forward operator with its gradients,
 for the loss sum(Y²)/2, whose dY is Y. Channel counts are odd on purpose, to reach vector tails.
@@ -22,7 +22,7 @@ def _block(
     training: bool = False,
     **attributes: Any,
 ) -> ir.Value:
-    """A convolution that pads by half its filter, and a batch norm."""
+    """Adds a convolution that pads by half its filter, and a batch norm."""
     pads = [size // 2 for size in w_shape[2:]] * 2
     y = net("Conv", x, net.weights(*w_shape), pads=pads, **attributes)
     parameters = net.norm_parameters(w_shape[0])

@@ -1,7 +1,7 @@
-"""A model that launches every CUDA kernel, in the forms that a training step has them.
+"""Builds a model that launches every CUDA kernel, in the forms that a training step has them.
 
-It holds internal operators, so it is validated but never exported. As in builtin.py, a forward's
-result serves as its dY.
+It holds internal operators, so it is validated but never exported. As in builtin.py, each forward
+operator's result also serves as its dY.
 """
 
 import numpy as np
@@ -31,7 +31,7 @@ def kernel_tour() -> onnx.ModelProto:
 
 
 def _convolutions(net: Network, nchw: ir.Value, nhwc: ir.Value) -> list[ir.Value]:
-    """Direct, depthwise, and the matrix product, which in float32 may use TF32."""
+    """Adds a convolution for each kernel: direct, depthwise, and the GEMM that may use TF32."""
     results = []
     for x, w_shape, group in (
         (nchw, (3, 4, 3, 3), 1),
@@ -57,7 +57,7 @@ def _batch_norm(net: Network, x: ir.Value, channels: int, channels_last: int) ->
 
 
 def _pools(net: Network, x: ir.Value) -> list[ir.Value]:
-    """The average has so many taps that it takes two passes."""
+    """Adds a max pool, and an average pool with so many taps that it takes two passes."""
     results = []
     for kind, size in (("max", 3), ("average", 9)):
         given = {"kind": kind, "kernel_shape": [size] * 2, "strides": [2, 2], "channels_last": 1}
@@ -71,7 +71,7 @@ def _resize(net: Network, op_type: str, x: ir.Value, *factors: float) -> ir.Valu
 
 
 def _standard_operators(net: Network, x: ir.Value) -> list[ir.Value]:
-    """A session turns them into a pointwise program, a reduction and copies."""
+    """Adds standard nodes that a session turns into a pointwise program, a reduction and copies."""
     noise = net("Noise", net.input("key", [2], onnx.TensorProto.INT64), net("Shape", x))
     y = net("Add", net("Tanh", x), noise)
     total = net("ReduceSum", y, net.constant("axes", np.array([0], np.int64)))

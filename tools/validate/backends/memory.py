@@ -18,11 +18,11 @@ from ortgrad.opset.shapes import shape_of
 from ortgrad.opset.table import record_of
 from ortgrad.tools.validate.whole_run.dataflow import divisor
 
-# For each element of the current node's tensors: the reference's copies, and the comparison's.
+# Each element of the current node's tensors is copied by the reference and by the comparison.
 _WORKING_BYTES = REFERENCE_BYTES + 16
-# For each element that a later node still reads: its estimate and its error, in float64.
+# Each element that a later node still reads has an estimate and an error, in float64.
 _LIVE_BYTES = 16
-# For each element of an output: the exact and a rounded result, and its allowance, in float64.
+# Each element of an output has an exact result, a rounded one and an allowance, in float64.
 _OUTPUT_BYTES = 24
 _DIVISOR_BYTES = 4
 # The weights are held by the model, the optimized model, the file that ORT is given, and ORT

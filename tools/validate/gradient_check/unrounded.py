@@ -18,7 +18,10 @@ Tensors = dict[ir.Value, Array]
 
 
 class UnroundedEvaluator(Evaluator):
-    """A Cast to any float type changes nothing, and a Dropout draws the same mask in every run."""
+    """Evaluates nodes in float64, as a smooth and repeatable function.
+
+    A Cast to any float type changes nothing, and a Dropout draws the same mask in every run.
+    """
 
     def __init__(self, model: ir.Model, seed: int) -> None:
         super().__init__(model.opset_imports, {})

@@ -39,7 +39,8 @@ def bound_for(node: ir.Node, opset: int) -> Bound | None:
     if record.decomposition is None:
         return None
     through_parts = functools.partial(_through_parts, Node.of(node, opset))
-    # Errors that reach several parts are not independent, so corners are tighter where they hold.
+    # An elementwise operator is bounded at the corners of its inputs' error intervals. That is
+    # tighter than going through its parts, whose errors are not independent.
     elementwise = has_trait(node, Trait.ELEMENTWISE)
     return Bound(through_parts, bounds.by_corners if elementwise else through_parts)
 

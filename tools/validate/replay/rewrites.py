@@ -26,7 +26,7 @@ def is_frozen_norm(node: ir.Node) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Rewrites:
-    """The added roundings, by the node of the converted model that they concern."""
+    """Holds the added roundings, by the node of the converted model that they concern."""
 
     added: Mapping[ir.Node, Sequence[AddedRounding]] = dataclasses.field(default_factory=dict)
 

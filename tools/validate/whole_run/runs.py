@@ -162,7 +162,8 @@ class RoundedRun(_Float64Run):
         if operator is None or operator.inputs[index].name != "W":
             narrowed = value.producer() is None and self._rounding.narrow is not None
             return self._noise.rounded(array, self._type(value)) if narrowed else array
-        # A filter takes the type of the data. In float32, its rounding is one of many in the sum.
+        # A filter is rounded to the type of the data. In float32 that is left out, because it is
+        # only one of the many roundings in the sum.
         if (dtype := self._type(node.inputs[0])) == _FLOAT32:
             return array
         own, recorded = self._rounding.own, self._rounding.rewrites
