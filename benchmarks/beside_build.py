@@ -64,7 +64,7 @@ def workloads(names, batch):
     """Yields the family, name, model and arrays of each."""
     import onnx_ir
 
-    from ortgrad.opset.problem_string import parse_problem
+    from ortgrad.opset.problems.strings import parse_problem
     from ortgrad.tools.bench.instance import Instance
     from ortgrad.tools.bench.standard import select
     from ortgrad.tools.models.resnet import resnet18

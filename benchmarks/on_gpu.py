@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 import ortgrad
-from ortgrad.graphs.writing import staged
-from ortgrad.opset.problem_string import parse_problem
+from ortgrad.graphs.files.writing import staged
+from ortgrad.opset.problems.strings import parse_problem
 from ortgrad.tools.bench.instance import Instance
 from ortgrad.tools.bench.problems import our_run
 from ortgrad.tools.bench.settings import LAYOUTS, Settings

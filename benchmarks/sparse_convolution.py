@@ -8,8 +8,8 @@ import dataclasses
 
 import numpy as np
 
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.opset.problem_string import parse_problem
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.opset.problems.strings import parse_problem
 from ortgrad.tools.bench.instance import Instance
 from ortgrad.tools.bench.standard import select
 from ortgrad.tools.bench.timing import race, turn_of

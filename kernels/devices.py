@@ -7,8 +7,8 @@ import weakref
 import onnxruntime
 
 from ortgrad.kernels.library import get_library_path, instruction_set, require_supported_onnxruntime
-from ortgrad.opset.errors import DeviceError, InputError, require
-from ortgrad.opset.machine import default_threads
+from ortgrad.opset.core.errors import DeviceError, InputError, require
+from ortgrad.opset.core.machine import default_threads
 
 OLDEST_CAPABILITY = 80
 

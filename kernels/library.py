@@ -6,7 +6,7 @@ import importlib.resources
 import os
 import re
 
-from ortgrad.opset.errors import DeviceError
+from ortgrad.opset.core.errors import DeviceError
 
 OLDEST_ONNXRUNTIME = (1, 30)  # As in pyproject.toml and kernels/ort/api.cc.
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ortgrad.opset.operator import DOMAIN, VERSION
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.core.operator import DOMAIN, VERSION
+from ortgrad.opset.core.table import OPERATORS
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = f"""# Operator reference

@@ -12,7 +12,7 @@ from ortgrad.opset.standard.table import STANDARD
 pytest.register_assert_rewrite("support")
 
 HAS_HYPOTHESIS = importlib.util.find_spec("hypothesis") is not None
-GRAPH_LEVEL = ("operators", "graphs", "tools")
+GRAPH_LEVEL = ("opset", "graphs", "tools")
 
 
 def pytest_addoption(parser):

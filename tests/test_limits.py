@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import ortgrad
-from ortgrad.opset import memory
+from ortgrad.opset.core import memory
 from ortgrad.tools.cli import main
 from support.data import normal, sizes
 from support.models import EXPORTED, bare_session, parse

@@ -16,10 +16,10 @@ import onnxruntime
 import pytest
 
 import ortgrad
-from ortgrad.graphs import arrays
-from ortgrad.graphs.runner import session_options
+from ortgrad.graphs.runtime import arrays
+from ortgrad.graphs.runtime.runner import session_options
 from ortgrad.kernels import library
-from ortgrad.opset import machine, memory
+from ortgrad.opset.core import machine, memory
 from support.models import parse
 from support.training import linear, normal
 

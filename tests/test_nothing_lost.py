@@ -14,7 +14,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 import ortgrad
-from ortgrad.graphs import files, writing
+from ortgrad.graphs.files import models as files
+from ortgrad.graphs.files import writing
 from ortgrad.tools.cli import main
 from support.models import bare_session, parse
 from support.train_command import pictures, train

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.core.table import OPERATORS
 from ortgrad.tools.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -29,8 +29,8 @@ def test_imports_run_one_way(layer):
 
 # These tables hold what one backend does for each operator, and not a property of operators.
 BACKEND_TABLES = {
-    "graphs/mapping/apply.py": "RULES",
-    "opset/internal/program_operations.py": "OPERATIONS",
+    "graphs/convert/mapping/apply.py": "RULES",
+    "opset/pointwise/operations.py": "OPERATIONS",
     "tools/bench/torch_network.py": "_CALLS",
 }
 PART_OF_A_NAME = r"op_type\b.*\.(startswith|endswith)$"

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ortgrad.graphs.arrays import native_array
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.memory import require_memory
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.runtime.arrays import native_array
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.memory import require_memory
+from ortgrad.opset.core.numerics import Array
 
 UNNAMED = ""
 

@@ -6,7 +6,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from ortgrad.opset.numerics import Array, is_float, widen
+from ortgrad.opset.core.numerics import Array, is_float, widen
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

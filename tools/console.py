@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import click
 
-from ortgrad.opset.errors import OrtGradError
+from ortgrad.opset.core.errors import OrtGradError
 from ortgrad.tools.text import printable
 
 EXIT_CHECK_FAILED = 1

@@ -11,21 +11,21 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.folding import fold_elements
 from ortgrad.graphs.ir.onnx_inference import OnnxInference, tied_type
-from ortgrad.opset.builder import Builder, Names
-from ortgrad.opset.errors import Declined, InputError, blame
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, Array
-from ortgrad.opset.operator import Attributes, Operator, Role
-from ortgrad.opset.shapes import Dim, Known, Shape, element_count, is_short, shape_of
-from ortgrad.opset.sizes import Size, as_extent, is_nonnegative
+from ortgrad.opset.core.builder import Builder, Names
+from ortgrad.opset.core.errors import Declined, InputError, blame
+from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array
+from ortgrad.opset.core.operator import Attributes, Operator, Role
+from ortgrad.opset.core.shapes import Dim, Known, Shape, element_count, is_short, shape_of
+from ortgrad.opset.core.sizes import Size, as_extent, is_nonnegative
+from ortgrad.opset.core.table import attributes_of, describe, operator_of, record_of, subgraphs_of
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.shape_rules import MALFORMED, OUTPUT_COUNT, elementwise
-from ortgrad.opset.table import attributes_of, describe, operator_of, record_of, subgraphs_of
-from ortgrad.opset.traits import Trait
 
 Inputs = Sequence[Known | None]
 

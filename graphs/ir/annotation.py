@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.onnx_inference import type_variables
-from ortgrad.opset.shapes import Dim, Shape, shape_of
-from ortgrad.opset.sizes import Size
+from ortgrad.opset.core.shapes import Dim, Shape, shape_of
+from ortgrad.opset.core.sizes import Size
 
 
 def infer_shapes(

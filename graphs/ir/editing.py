@@ -6,10 +6,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.graphs.files import tensor_array
-from ortgrad.opset.builder import as_attributes
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.table import operator_of, subgraphs_of
+from ortgrad.graphs.files.models import tensor_array
+from ortgrad.opset.core.builder import as_attributes
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.table import operator_of, subgraphs_of
 
 _NOTED_USES = "ortgrad.noted_uses"
 _FEW_USES = 32

@@ -14,14 +14,14 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import constant, discard, is_constant, is_standard, is_used
 from ortgrad.graphs.ir.folding import can_fold, fold
+from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.ir.provenance import add_origins, original, set_original, set_origins
-from ortgrad.graphs.onnx_tools import standard_opset
-from ortgrad.opset.builder import Builder, Names, Operand
-from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
-from ortgrad.opset.numerics import FLOAT32, Array
-from ortgrad.opset.shapes import LONGEST_LIST, Known, Shape, is_short, is_single
-from ortgrad.opset.table import attributes_of, has_trait, subgraphs_of
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.core.builder import Builder, Names, Operand
+from ortgrad.opset.core.numerics import FLOAT32, Array
+from ortgrad.opset.core.shapes import LONGEST_LIST, Known, Shape, is_short, is_single
+from ortgrad.opset.core.table import attributes_of, has_trait, subgraphs_of
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.pointwise.operations import OPERATIONS, STEP
 
 _HOST_ARITHMETIC = "ortgrad.host_arithmetic"
 

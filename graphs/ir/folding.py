@@ -7,16 +7,16 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.files import tensor_array
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import Attributes
-from ortgrad.opset.shapes import Known, element_count, is_short
-from ortgrad.opset.sizes import Size
+from ortgrad.graphs.files.models import tensor_array
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import Attributes
+from ortgrad.opset.core.shapes import Known, element_count, is_short
+from ortgrad.opset.core.sizes import Size
+from ortgrad.opset.core.table import attributes_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.folds import Elementwise
 from ortgrad.opset.standard.shape_rules import MALFORMED
 from ortgrad.opset.standard.table import STANDARD
-from ortgrad.opset.table import attributes_of
-from ortgrad.opset.traits import Trait
 
 # The types that hold the size of an axis without rounding it.
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.DOUBLE)

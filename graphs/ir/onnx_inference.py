@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
-from ortgrad.opset.shapes import Dim, Known
+from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
+from ortgrad.opset.core.shapes import Dim, Known
 
 _ERRORS = (
     onnx.checker.ValidationError,

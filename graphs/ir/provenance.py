@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 
 _PROVENANCE = "ortgrad.provenance"
 _ORIGINAL = "ortgrad.original"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editor import Editor
-from ortgrad.opset.errors import Declined
+from ortgrad.opset.core.errors import Declined
 
 
 @dataclasses.dataclass

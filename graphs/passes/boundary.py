@@ -17,7 +17,7 @@ from ortgrad.graphs.ir.editing import (
 )
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import Original, origins, set_original
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.core.table import operator_of
 
 _MOST_NAMED_ORIGINS = 4
 

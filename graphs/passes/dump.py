@@ -12,11 +12,11 @@ from ortgrad.graphs.ir.editing import constant
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import added_roundings, original, origins
 from ortgrad.graphs.passes.base import Outcome
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.internal.program import Program
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.shapes import Dim, show
-from ortgrad.opset.table import attributes_of, describe
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.shapes import Dim, show
+from ortgrad.opset.core.table import attributes_of, describe
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pointwise.program import Program
 
 VARIABLE = "ORTGRAD_DUMP_PASSES"
 _LONGEST_SHOWN = 8

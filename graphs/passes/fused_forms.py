@@ -3,12 +3,12 @@
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import set_attributes
-from ortgrad.opset.batch_norm import BATCH_NORM_MIXED, BATCH_NORM_MIXED_GRAD
-from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
-from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM, FUSED_BATCH_NORM_GRAD
-from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
-from ortgrad.opset.operator import Operator
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.batch_norm.fused import FUSED_BATCH_NORM, FUSED_BATCH_NORM_GRAD
+from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED, BATCH_NORM_MIXED_GRAD
+from ortgrad.opset.conv.fused import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
+from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
+from ortgrad.opset.core.operator import Operator
+from ortgrad.opset.core.table import operator_of
 
 _EXTENDED = (
     (CONV_FPROP, FUSED_CONV_FPROP),

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ortgrad.graphs.convert.mapping.apply import OLDEST_OPSET
 from ortgrad.graphs.ir.collector import collector_paused
 from ortgrad.graphs.ir.editor import Editor
+from ortgrad.graphs.ir.onnx_tools import is_well_formed, raise_opset, standard_opset
 from ortgrad.graphs.ir.provenance import mark_originals
-from ortgrad.graphs.mapping.apply import OLDEST_OPSET
-from ortgrad.graphs.onnx_tools import is_well_formed, raise_opset, standard_opset
 from ortgrad.graphs.passes.base import Outcome, Pass
 from ortgrad.graphs.passes.boundary import Boundary
 from ortgrad.graphs.passes.canonicalize.constants import ConstantFolding
@@ -38,8 +38,8 @@ from ortgrad.graphs.passes.fuse.upsampling import UpsamplingFusion
 from ortgrad.graphs.passes.layout.channels_last import LayoutAssignment
 from ortgrad.graphs.passes.schedule import Scheduling
 from ortgrad.graphs.passes.select.selection import KernelSelection
-from ortgrad.opset.operator import DOMAINS, VERSION
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.core.operator import DOMAINS, VERSION
+from ortgrad.opset.core.table import operator_of
 
 
 def pipeline(*, everything: bool) -> list[Callable[[Editor], Pass]]:

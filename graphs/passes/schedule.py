@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operands
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.operator import Role
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.core.operator import Role
+from ortgrad.opset.core.table import operator_of
 
 
 class Scheduling(Pass):

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from ortgrad.opset.internal.pointwise import REDUCE
-from ortgrad.opset.internal.program_operations import STEP
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pointwise.operators import REDUCE
 
 # The input of a Reduce that may give the shape of its result.
 SHAPE_PORT = len(REDUCE.inputs) - 1

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.training.writer import StepWriter
-from ortgrad.opset.builder import Builder
-from ortgrad.opset.errors import require
+from ortgrad.graphs.training.build.writer import StepWriter
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.errors import require
 
 # By class name, which is how checkpoints and the command find one.
 OPTIMIZERS: dict[str, type["Optimizer"]] = {}

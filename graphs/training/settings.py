@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, Optimizer, checked_number
-from ortgrad.opset.conv import MATH
-from ortgrad.opset.errors import InputError, require
+from ortgrad.opset.conv.operators import MATH
+from ortgrad.opset.core.errors import InputError, require
 
 
 @dataclasses.dataclass(frozen=True)

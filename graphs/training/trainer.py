@@ -11,19 +11,22 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from ortgrad.graphs.fallbacks import CpuFallback
-from ortgrad.graphs.files import ModelSource, write_model
-from ortgrad.graphs.fixed_options import FixedOptions
-from ortgrad.graphs.training.blueprint import Blueprint
-from ortgrad.graphs.training.bound import Placement
-from ortgrad.graphs.training.checkpoint import open_checkpoint, write_checkpoint
-from ortgrad.graphs.training.engine import Engine
-from ortgrad.graphs.training.export import standard_model, switch_to_inference, widen
-from ortgrad.graphs.training.feeds import checked_feeds
-from ortgrad.graphs.training.intake import read_loss, take_in
+from ortgrad.graphs.files.models import ModelSource, write_model
+from ortgrad.graphs.files.writing import Role, check_outputs, real_path
+from ortgrad.graphs.runtime.fallbacks import CpuFallback
+from ortgrad.graphs.runtime.fixed_options import FixedOptions
+from ortgrad.graphs.training.build.export import standard_model, switch_to_inference, widen
+from ortgrad.graphs.training.build.model_import import import_model, read_loss
+from ortgrad.graphs.training.build.portable import portable_step
+from ortgrad.graphs.training.build.step import step_graph
+from ortgrad.graphs.training.build.weightless_model import WeightlessModel
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
-from ortgrad.graphs.training.portable import portable_step
-from ortgrad.graphs.training.progress import Progress
+from ortgrad.graphs.training.run.bound import Placement
+from ortgrad.graphs.training.run.checkpoint import open_checkpoint, write_checkpoint
+from ortgrad.graphs.training.run.engine import Engine
+from ortgrad.graphs.training.run.feeds import checked_feeds
+from ortgrad.graphs.training.run.progress import Progress
+from ortgrad.graphs.training.run.targets import TensorInfo
 from ortgrad.graphs.training.settings import (
     Settings,
     checked_ignore_index,
@@ -31,11 +34,8 @@ from ortgrad.graphs.training.settings import (
     checked_seed,
     matching,
 )
-from ortgrad.graphs.training.step import step_graph
-from ortgrad.graphs.training.targets import TensorInfo
-from ortgrad.graphs.writing import Role, check_outputs, real_path
-from ortgrad.opset.errors import InputError, TrainingWarning, require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import InputError, TrainingWarning, require
+from ortgrad.opset.core.numerics import Array
 
 FilePath = str | os.PathLike[str]
 
@@ -92,8 +92,8 @@ class Trainer(FixedOptions):
         if classes is not None:
             classes = checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32)
         loss, loss_files = read_loss(loss)
-        taken = take_in(model, output, classes, seed, quiet_outputs=isinstance(loss, bytes))
-        matched = matching(freeze, taken.blueprint.weight_names)
+        taken = import_model(model, output, classes, seed, quiet_outputs=isinstance(loss, bytes))
+        matched = matching(freeze, taken.weightless.weight_names)
         frozen = [name for name in matched if name not in taken.new_head]
         settings = Settings(
             loss,
@@ -107,7 +107,7 @@ class Trainer(FixedOptions):
             ignored,
             math,
         )
-        self._adopt(Engine(taken.blueprint, settings, taken.weight, placement), optimizer.lr, {})
+        self._adopt(Engine(taken.weightless, settings, taken.weight, placement), optimizer.lr, {})
         self._model_files, self._loaded_from = [*taken.files, *loss_files], None
 
     @classmethod
@@ -116,10 +116,12 @@ class Trainer(FixedOptions):
         placement = Placement.choose(device, threads)
         with open_checkpoint(_path(path)) as file:
             fields = file.fields
-            blueprint = Blueprint(file.graphs["model"], fields["parameters"], fields["statistics"])
+            weightless = WeightlessModel(
+                file.graphs["model"], fields["parameters"], fields["statistics"]
+            )
             settings = Settings.from_json(fields["settings"], file.graphs.get("loss"))
             progress = Progress.from_json(fields["progress"])
-            engine = Engine(blueprint, settings, file.array, placement, progress)
+            engine = Engine(weightless, settings, file.array, placement, progress)
             trainer = cls.__new__(cls)
             trainer._adopt(engine, fields["lr"], fields["metadata"])
         trainer._model_files, trainer._loaded_from = [], real_path(Path(path))
@@ -165,17 +167,17 @@ class Trainer(FixedOptions):
         """
         engine, path = self._engine, self._output("the export", path, self._loaded_from)
         with self._lock:
-            model = engine.blueprint.model(engine.read)
+            model = engine.weightless.model(engine.read)
             switch_to_inference(model)
             if float32:
-                widen(model, engine.blueprint.weight_names, engine.read)
+                widen(model, engine.weightless.weight_names, engine.read)
             write_model(standard_model(model), path)
 
     def export_training_graph(self, path: FilePath) -> None:
         """Write one step as a model for stock ORT with the library loaded, with today's state."""
         engine, path = self._engine, self._output("the training graph", path, self._loaded_from)
         with self._lock:
-            step, signature = step_graph(engine.blueprint, engine.read, engine.settings)
+            step, signature = step_graph(engine.weightless, engine.read, engine.settings)
             model = portable_step(step, engine.buffers, signature.state, engine.read)
             write_model(model, path)
 
@@ -186,15 +188,15 @@ class Trainer(FixedOptions):
             json.dumps(self.metadata)
         except (TypeError, ValueError) as error:
             raise InputError(f"metadata must be JSON: {error}") from error
-        blueprint, settings = self._engine.blueprint, self._engine.settings
-        graphs = {"model": blueprint.graph}
+        weightless, settings = self._engine.weightless, self._engine.settings
+        graphs = {"model": weightless.graph}
         if isinstance(settings.loss, bytes):
             graphs["loss"] = settings.loss
         with self._lock:
             fields = {
                 "settings": settings.to_json(),
-                "parameters": blueprint.parameters,
-                "statistics": blueprint.statistics,
+                "parameters": weightless.parameters,
+                "statistics": weightless.statistics,
                 "progress": dataclasses.asdict(self._engine.progress) | {"side": 0},
                 "lr": self.lr,
                 "metadata": self.metadata,
@@ -205,7 +207,7 @@ class Trainer(FixedOptions):
         """Float32 copies of all parameters and running statistics."""
         engine = self._engine
         with self._lock:
-            return {name: engine.read(name).copy() for name in engine.blueprint.weight_names}
+            return {name: engine.read(name).copy() for name in engine.weightless.weight_names}
 
     @property
     def lr(self) -> float:

@@ -13,9 +13,9 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import Attributes
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import Attributes
 
 VECTOR_BYTES = 16
 LARGEST_GRID = (2**31 - 1, 65535, 65535)

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from ortgrad.kernels.cuda import batch_norm, conv, movement, pointwise
 from ortgrad.kernels.cuda.plan import Buffer, Hardware, Plan, Planner, Request
 from ortgrad.kernels.cuda.resample import linear, nearest, pool
-from ortgrad.opset.operator import Attributes, Operator
-from ortgrad.opset.table import ALL_OPERATORS
+from ortgrad.opset.core.operator import Attributes, Operator
+from ortgrad.opset.core.table import ALL_OPERATORS
 
 # The native provider sends this name for every standard operator that only moves data.
 MOVES = "Moves"

@@ -1,5 +1,5 @@
 // The part of ONNX Runtime's C ABI that this library uses. No wheel ships ORT's headers, so it is
-// declared here, and tests/native/abi_check.cc compares it with the real ones.
+// declared here, and tests/kernels/native/abi_check.cc compares it with the real ones.
 #pragma once
 
 #include <cstddef>

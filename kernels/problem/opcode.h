@@ -3,7 +3,7 @@
 
 namespace ortgrad {
 
-// What a step of a program does, in the order of OPCODES in opset/internal/program.py.
+// What a step of a program does, in the order of OPCODES in opset/pointwise/program.py.
 // clang-format off
 enum class Opcode : int {
   kInput, kScalar, kConstant,

@@ -1,4 +1,4 @@
-// The straight-line programs of Pointwise and Reduce. opset/internal/program.py defines them.
+// The straight-line programs of Pointwise and Reduce. opset/pointwise/program.py defines them.
 #pragma once
 
 #include <array>

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ortgrad.opset.numerics import DEVIATIONS, UNIT_ROUNDOFF, Array, is_float, widen
+from ortgrad.opset.core.numerics import DEVIATIONS, UNIT_ROUNDOFF, Array, is_float, widen
+from ortgrad.opset.core.sums import roundoff_of_sums
 from ortgrad.opset.standard.call import Arguments, Node
-from ortgrad.opset.sums import roundoff_of_sums
 
 # No standard fixes the accuracy of exp, tanh or erf. Vector libraries stay well within 16 ulp.
 LIBRARY_ERROR = 32 * UNIT_ROUNDOFF

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 import onnx
 import onnx_ir as ir
 
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import Array
 
 _Item = TypeVar("_Item")
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import READABLE_TYPES, Attributes
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.sizes import Integer, exact_quotient, function, is_nonnegative, minimum
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import READABLE_TYPES, Attributes
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.sizes import Integer, exact_quotient, function, is_nonnegative, minimum
 from ortgrad.opset.standard.shape_rules import slice_range, slice_settings
 
 Fold = Callable[..., Array]

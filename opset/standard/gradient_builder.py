@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from ortgrad.opset.builder import Builder
-from ortgrad.opset.internal.pointwise import port_inputs, reduce_to_shape
-from ortgrad.opset.internal.program import Program
-from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
-from ortgrad.opset.operator import INTERNAL_DOMAIN
-from ortgrad.opset.shapes import Shape
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
+from ortgrad.opset.core.operator import INTERNAL_DOMAIN
+from ortgrad.opset.core.shapes import Shape
+from ortgrad.opset.pointwise.operators import port_inputs, reduce_to_shape
+from ortgrad.opset.pointwise.program import Program
 
 
 class GradientBuilder(Builder):

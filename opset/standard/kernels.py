@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from ortgrad.opset.builder import Builder
-from ortgrad.opset.errors import Declined, InputError, decline_if
-from ortgrad.opset.internal.program_operations import OPERATIONS
-from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.operator import Attributes, Operator
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.errors import Declined, InputError, decline_if
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.operator import Attributes, Operator
+from ortgrad.opset.pointwise.operations import OPERATIONS
 from ortgrad.opset.standard.call import Node
 
 

@@ -7,7 +7,7 @@ whose size the operator changes, because shape analysis shows that.
 
 from collections.abc import Callable, Collection
 
-from ortgrad.opset.operator import Attributes
+from ortgrad.opset.core.operator import Attributes
 from ortgrad.opset.standard.shape_rules import Inputs, listed, slice_settings
 
 MixingRule = Callable[[Attributes, Inputs, int], Collection[int]]

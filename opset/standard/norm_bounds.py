@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
-from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array
+from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
+from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array
 from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, add, by_corners, without
 
 _DEFAULT_EPSILON = 1e-5

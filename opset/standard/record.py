@@ -6,13 +6,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.opset.builder import Builder
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.bounds import Bound
 from ortgrad.opset.standard.call import Gradients, Node, Reference
 from ortgrad.opset.standard.folds import Fold
 from ortgrad.opset.standard.mixing import MixingRule
 from ortgrad.opset.standard.shape_rules import ShapeRule
-from ortgrad.opset.traits import Trait
 
 # A gradient rule gets a GradientBuilder, a Node, and for each output its gradient or None.
 # Nodes that turn out to be unused are removed, so a rule need not ask what is wanted.

@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ortgrad.opset.conv_problem import SAME_MODES, count_windows
-from ortgrad.opset.nearest import scaled_dim
-from ortgrad.opset.operator import Attributes
-from ortgrad.opset.shapes import LONGEST_LIST, Dim, Known, Shape, broadcast
-from ortgrad.opset.sizes import (
+from ortgrad.opset.conv.problem import SAME_MODES, count_windows
+from ortgrad.opset.core.operator import Attributes
+from ortgrad.opset.core.shapes import LONGEST_LIST, Dim, Known, Shape, broadcast
+from ortgrad.opset.core.sizes import (
     Integer,
     as_extent,
     complexity,
@@ -22,6 +21,7 @@ from ortgrad.opset.sizes import (
     is_nonnegative,
     minimum,
 )
+from ortgrad.opset.resize.nearest import scaled_dim
 
 # An omitted input is None, and every size in the shape of another is an `Integer`.
 Inputs = Sequence[Any]

@@ -1,6 +1,7 @@
 """The table of standard operators."""
 
-from ortgrad.opset.standard import (
+from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.records import (
     activations,
     arithmetic,
     convolution,
@@ -15,7 +16,6 @@ from ortgrad.opset.standard import (
     resize,
     sources,
 )
-from ortgrad.opset.standard.record import Record
 
 _FAMILIES = (
     activations,

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ortgrad.kernels.library import get_ep_name, get_ep_names, get_library_path
-from ortgrad.opset.errors import (
+from ortgrad.opset.core.errors import (
     ConversionWarning,
     DeviceError,
     InputError,
@@ -14,14 +14,14 @@ from ortgrad.opset.errors import (
 
 if TYPE_CHECKING:
     from ortgrad import ops, testing
-    from ortgrad.graphs.convert import convert
-    from ortgrad.graphs.gradient.api import gradient, register_gradient
-    from ortgrad.graphs.lower import lower
-    from ortgrad.graphs.session import InferenceSession
+    from ortgrad.graphs.autodiff.api import gradient, register_gradient
+    from ortgrad.graphs.convert.api import convert
+    from ortgrad.graphs.convert.lower import lower
+    from ortgrad.graphs.runtime.session import InferenceSession
     from ortgrad.graphs.training.optimizers import SGD, AdamW
     from ortgrad.graphs.training.trainer import Trainer
     from ortgrad.kernels.devices import register
-    from ortgrad.opset.schema import register_schemas
+    from ortgrad.opset.core.schema import register_schemas
     from ortgrad.tools.report import Report
     from ortgrad.tools.validate.api import validate
 
@@ -53,16 +53,16 @@ __all__ = [
 # Imported on first use, so that `get_library_path` costs no onnx, ORT or NumPy.
 _HOMES = {
     "AdamW": "graphs.training.optimizers",
-    "InferenceSession": "graphs.session",
+    "InferenceSession": "graphs.runtime.session",
     "Report": "tools.report",
     "SGD": "graphs.training.optimizers",
     "Trainer": "graphs.training.trainer",
-    "convert": "graphs.convert",
-    "gradient": "graphs.gradient.api",
-    "lower": "graphs.lower",
+    "convert": "graphs.convert.api",
+    "gradient": "graphs.autodiff.api",
+    "lower": "graphs.convert.lower",
     "register": "kernels.devices",
-    "register_gradient": "graphs.gradient.api",
-    "register_schemas": "opset.schema",
+    "register_gradient": "graphs.autodiff.api",
+    "register_schemas": "opset.core.schema",
     "validate": "tools.validate.api",
 }
 

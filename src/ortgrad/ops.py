@@ -1,6 +1,6 @@
 """Each operator as a function on NumPy or CuPy arrays. Keyword arguments are its attributes."""
 
-from ortgrad.graphs.ops import (
+from ortgrad.graphs.runtime.ops import (
     batch_norm_mixed,
     batch_norm_mixed_grad,
     conv_dgrad,

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.internal.pointwise import port_inputs
-from ortgrad.opset.internal.program import ProgramBuilder
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import ALL_OPERATORS
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import ALL_OPERATORS
+from ortgrad.opset.pointwise.operators import port_inputs
+from ortgrad.opset.pointwise.program import ProgramBuilder
 from support.data import F32, TYPES, sizes
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import ortgrad
 from fuzz.damage import INTEGERS, damaged_bytes, damaged_json
-from ortgrad.opset.problem_string import format_problem, parse_problem
+from ortgrad.opset.problems.strings import format_problem, parse_problem
 from ortgrad.tools.array_files import read_named
 from support.data import BF16, normal
 from support.models import parse

@@ -13,10 +13,10 @@ from onnx import helper
 import ortgrad
 from fuzz.damage import damage_node, with_damaged_feeds
 from fuzz.seeds import valid_case
-from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.graphs.runtime.runner import Runner, session_options
 from ortgrad.kernels.library import supported_instruction_sets
-from ortgrad.opset.memory import machine_memory
-from ortgrad.opset.table import ALL_OPERATORS
+from ortgrad.opset.core.memory import machine_memory
+from ortgrad.opset.core.table import ALL_OPERATORS
 from ortgrad.tools.compare import compare
 from support.models import declare, model_of
 

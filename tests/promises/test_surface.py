@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 
 import ortgrad
-from ortgrad.opset.operator import DOMAIN, VERSION
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.core.operator import DOMAIN, VERSION
+from ortgrad.opset.core.table import OPERATORS
 from ortgrad.tools.cli import main
 from ortgrad.tools.report import Element, NodeResult, OutputResult
 

@@ -18,9 +18,9 @@ from ortgrad.kernels.cuda.plan import (
 )
 from ortgrad.kernels.cuda.planners import Layout, make_plan
 from ortgrad.kernels.cuda.runtime.compiler import source_for
-from ortgrad.opset.operator import Attributes, Operator
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import ALL_OPERATORS
+from ortgrad.opset.core.operator import Attributes, Operator
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import ALL_OPERATORS
 from simulator.memory import Allocation, Pointer
 from simulator.twin import H100, Counters, twin_of
 

@@ -5,10 +5,10 @@ import onnx
 import onnx_ir as ir
 
 import ortgrad
-from ortgrad.graphs.convert import map_model
-from ortgrad.graphs.evaluate import evaluate
-from ortgrad.graphs.gradient.api import gradient
-from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.graphs.autodiff.api import gradient
+from ortgrad.graphs.convert.api import map_model
+from ortgrad.graphs.reference.evaluate import evaluate
+from ortgrad.graphs.runtime.runner import Runner, session_options
 
 STEP = 1e-7
 # Rules hold a few float32 constants, each off by up to 6e-8. A central difference adds a rounding

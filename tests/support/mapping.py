@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 
 import ortgrad
-from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.evaluate import evaluate
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.reference.evaluate import evaluate
 from support.models import bare_session, run_stock, unmapped
 
 

@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import ortgrad
-from ortgrad.graphs.runner import Runner, session_options
+from ortgrad.graphs.runtime.runner import Runner, session_options
 from support.data import F32, normal
 
 EXPORTED = Path(__file__).parents[1] / "models"

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx import helper
 
 import ortgrad
-from ortgrad.graphs.single_node import by_port, single_node_model
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import ALL_OPERATORS
+from ortgrad.graphs.ir.single_node import by_port, single_node_model
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import ALL_OPERATORS
 from ortgrad.tools.compare import compare
 from support.models import bare_session, run_stock
 

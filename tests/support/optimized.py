@@ -4,10 +4,10 @@ import collections
 
 import numpy as np
 
-from ortgrad.graphs.convert import convert_model
+from ortgrad.graphs.convert.api import convert_model
 from ortgrad.graphs.passes.pipeline import optimize
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.opset.table import operator_of
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.opset.core.table import operator_of
 
 MOVES_DATA = {"Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Split"}
 MOVES_DATA |= {"Squeeze", "Transpose", "Unsqueeze"}

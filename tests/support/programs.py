@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.internal.pointwise import port_inputs
-from ortgrad.opset.internal.program import Program, ProgramBuilder
+from ortgrad.opset.pointwise.operators import port_inputs
+from ortgrad.opset.pointwise.program import Program, ProgramBuilder
 from support.data import F32
 from support.nodes import Node
 

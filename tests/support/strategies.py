@@ -5,7 +5,7 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from ortgrad.opset.nearest_index import COORDINATE_MODES, ROUNDING_MODES
+from ortgrad.opset.resize.nearest_index import COORDINATE_MODES, ROUNDING_MODES
 
 # Around one, two and four vectors of each instruction set.
 CHANNELS = st.sampled_from([1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 70])

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.single_node import by_port, single_node_model
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import Operator
-from ortgrad.opset.problem import Problem, sizes_of
-from ortgrad.opset.shapes import Known
+from ortgrad.graphs.ir.single_node import by_port, single_node_model
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import Operator
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.problems.problem import Problem, sizes_of
 
 HOST_LISTS = ("x_shape", "sizes", "scales")
 

@@ -15,15 +15,15 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.files import ModelSource, write_model
-from ortgrad.graphs.loading import load_model
-from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.graphs.session import InferenceSession
-from ortgrad.opset.errors import OrtGradError, require
-from ortgrad.opset.numerics import DATA_TYPES, FLOAT32, PRECISIONS, Array
-from ortgrad.opset.shapes import shape_of, show
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.files.loading import load_model
+from ortgrad.graphs.files.models import ModelSource, write_model
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.graphs.runtime.session import InferenceSession
+from ortgrad.opset.core.errors import OrtGradError, require
+from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, PRECISIONS, Array
+from ortgrad.opset.core.shapes import shape_of, show
 from ortgrad.tools.bench.job import Job
 from ortgrad.tools.bench.plain_graph import plain_graph
 from ortgrad.tools.bench.profile import PROFILE, node_times

@@ -4,9 +4,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.parameters import trainable
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.files.models import tensor_array
+from ortgrad.graphs.ir.parameters import trainable
+from ortgrad.opset.core.numerics import Array
 
 _Kind = ir.AttributeType
 _PLAIN_KINDS = (_Kind.INT, _Kind.INTS, _Kind.FLOAT, _Kind.FLOATS, _Kind.STRING)

@@ -8,13 +8,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.opset.errors import OrtGradError, blame
-from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
-from ortgrad.opset.numerics import TF32_ROUNDOFF, Array
-from ortgrad.opset.problem import Problem
-from ortgrad.opset.problem_string import format_problem
+from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.opset.core.errors import OrtGradError, blame
+from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
+from ortgrad.opset.core.numerics import TF32_ROUNDOFF, Array
+from ortgrad.opset.problems.problem import Problem
+from ortgrad.opset.problems.strings import format_problem
 from ortgrad.tools.bench import ceilings
 from ortgrad.tools.bench.instance import HOST_LISTS, Instance, relaid
 from ortgrad.tools.bench.memory import growth_during

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 from collections.abc import Iterable
 
-from ortgrad.opset.errors import InputError
+from ortgrad.opset.core.errors import InputError
 
 _CONVOLUTIONS = {
     "ck": "x=128x128x14x14:w=256x128x3x3",

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ortgrad.opset.conv_problem import ConvProblem
-from ortgrad.opset.problem import sizes_of
+from ortgrad.opset.conv.problem import ConvProblem
+from ortgrad.opset.problems.problem import sizes_of
 from ortgrad.tools.bench.instance import HOST_LISTS, Instance
 from ortgrad.tools.bench.torch_arrays import NoCounterpart, to_tensor
 

@@ -42,7 +42,7 @@ def _our_run(job: Job) -> Run:
 
 
 def _profiled_run(job: Job) -> Run:
-    from ortgrad.graphs.runner import PROFILE_PREFIX
+    from ortgrad.graphs.runtime.runner import PROFILE_PREFIX
 
     PROFILE_PREFIX.set(str(job.folder / PROFILE))
     return _our_run(job)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx
 
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import PRECISIONS
-from ortgrad.opset.problem import Problem
-from ortgrad.opset.problem_string import parse_problem
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import PRECISIONS
+from ortgrad.opset.problems.problem import Problem
+from ortgrad.opset.problems.strings import parse_problem
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
 
 

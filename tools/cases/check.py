@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ortgrad.graphs.session import InferenceSession
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.runtime.session import InferenceSession
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.cases.files import MODEL_FILE, DataSet, read_case
 from ortgrad.tools.cases.stored_outputs import Results, judge_stored
 from ortgrad.tools.report import Report

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.evaluate import evaluate
-from ortgrad.graphs.files import INLINE_LIMIT, to_proto
-from ortgrad.graphs.lower import lower
-from ortgrad.graphs.single_node import by_port, single_node_model
-from ortgrad.graphs.writing import check_distinct
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.problem import Problem, sizes_of
-from ortgrad.opset.shapes import show
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.convert.lower import lower
+from ortgrad.graphs.files.models import INLINE_LIMIT, to_proto
+from ortgrad.graphs.files.writing import check_distinct
+from ortgrad.graphs.ir.single_node import by_port, single_node_model
+from ortgrad.graphs.reference.evaluate import evaluate
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.shapes import show
+from ortgrad.opset.problems.problem import Problem, sizes_of
 from ortgrad.tools.cases.catalogue import Case
 from ortgrad.tools.cases.files import case_files, check_replaceable, write_case
 from ortgrad.tools.validate.feeds import complete_feeds

@@ -14,11 +14,11 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.arrays import native_array
-from ortgrad.graphs.files import INLINE_LIMIT, model_files, read_model
-from ortgrad.graphs.writing import Role, check_distinct, real_path, staged, writing
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.files.models import INLINE_LIMIT, model_files, read_model
+from ortgrad.graphs.files.writing import Role, check_distinct, real_path, staged, writing
+from ortgrad.graphs.runtime.arrays import native_array
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.array_files import read_named
 from ortgrad.tools.validate.feeds import required_inputs
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ortgrad.graphs.writing import staged
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.files.writing import staged
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.cases.files import MODEL_FILE, check_replaceable, write_case
 from ortgrad.tools.report import Evidence
 

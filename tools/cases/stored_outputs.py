@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.loading import load_model
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.shapes import agree, shape_of, show
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.files.loading import load_model
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.shapes import agree, shape_of, show
 from ortgrad.tools.cases.files import MODEL_FILE, VERSION_KEY, DataSet
 from ortgrad.tools.compare import compare, is_numeric
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report, Verdict

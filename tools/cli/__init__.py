@@ -57,9 +57,9 @@ def info() -> None:
 @flags.math
 def convert(model: Path, output: Path, precision: str | None, math: str | None) -> None:
     """Rewrite MODEL to run on ortgrad's operators."""
-    from ortgrad.graphs.convert import convert_model
-    from ortgrad.graphs.files import write_model
-    from ortgrad.opset.table import operator_of
+    from ortgrad.graphs.convert.api import convert_model
+    from ortgrad.graphs.files.models import write_model
+    from ortgrad.opset.core.table import operator_of
 
     conversion = convert_model(_read_for(output, model), precision=precision, math=math)
     for node in conversion.left_to_ort:
@@ -74,9 +74,9 @@ def convert(model: Path, output: Path, precision: str | None, math: str | None) 
 @flags.output
 def lower(model: Path, output: Path) -> None:
     """Rewrite MODEL as standard ONNX that runs without ortgrad."""
-    from ortgrad.graphs.files import write_model
-    from ortgrad.graphs.loading import load_model
-    from ortgrad.graphs.lower import lower_model
+    from ortgrad.graphs.convert.lower import lower_model
+    from ortgrad.graphs.files.loading import load_model
+    from ortgrad.graphs.files.models import write_model
 
     write_model(lower_model(load_model(_read_for(output, model))), output)
     say(f"Wrote {output}.")
@@ -84,8 +84,8 @@ def lower(model: Path, output: Path) -> None:
 
 def _read_for(output: Path, path: Path) -> "ir.Model":
     """Read the model, and refuse an output that would replace any of its files."""
-    from ortgrad.graphs.files import model_files, read_model
-    from ortgrad.graphs.writing import check_outputs
+    from ortgrad.graphs.files.models import model_files, read_model
+    from ortgrad.graphs.files.writing import check_outputs
 
     model = read_model(path)
     check_outputs([("--output", output)], model_files("MODEL", path, model))

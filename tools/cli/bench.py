@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ortgrad.opset.machine import usable_cpus
+from ortgrad.opset.core.machine import usable_cpus
 from ortgrad.tools.bench import standard, table
 from ortgrad.tools.bench.results import JSON_VERSION, Result
 from ortgrad.tools.bench.settings import PEERS, PYTORCH, Settings
@@ -63,8 +63,8 @@ def bench(targets: tuple[str, ...], list_only: bool, report: Path | None, **give
             say(f"{name:<24} {text}")
         return
 
-    from ortgrad.graphs.files import model_files
-    from ortgrad.graphs.writing import check_outputs, staged
+    from ortgrad.graphs.files.models import model_files
+    from ortgrad.graphs.files.writing import check_outputs, staged
     from ortgrad.tools.bench.machine import describe_machine
     from ortgrad.tools.bench.models import Workload
 
@@ -119,7 +119,7 @@ def _is_model(target: str) -> bool:
 
 
 def _problem_tasks(names: Sequence[str], settings: Settings) -> Iterator[_Task]:
-    from ortgrad.opset.problem_string import parse_problem
+    from ortgrad.opset.problems.strings import parse_problem
     from ortgrad.tools.bench.problems import bench_problem
 
     for name, text in standard.select(names, settings.precision or "fp32").items():
@@ -129,7 +129,7 @@ def _problem_tasks(names: Sequence[str], settings: Settings) -> Iterator[_Task]:
 
 
 def _model_task(target: str, workload: "Workload", settings: Settings) -> _Task:
-    from ortgrad.graphs.files import read_model
+    from ortgrad.graphs.files.models import read_model
     from ortgrad.tools.bench.models import bench_model
     from ortgrad.tools.models.resnet import resnet18
 

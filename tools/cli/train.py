@@ -12,7 +12,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ortgrad.opset.errors import require
+from ortgrad.opset.core.errors import require
 from ortgrad.tools.cli import flags
 
 _IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
@@ -144,7 +144,7 @@ def train(
     The data is an .npz file with arrays x and y, or a folder with a subfolder of pictures for
     each class. Ctrl-C saves a checkpoint, and the same command with --resume continues from it.
     """
-    from ortgrad.graphs.writing import locked
+    from ortgrad.graphs.files.writing import locked
     from ortgrad.tools.train.checkpoints import checkpoint_to_resume, default_checkpoint
     from ortgrad.tools.train.display import Display
     from ortgrad.tools.train.recipe import Recipe
@@ -174,9 +174,9 @@ def _check_outputs(
     model: Path, data: dict[str, Path | None], output: Path, checkpoint: Path
 ) -> None:
     """Refuses an output or a checkpoint that would overwrite the model, the data or a run."""
-    from ortgrad.graphs.files import model_files
-    from ortgrad.graphs.training.checkpoint import is_checkpoint
-    from ortgrad.graphs.writing import check_outputs
+    from ortgrad.graphs.files.models import model_files
+    from ortgrad.graphs.files.writing import check_outputs
+    from ortgrad.graphs.training.run.checkpoint import is_checkpoint
     from ortgrad.tools.train.folders import pictures_at_risk
 
     written = [("--output", output), ("--checkpoint", checkpoint)]

@@ -150,8 +150,8 @@ def _check_outputs(
     request: _Request, json: Path | None, html: Path | None, repro: Path | None
 ) -> None:
     """Refuses, before the long run, an output that is unwritable or would destroy an input."""
-    from ortgrad.graphs.files import model_files
-    from ortgrad.graphs.writing import check_distinct, check_outputs, real_path, writing
+    from ortgrad.graphs.files.models import model_files
+    from ortgrad.graphs.files.writing import check_distinct, check_outputs, real_path, writing
     from ortgrad.tools.cases.files import case_files, case_inputs
     from ortgrad.tools.cases.repro import TRACE_FILE, check_repro
 
@@ -173,7 +173,7 @@ def _check_outputs(
 
 
 def _judge(model: Path, request: _Request, progress: Callable[[int, int], None]) -> "Report":
-    from ortgrad.graphs.files import read_model
+    from ortgrad.graphs.files.models import read_model
     from ortgrad.tools.array_files import read_arrays
     from ortgrad.tools.cases.check import validate_case
     from ortgrad.tools.validate.feeds import required_inputs
@@ -206,7 +206,7 @@ def _repro_request(folder: Path, report: "Report", request: _Request) -> _Reques
 
 
 def _write(path: Path, text: str) -> None:
-    from ortgrad.graphs.writing import staged
+    from ortgrad.graphs.files.writing import staged
 
     with staged(path) as draft:
         draft.write_text(text, encoding="utf-8")

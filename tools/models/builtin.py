@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.network import Network
+from ortgrad.graphs.ir.network import Network
 
 
 def _block(

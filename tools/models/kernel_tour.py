@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.network import Network
-from ortgrad.opset.operator import Attributes
+from ortgrad.graphs.ir.network import Network
+from ortgrad.opset.core.operator import Attributes
 
 
 def kernel_tour() -> onnx.ModelProto:

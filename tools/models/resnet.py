@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.network import Network
+from ortgrad.graphs.ir.network import Network
 
 
 def resnet18(*, width: int = 64, image: int = 224, classes: int = 1000) -> onnx.ModelProto:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import onnx
 
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 
 Verdict = Literal["pass", "fail", "unchecked"]
 # The parties to a cross-check. "subject" is the report's word for the backend under test: our

@@ -8,7 +8,7 @@ import onnxruntime
 
 import ortgrad
 from ortgrad.kernels import library
-from ortgrad.opset.operator import DOMAIN, VERSION
+from ortgrad.opset.core.operator import DOMAIN, VERSION
 
 
 def describe_environment(gpu: int | None = None) -> dict[str, str]:

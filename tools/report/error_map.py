@@ -12,7 +12,7 @@ import zlib
 
 import numpy as np
 
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.text import count, markup, some
 
 # Each edge is the largest ratio of one shade. The last shade has no edge, and also takes NaN.

@@ -4,8 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from ortgrad.graphs.training.checkpoint import open_checkpoint
-from ortgrad.opset.errors import require
+from ortgrad.graphs.training.run.checkpoint import open_checkpoint
+from ortgrad.opset.core.errors import require
 
 METADATA_KEY = "ortgrad train"
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ortgrad.graphs.training.targets import TensorInfo
-from ortgrad.opset.errors import InputError, blame, require
+from ortgrad.graphs.training.run.targets import TensorInfo
+from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.folders import folder_parts, read_folder, typical_size
 from ortgrad.tools.train.model import picture_input

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ortgrad.graphs.training.targets import TensorInfo
-from ortgrad.opset.errors import blame, require
-from ortgrad.opset.numerics import Array, is_float
+from ortgrad.graphs.training.run.targets import TensorInfo
+from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.numerics import Array, is_float
 from ortgrad.tools.text import some
 from ortgrad.tools.train.pictures import PictureFormat
 from ortgrad.tools.train.sources import Source

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ortgrad.opset.errors import InputError, require
-from ortgrad.opset.machine import usable_cpus
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import InputError, require
+from ortgrad.opset.core.machine import usable_cpus
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.text import count, some
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.pictures import PictureFormat, Size

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.training.targets import TensorInfo
-from ortgrad.opset.numerics import is_float
-from ortgrad.opset.shapes import Dim, declarable, shape_of
+from ortgrad.graphs.training.run.targets import TensorInfo
+from ortgrad.opset.core.numerics import is_float
+from ortgrad.opset.core.shapes import Dim, declarable, shape_of
 from ortgrad.tools.train.pictures import PictureFormat, Size
 from ortgrad.tools.train.recipe import Recipe
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ortgrad.opset.errors import require
-from ortgrad.opset.memory import require_memory
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.memory import require_memory
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.text import count
 
 Size = tuple[int, int]  # Height and width.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ortgrad.graphs.training.optimizers import Optimizer, optimizer_from_flags
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 
 _LENGTH = frozenset({"epochs", "steps"})
 # The one-cycle shape has PyTorch's defaults.

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgrad.graphs.files.writing import keep_copy
 from ortgrad.graphs.training.trainer import Trainer
-from ortgrad.graphs.writing import keep_copy
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.text import count
 from ortgrad.tools.train.checkpoints import METADATA_KEY, RunState
 from ortgrad.tools.train.display import Display

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.numerics import Array, is_float
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.numerics import Array, is_float
 from ortgrad.tools.array_files import read_named
 from ortgrad.tools.text import some
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.files import read_bytes, to_proto
-from ortgrad.graphs.loading import load_model
-from ortgrad.graphs.training.bound import Placement
-from ortgrad.graphs.training.custom_loss import describe_tensor
-from ortgrad.graphs.training.feeds import checked_feeds
+from ortgrad.graphs.files.loading import load_model
+from ortgrad.graphs.files.models import read_bytes, to_proto
+from ortgrad.graphs.training.build.custom_loss import describe_tensor
+from ortgrad.graphs.training.run.bound import Placement
+from ortgrad.graphs.training.run.feeds import checked_feeds
 from ortgrad.graphs.training.trainer import Trainer
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.numerics import is_float
-from ortgrad.opset.shapes import shape_of
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.numerics import is_float
+from ortgrad.opset.core.shapes import shape_of
 from ortgrad.tools.text import count
 from ortgrad.tools.train.checkpoints import RunState, read_run_state
 from ortgrad.tools.train.data import Reader

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from ortgrad.graphs.convert import finish_conversion, map_model
-from ortgrad.graphs.files import ModelSource, copy_model
-from ortgrad.graphs.loading import load_model
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.convert.api import finish_conversion, map_model
+from ortgrad.graphs.files.loading import load_model
+from ortgrad.graphs.files.models import ModelSource, copy_model
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.report import Report
 from ortgrad.tools.validate.backends import foreign
 from ortgrad.tools.validate.backends.own import validate_own

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.arrays import is_cupy, native_array
-from ortgrad.graphs.files import ModelSource
-from ortgrad.opset.errors import blame, require
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.problem_string import format_problem
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import OPERATORS
+from ortgrad.graphs.files.models import ModelSource
+from ortgrad.graphs.runtime.arrays import is_cupy, native_array
+from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import OPERATORS
+from ortgrad.opset.problems.strings import format_problem
 from ortgrad.tools.cases.check import validate_case
 from ortgrad.tools.compare import compare
 from ortgrad.tools.report import NodeResult, Report

@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.convert import convert_model
-from ortgrad.graphs.evaluate import NoReference
-from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.gradient.api import (
+from ortgrad.graphs.autodiff.api import (
     applied_rules,
     gradient_model,
     gradient_name,
     is_float_tensor,
 )
-from ortgrad.graphs.gradient.backward import AppliedRule
-from ortgrad.graphs.gradient.rules import has_users_rule
-from ortgrad.graphs.parameters import trainable
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array
+from ortgrad.graphs.autodiff.backward import AppliedRule
+from ortgrad.graphs.autodiff.rules import has_users_rule
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.files.models import copy_model
+from ortgrad.graphs.ir.parameters import trainable
+from ortgrad.graphs.reference.evaluate import NoReference
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.array_files import UNNAMED, only_input
 from ortgrad.tools.report import NodeResult, Report
 from ortgrad.tools.validate.backends import foreign

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.arrays import native_array
-from ortgrad.opset.errors import InputError, blame, require
-from ortgrad.opset.memory import require_memory
-from ortgrad.opset.numerics import Array, is_float
-from ortgrad.opset.shapes import Dim, Known, expect_shape, shape_of, show
+from ortgrad.graphs.runtime.arrays import native_array
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.memory import require_memory
+from ortgrad.opset.core.numerics import Array, is_float
+from ortgrad.opset.core.shapes import Dim, Known, expect_shape, shape_of, show
 from ortgrad.tools.array_files import UNNAMED, only_input
 from ortgrad.tools.compare import is_numeric
 

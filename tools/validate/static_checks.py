@@ -6,11 +6,11 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.capi import onnxruntime_pybind11_state
 
-from ortgrad.graphs.footprint import check_fits
-from ortgrad.graphs.onnx_tools import check_attributes, standard_opset
-from ortgrad.opset.errors import blame, require
-from ortgrad.opset.memory import REFERENCE_BYTES
-from ortgrad.opset.table import describe
+from ortgrad.graphs.ir.onnx_tools import check_attributes, standard_opset
+from ortgrad.graphs.runtime.footprint import check_fits
+from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.memory import REFERENCE_BYTES
+from ortgrad.opset.core.table import describe
 
 
 def check_standard_nodes(model: ir.Model) -> None:

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ortgrad.opset.errors import OrtGradError, blame
-from ortgrad.opset.machine import usable_cpus
+from ortgrad.opset.core.errors import OrtGradError, blame
+from ortgrad.opset.core.machine import usable_cpus
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from ortgrad.tools.models.kernel_tour import kernel_tour
 from ortgrad.tools.report import NodeResult, OutputResult, Report

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import constant, is_constant, operand, operands
 from ortgrad.graphs.ir.folding import fold
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.table import attributes_of, read_inputs
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.table import attributes_of, read_inputs
 
 
 class ConstantFolding(Pass):

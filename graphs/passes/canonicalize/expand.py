@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_standard, operand, operands
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.errors import Declined
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.numerics import FLOAT32
+from ortgrad.opset.core.errors import Declined
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.pointwise.operations import STEP
 
 
 class ExpandSinking(Pass):

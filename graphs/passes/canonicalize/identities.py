@@ -11,11 +11,11 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import is_constant, is_standard, is_used, operand, operands, optional
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.builder import is_spellable
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.shapes import element_count, moves_nothing
-from ortgrad.opset.table import attributes_of, has_trait
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.core.builder import is_spellable
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.shapes import element_count, moves_nothing
+from ortgrad.opset.core.table import attributes_of, has_trait
+from ortgrad.opset.core.traits import Trait
 
 
 class IdentityElimination(Pass):

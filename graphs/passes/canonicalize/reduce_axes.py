@@ -10,12 +10,12 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import operand, optional
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.steps import SHAPE_PORT
-from ortgrad.opset.builder import is_spellable
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.internal.pointwise import REDUCE, add_reduce
-from ortgrad.opset.internal.program import Program
-from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.core.builder import is_spellable
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.table import attributes_of, operator_of
+from ortgrad.opset.pointwise.operators import REDUCE, add_reduce
+from ortgrad.opset.pointwise.program import Program
 
 
 class ReduceAxesResolution(Pass):

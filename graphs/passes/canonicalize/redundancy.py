@@ -12,8 +12,8 @@ from ortgrad.graphs.ir.editing import constant, discard, is_used
 from ortgrad.graphs.ir.editor import Editor, is_deterministic
 from ortgrad.graphs.ir.provenance import add_origins
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.shapes import LONGEST_LIST
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.core.shapes import LONGEST_LIST
+from ortgrad.opset.core.table import attributes_of, operator_of
 
 
 class DeadCodeElimination(Pass):

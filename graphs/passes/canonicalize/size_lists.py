@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.errors import decline_if
-from ortgrad.opset.shapes import Dim, Known, Shape
-from ortgrad.opset.sizes import Size, as_quotient
+from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.shapes import Dim, Known, Shape
+from ortgrad.opset.core.sizes import Size, as_quotient
+from ortgrad.opset.core.table import attributes_of, has_trait
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.shape_rules import may_overhang
-from ortgrad.opset.table import attributes_of, has_trait
-from ortgrad.opset.traits import Trait
 
 _LARGEST_TERM = 2**31
 

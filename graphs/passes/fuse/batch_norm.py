@@ -9,12 +9,12 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import constant, has_one_use, is_used, operand, optional, set_input
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
-from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.numerics import Array, widen
-from ortgrad.opset.operator import Attributes
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
+from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.numerics import Array, widen
+from ortgrad.opset.core.operator import Attributes
+from ortgrad.opset.core.table import attributes_of, operator_of
 
 
 class BatchNormFolding(Pass):

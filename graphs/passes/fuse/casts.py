@@ -9,15 +9,15 @@ from ortgrad.graphs.ir.editing import has_one_use, operand, set_attributes, set_
 from ortgrad.graphs.ir.provenance import set_original
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.steps import is_step
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.internal.linear import LINEAR_INTERP
-from ortgrad.opset.internal.pointwise import REDUCE
-from ortgrad.opset.internal.pool import POOL
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
-from ortgrad.opset.operator import Role
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
+from ortgrad.opset.core.operator import Role
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import operator_of
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pointwise.operators import REDUCE
+from ortgrad.opset.pool.operators import POOL
+from ortgrad.opset.resize.linear import LINEAR_INTERP
 
 
 class CastFusion(Pass):

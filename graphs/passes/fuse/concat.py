@@ -15,7 +15,7 @@ from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.fuse import thin
-from ortgrad.opset.errors import decline_if
+from ortgrad.opset.core.errors import decline_if
 
 
 class ConcatFusion(Pass):

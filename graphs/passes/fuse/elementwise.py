@@ -15,11 +15,11 @@ from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, ScalarLists, is_scalar, write_program
-from ortgrad.opset.internal.pointwise import REDUCE
-from ortgrad.opset.internal.program import MOST_INPUTS, MOST_RESULTS, Program
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.shapes import Shape
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.core.shapes import Shape
+from ortgrad.opset.core.table import attributes_of, operator_of
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pointwise.operators import REDUCE
+from ortgrad.opset.pointwise.program import MOST_INPUTS, MOST_RESULTS, Program
 
 Group = list[ir.Node]
 

@@ -18,11 +18,11 @@ from ortgrad.graphs.ir.editing import (
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused, port_index
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.numerics import FLOAT32, NARROW_TYPES
-from ortgrad.opset.shapes import Dim
-from ortgrad.opset.table import attributes_of
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
+from ortgrad.opset.core.shapes import Dim
+from ortgrad.opset.core.table import attributes_of
+from ortgrad.opset.pointwise.operations import STEP
 
 
 class EpilogueFusion(Pass):

@@ -27,12 +27,12 @@ from ortgrad.graphs.ir.provenance import add_origins
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused
 from ortgrad.graphs.passes.steps import is_step
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.internal.batch_norm import FUSED_BATCH_NORM_GRAD
-from ortgrad.opset.internal.pool import POOL, POOL_GRAD
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.batch_norm.fused import FUSED_BATCH_NORM_GRAD
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import attributes_of, operator_of
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pool.operators import POOL, POOL_GRAD
 
 _Y_PORT = len(FUSED_BATCH_NORM_GRAD.inputs) - 1
 

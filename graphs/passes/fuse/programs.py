@@ -6,14 +6,14 @@ from ortgrad.graphs.ir.editing import operand, operands, optional, remove_dead
 from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import set_origins
 from ortgrad.graphs.passes.steps import SHAPE_PORT
-from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE, port_inputs
-from ortgrad.opset.internal.program import MOST_STEPS, ProgramBuilder
-from ortgrad.opset.internal.program_operations import OPERATIONS, STEP
-from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.shapes import is_single
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.shapes import is_single
+from ortgrad.opset.core.table import attributes_of
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.pointwise.operations import OPERATIONS, STEP
+from ortgrad.opset.pointwise.operators import POINTWISE, REDUCE, port_inputs
+from ortgrad.opset.pointwise.program import MOST_STEPS, ProgramBuilder
 from ortgrad.opset.standard.table import STANDARD
-from ortgrad.opset.table import attributes_of
-from ortgrad.opset.traits import Trait
 
 # A member adds at most three leaves, its operation and a rounding.
 MOST_MEMBERS = MOST_STEPS // 5

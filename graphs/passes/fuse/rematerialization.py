@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import has_one_use, operands, set_input
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.errors import decline_if
-from ortgrad.opset.internal.pointwise import REDUCE
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.shapes import is_single
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.shapes import is_single
+from ortgrad.opset.core.table import operator_of
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pointwise.operators import REDUCE
 
 _MOST_COPIES = 8
 

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import has_one_use, is_standard, operand
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.fused_forms import fused_form
-from ortgrad.opset.conv_problem import SAME_MODES, ConvProblem
-from ortgrad.opset.errors import Declined, decline_if
-from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
-from ortgrad.opset.operator import Attributes, Operator
-from ortgrad.opset.table import attributes_of, describe, has_trait
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.conv.fused import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
+from ortgrad.opset.conv.problem import SAME_MODES, ConvProblem
+from ortgrad.opset.core.errors import Declined, decline_if
+from ortgrad.opset.core.operator import Attributes, Operator
+from ortgrad.opset.core.table import attributes_of, describe, has_trait
+from ortgrad.opset.core.traits import Trait
 
 _MOST_FILTERS = 64
 _FIRST_OPSET_WITH_PADS_INPUT = 11

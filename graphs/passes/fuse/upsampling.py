@@ -15,16 +15,16 @@ from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import Rounded, add_rounding
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.fuse import thin
-from ortgrad.opset.errors import decline_if
-from ortgrad.opset.internal.conv import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
-from ortgrad.opset.internal.pointwise import add_reduce
-from ortgrad.opset.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
-from ortgrad.opset.nearest_index import source_indices
-from ortgrad.opset.numerics import FLOAT32
-from ortgrad.opset.operator import Attributes
-from ortgrad.opset.shapes import element_count
-from ortgrad.opset.sizes import exact_quotient
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.opset.conv.fused import FUSED_CONV_DGRAD, FUSED_CONV_FPROP, FUSED_CONV_WGRAD
+from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.operator import Attributes
+from ortgrad.opset.core.shapes import element_count
+from ortgrad.opset.core.sizes import exact_quotient
+from ortgrad.opset.core.table import attributes_of, operator_of
+from ortgrad.opset.pointwise.operators import add_reduce
+from ortgrad.opset.resize.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
+from ortgrad.opset.resize.nearest_index import source_indices
 
 # With these, float32 finds each source exactly.
 _FACTORS = (1, 2, 4, 8)

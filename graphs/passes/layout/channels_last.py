@@ -13,10 +13,10 @@ from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
-from ortgrad.opset.builder import is_spellable
-from ortgrad.opset.errors import Declined
-from ortgrad.opset.shapes import Known, Shape, moves_nothing
-from ortgrad.opset.table import attributes_of
+from ortgrad.opset.core.builder import is_spellable
+from ortgrad.opset.core.errors import Declined
+from ortgrad.opset.core.shapes import Known, Shape, moves_nothing
+from ortgrad.opset.core.table import attributes_of
 
 # In the other layout, a kernel transposes each of its operands piece by piece and in cache. That
 # costs about half as much as a Transpose node, which goes through memory.

@@ -9,12 +9,12 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import constant, is_standard, operand, optional
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.steps import SHAPE_PORT
-from ortgrad.opset.internal.pointwise import POINTWISE, REDUCE
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.operator import Operator, Role
-from ortgrad.opset.shapes import is_single
-from ortgrad.opset.table import attributes_of, has_trait, operator_of
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.core.operator import Operator, Role
+from ortgrad.opset.core.shapes import is_single
+from ortgrad.opset.core.table import attributes_of, has_trait, operator_of
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.pointwise.operations import STEP
+from ortgrad.opset.pointwise.operators import POINTWISE, REDUCE
 
 _RANKS = range(3, 6)
 _PER_AXIS_PORTS = ("x_shape", "scales", "sizes")

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import is_used, operands
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.errors import decline_if
-from ortgrad.opset.internal.program_operations import STEP
-from ortgrad.opset.numerics import NARROW_TYPES
+from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.numerics import NARROW_TYPES
+from ortgrad.opset.core.table import has_trait, operator_of, record_of
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.kernels import require_float32
-from ortgrad.opset.table import has_trait, operator_of, record_of
-from ortgrad.opset.traits import Trait
 
 
 class KernelSelection(Pass):

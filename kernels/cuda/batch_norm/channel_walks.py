@@ -16,7 +16,7 @@ from ortgrad.kernels.cuda.include.streaming import (
     vector_width,
 )
 from ortgrad.kernels.cuda.plan import Buffer, Hardware, Struct, ceil_div, divisor
-from ortgrad.opset.errors import require
+from ortgrad.opset.core.errors import require
 
 _PLANE_BLOCKS, _COLUMN_BLOCKS = 3, 2  # How many blocks a multiprocessor holds at once.
 _PLANE_WAVES = 4  # With this many waves of blocks, a last partial wave costs little.

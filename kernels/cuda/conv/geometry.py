@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ortgrad.kernels.cuda.plan import Buffer, Plan, Struct, ceil_div, divisor, null
-from ortgrad.opset.conv_problem import ConvAxis, ConvProblem
+from ortgrad.opset.conv.problem import ConvAxis, ConvProblem
 
 
 @dataclasses.dataclass(frozen=True)

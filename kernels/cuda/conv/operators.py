@@ -12,7 +12,7 @@ from ortgrad.kernels.cuda.conv.problems import Correlation, WeightGradient, imag
 from ortgrad.kernels.cuda.conv.tensor import CHANNEL, GROUP, Tensor, spatial_sizes
 from ortgrad.kernels.cuda.include.clamp import clamp_struct
 from ortgrad.kernels.cuda.plan import Buffer, Plan, Request
-from ortgrad.opset.conv_problem import ConvProblem
+from ortgrad.opset.conv.problem import ConvProblem
 
 # A group with no more pairs of channels than this would leave a matrix tile almost empty.
 _THIN_PAIRS = 16

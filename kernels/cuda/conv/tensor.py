@@ -17,7 +17,7 @@ from ortgrad.kernels.cuda.plan import (
     cpp_type,
     divisor,
 )
-from ortgrad.opset.errors import require
+from ortgrad.opset.core.errors import require
 
 # For a filter, OUTER is the output channel within its group, and CELL the tap.
 OUTER, CELL, GROUP, CHANNEL = range(4)

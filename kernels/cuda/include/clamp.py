@@ -3,7 +3,7 @@
 import numpy as np
 
 from ortgrad.kernels.cuda.plan import Struct
-from ortgrad.opset.operator import Attributes
+from ortgrad.opset.core.operator import Attributes
 
 
 def clamp_struct(attributes: Attributes) -> Struct:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortgrad.kernels.cuda.plan import Buffer, ByValue, Request, Struct, null
-from ortgrad.opset.internal.program import MOST_INPUTS, Program
+from ortgrad.opset.pointwise.program import MOST_INPUTS, Program
 
 _TEMPLATE = """\
 struct Program {{

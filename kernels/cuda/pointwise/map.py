@@ -5,7 +5,7 @@ from ortgrad.kernels.cuda.include.streaming import THREADS
 from ortgrad.kernels.cuda.plan import Kernel, Plan, Request, ceil_div
 from ortgrad.kernels.cuda.pointwise.code import generate
 from ortgrad.kernels.cuda.pointwise.walk import walk_of
-from ortgrad.opset.internal.program import Program
+from ortgrad.opset.pointwise.program import Program
 
 
 def plan_pointwise(plan: Plan, request: Request) -> None:

@@ -1,5 +1,5 @@
 // The Noise operator: uniform random numbers from a counter-based hash of the key, the stream and
-// the element's index, as opset/internal/noise.py defines it.
+// the element's index, as opset/pointwise/noise.py defines it.
 #include "axes.cuh"
 
 DEVICE unsigned mix(unsigned word) {

@@ -1,4 +1,4 @@
-// The operations of a program, under their names in opset/internal/program_operations.py.
+// The operations of a program, under their names in opset/pointwise/operations.py.
 #pragma once
 
 #include "common.cuh"

@@ -11,7 +11,7 @@ from ortgrad.kernels.cuda.include.streaming import LOADS, THREADS, WARP
 from ortgrad.kernels.cuda.plan import LARGEST_GRID, Buffer, Kernel, Plan, Request, Struct, ceil_div
 from ortgrad.kernels.cuda.pointwise.code import Code, full_shape, generate
 from ortgrad.kernels.cuda.pointwise.walk import walk_of
-from ortgrad.opset.internal.program import Program
+from ortgrad.opset.pointwise.program import Program
 
 _BLOCK_BITS, _WARP_BITS = ceil_log2(THREADS), ceil_log2(WARP)
 _ADJACENT_BITS = 3  # Eight threads that read side by side fill a cache line, or at least a sector.

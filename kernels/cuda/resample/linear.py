@@ -6,8 +6,8 @@ from ortgrad.kernels.cuda.plan import Buffer, Plan, Request
 from ortgrad.kernels.cuda.resample.nearest import scales_of
 from ortgrad.kernels.cuda.resample.tables import Axis
 from ortgrad.kernels.cuda.resample.taps import plan_sums
-from ortgrad.opset.nearest_index import source_coordinates
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.resize.nearest_index import source_coordinates
 
 
 def plan_forward(plan: Plan, request: Request) -> None:

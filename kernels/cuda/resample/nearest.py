@@ -28,8 +28,8 @@ from ortgrad.kernels.cuda.plan import (
 )
 from ortgrad.kernels.cuda.resample.tables import Axis, Tables
 from ortgrad.kernels.cuda.resample.taps import MOST_TAPS, plan_sums
-from ortgrad.opset.nearest_index import source_indices
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.resize.nearest_index import source_indices
 
 _FORWARD_FILE, _GRADIENT_FILE = "resample/nearest.cu", "resample/nearest_gradient.cu"
 _REPEATS = 2 * LOADS  # The periods for each thread of gather_elements.

@@ -5,7 +5,7 @@ import numpy as np
 from ortgrad.kernels.cuda.plan import Plan, Request
 from ortgrad.kernels.cuda.resample.tables import Axis
 from ortgrad.kernels.cuda.resample.taps import plan_maxima, plan_maxima_gradient, plan_sums
-from ortgrad.opset.internal.pool_problem import pool_axes
+from ortgrad.opset.pool.problem import pool_axes
 
 
 def plan_forward(plan: Plan, request: Request) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ortgrad.kernels.cuda.include.streaming import vector_width, wide_divisor
 from ortgrad.kernels.cuda.plan import Buffer, Struct
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from ortgrad.kernels.cuda.include.streaming import LOADS, launch_flat, vector_width
 from ortgrad.kernels.cuda.plan import Buffer, Kernel, Plan, ceil_div, cpp_type, null
 from ortgrad.kernels.cuda.resample.tables import Axis, Tables
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 
 # A result with more taps than this takes several passes, which keeps its sum accurate and gives the
 # GPU enough threads.

@@ -14,7 +14,7 @@ import onnxruntime
 
 from ortgrad.kernels.cuda.runtime.device import Device
 from ortgrad.kernels.library import get_ep_name, get_library_path, native_library
-from ortgrad.opset.errors import DeviceError, OrtGradError
+from ortgrad.opset.core.errors import DeviceError, OrtGradError
 
 _lock = threading.RLock()
 _devices: dict[int, Device] = {}

@@ -14,10 +14,10 @@ from cupy.cuda import runtime
 from ortgrad.kernels.cuda.conv.gemm.tiling import Tile, wgmma_tiles
 from ortgrad.kernels.cuda.plan import Hardware, Kernel, Launch, Plan
 from ortgrad.kernels.cuda.planners import Layout, make_plan
-from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import Attributes, Operator
+from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import Attributes, Operator
 
 SWITCH = "ORTGRAD_WGMMA"
 

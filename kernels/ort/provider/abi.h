@@ -1,5 +1,5 @@
 // The part of ORT's C ABI for plugin execution providers that this library uses. Like ort/abi.h,
-// it is compared with the real headers by tests/native/abi_check.cc.
+// it is compared with the real headers by tests/kernels/native/abi_check.cc.
 #pragma once
 
 #include "ort/abi.h"

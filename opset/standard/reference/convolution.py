@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ortgrad.opset.conv_problem import SAME_MODES, ConvAxis
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.conv.problem import SAME_MODES, ConvAxis
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.standard.call import Call
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.standard.call import Call
 from ortgrad.opset.standard.reference.normalization import log_softmax
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 
 
 def triangle(distance: Array) -> Array:

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.standard.call import Call
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from ortgrad.opset.errors import require
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.standard.call import Call, Reference
 
 _FIRST_OPSET_WITH_MVN = 9

@@ -11,11 +11,11 @@ import math
 
 import numpy as np
 
-from ortgrad.opset.conv_problem import SAME_MODES
-from ortgrad.opset.errors import require
-from ortgrad.opset.internal.pool_problem import PoolAxis
-from ortgrad.opset.internal.taps import Taps, weighted_sums
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.conv.problem import SAME_MODES
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.pool.problem import PoolAxis
+from ortgrad.opset.resize.taps import Taps, weighted_sums
 from ortgrad.opset.standard.call import Call
 
 

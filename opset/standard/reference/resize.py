@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
-from ortgrad.opset.errors import require
-from ortgrad.opset.internal.taps import Taps
-from ortgrad.opset.nearest_index import COORDINATE_MODES, ROUNDING_MODES, scaled_size
-from ortgrad.opset.numerics import Array, widen
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import Array, widen
+from ortgrad.opset.resize.nearest_index import COORDINATE_MODES, ROUNDING_MODES, scaled_size
+from ortgrad.opset.resize.taps import Taps
 from ortgrad.opset.standard.call import Call
 from ortgrad.opset.standard.reference.interpolation import cubic, triangle
 

@@ -8,8 +8,8 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from ortgrad.graphs.network import Network
-from ortgrad.opset.problem_string import parse_problem
+from ortgrad.graphs.ir.network import Network
+from ortgrad.opset.problems.strings import parse_problem
 from ortgrad.tools.bench import ceilings, problems, standard
 from ortgrad.tools.bench.instance import Instance, relaid
 from ortgrad.tools.bench.results import Result, Side, geometric_mean

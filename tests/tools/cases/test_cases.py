@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from onnx.backend.test.loader import load_model_tests
 
 from ortgrad import InputError
-from ortgrad.graphs.session import InferenceSession
+from ortgrad.graphs.runtime.session import InferenceSession
 from ortgrad.tools.cases.catalogue import select_cases
 from ortgrad.tools.cases.check import validate_case
 from ortgrad.tools.cases.export import export_cases

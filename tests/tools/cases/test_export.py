@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import ortgrad
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.core.table import OPERATORS
 from ortgrad.tools.cases.catalogue import all_cases
 from ortgrad.tools.cases.files import VERSION_KEY, read_case
 from ortgrad.tools.cli import main

@@ -189,7 +189,7 @@ def test_validation_classes_are_matched_by_name():
 
 def test_pictures_that_cannot_be_made_are_refused(monkeypatch):
     save(RGB, "set/a/1.png")
-    monkeypatch.setattr("ortgrad.opset.memory.machine_memory", lambda: 2**20)
+    monkeypatch.setattr("ortgrad.opset.core.memory.machine_memory", lambda: 2**20)
     assert "preparing 1 picture of 999x999" in train("--data set --image-size 999", status=2).output
     onnx.save(classifier(channels=4), "model.onnx")
     assert "a folder gives grey or RGB" in train("--data set", status=2).output

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import ortgrad
-from ortgrad.graphs.network import Network
+from ortgrad.graphs.ir.network import Network
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import F32, floats, normal
 from support.models import EXPORTED, in_float32, load_exported

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 import ortgrad
-from ortgrad.graphs.gradient import api, backward
-from ortgrad.graphs.gradient.rules import RULES
-from ortgrad.graphs.runner import session_options
+from ortgrad.graphs.autodiff import api, backward
+from ortgrad.graphs.autodiff.rules import RULES
+from ortgrad.graphs.runtime.runner import session_options
 from ortgrad.tools.cli import main
 from ortgrad.tools.validate.backends.recording import computed_values, record
 from ortgrad.tools.validate.gradient_check import differences

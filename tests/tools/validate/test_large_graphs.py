@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 
 import ortgrad
-from ortgrad.graphs.network import Network
+from ortgrad.graphs.ir.network import Network
 
 pytestmark = pytest.mark.host_only
 

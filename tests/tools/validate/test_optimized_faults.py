@@ -8,12 +8,12 @@ import onnx_ir as ir
 import pytest
 
 import ortgrad
-from ortgrad.graphs.files import copy_model
+from ortgrad.graphs.files.models import copy_model
 from ortgrad.graphs.ir.provenance import origins
 from ortgrad.graphs.passes.fuse import batch_norm as batch_norm_folding
-from ortgrad.opset.operator import DOMAIN
+from ortgrad.opset.core.operator import DOMAIN
+from ortgrad.opset.core.table import INTERNAL_OPERATORS
 from ortgrad.opset.standard.table import STANDARD
-from ortgrad.opset.table import INTERNAL_OPERATORS
 from ortgrad.tools.validate.backends import own
 from support.data import floats, normal
 from support.models import parse

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ortgrad
-from ortgrad.opset.numerics import sum_roundoff
-from ortgrad.opset.sums import roundoff_along, roundoff_of_products
+from ortgrad.opset.core.numerics import sum_roundoff
+from ortgrad.opset.core.sums import roundoff_along, roundoff_of_products
 from support.data import BF16, F32, floats, normal, sizes
 from support.models import parse
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ortgrad
-from ortgrad.opset.table import OPERATORS
+from ortgrad.opset.core.table import OPERATORS
 from ortgrad.tools.compare import compare, relative_error
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from ortgrad.tools.validate.backends import own

@@ -7,8 +7,8 @@ import weakref
 import pytest
 
 import ortgrad
-from ortgrad.graphs.network import Network
-from ortgrad.opset import memory
+from ortgrad.graphs.ir.network import Network
+from ortgrad.opset.core import memory
 from ortgrad.tools.validate.backends import foreign, own
 from support.data import normal
 from support.tracing import trace_of

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import ortgrad
-from ortgrad.graphs.network import Network
+from ortgrad.graphs.ir.network import Network
 from ortgrad.tools.cli import main
 from ortgrad.tools.validate.backends import foreign, own
 from support.data import F32, floats, normal, sizes

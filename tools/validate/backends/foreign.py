@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from ortgrad.graphs.arrays import native_array
-from ortgrad.graphs.convert import Conversion
-from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.runner import session_options
-from ortgrad.opset.errors import DeviceError, InputError, require
-from ortgrad.opset.numerics import NARROW_TYPES, PRECISIONS, Array
+from ortgrad.graphs.convert.api import Conversion
+from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.runtime.arrays import native_array
+from ortgrad.graphs.runtime.runner import session_options
+from ortgrad.opset.core.errors import DeviceError, InputError, require
+from ortgrad.opset.core.numerics import NARROW_TYPES, PRECISIONS, Array
 from ortgrad.tools.compare import is_numeric
 from ortgrad.tools.report import Report
 from ortgrad.tools.validate.backends.memory import check_memory

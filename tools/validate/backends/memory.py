@@ -7,15 +7,15 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.files import copy_model
-from ortgrad.graphs.footprint import last_uses
+from ortgrad.graphs.files.models import copy_model
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import reads
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.shapes import shape_of
-from ortgrad.opset.table import record_of
+from ortgrad.graphs.runtime.footprint import last_uses
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.shapes import shape_of
+from ortgrad.opset.core.table import record_of
 from ortgrad.tools.validate.whole_run.dataflow import divisor
 
 # Each element of the current node's tensors is copied by the reference and by the comparison.

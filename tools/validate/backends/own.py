@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.convert import Conversion
-from ortgrad.graphs.files import copy_model
+from ortgrad.graphs.convert.api import Conversion
+from ortgrad.graphs.files.models import copy_model
 from ortgrad.graphs.ir.provenance import original_tensors, roundings_by_origin
 from ortgrad.graphs.passes.pipeline import optimize
-from ortgrad.graphs.runner import session_options
+from ortgrad.graphs.runtime.runner import session_options
 from ortgrad.kernels.devices import choose_gpu
 from ortgrad.kernels.library import instruction_set
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import INTERNAL_DOMAIN
-from ortgrad.opset.table import operator_of
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import INTERNAL_DOMAIN
+from ortgrad.opset.core.table import operator_of
 from ortgrad.tools.report import Report
 from ortgrad.tools.validate.backends.blame import Replays
 from ortgrad.tools.validate.backends.memory import check_memory

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 import onnxruntime
 
-from ortgrad.graphs.onnx_tools import standard_opset
-from ortgrad.graphs.runner import Runner
-from ortgrad.opset.builder import Names
-from ortgrad.opset.numerics import Array, is_float
+from ortgrad.graphs.ir.onnx_tools import standard_opset
+from ortgrad.graphs.runtime.runner import Runner
+from ortgrad.opset.core.builder import Names
+from ortgrad.opset.core.numerics import Array, is_float
 
 _FIRST_OPSET_WITH_DROPOUT_SEED = 12
 

@@ -12,10 +12,10 @@ from typing import Protocol
 
 import numpy as np
 
-from ortgrad.graphs.evaluate import NoReference
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.memory import require_memory
-from ortgrad.opset.numerics import DEVIATIONS, FLUSHED, UNIT_ROUNDOFF, Array
+from ortgrad.graphs.reference.evaluate import NoReference
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.memory import require_memory
+from ortgrad.opset.core.numerics import DEVIATIONS, FLUSHED, UNIT_ROUNDOFF, Array
 
 EPSILON = float(np.finfo(np.float64).eps)
 # This is the relative error allowed to a reference's output: a few roundings. A larger error shows

@@ -5,7 +5,7 @@ import dataclasses
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.files import to_proto
+from ortgrad.graphs.files.models import to_proto
 from ortgrad.tools.report import Evidence
 from ortgrad.tools.validate.gradient_check.node_rules import RuleFault
 from ortgrad.tools.validate.replay.evidence import in_type_of, standalone_model

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import NoReference
-from ortgrad.graphs.gradient.backward import AppliedRule
-from ortgrad.opset.numerics import UNIT_ROUNDOFF, Array, is_float
+from ortgrad.graphs.autodiff.backward import AppliedRule
+from ortgrad.graphs.reference.evaluate import NoReference
+from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, is_float
 from ortgrad.tools.validate.gradient_check.differences import (
     EPSILON,
     Probe,

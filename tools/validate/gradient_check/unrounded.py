@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import Evaluator, NoReference
-from ortgrad.graphs.files import tensor_array
+from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.editing import captured
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.table import attributes_of, describe, float_settings, has_trait
-from ortgrad.opset.traits import Trait
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.table import attributes_of, describe, float_settings, has_trait
+from ortgrad.opset.core.traits import Trait
 
 Tensors = dict[ir.Value, Array]
 

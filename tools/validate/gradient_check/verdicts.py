@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.gradient.api import gradient_name
-from ortgrad.opset.shapes import show
+from ortgrad.graphs.autodiff.api import gradient_name
+from ortgrad.opset.core.shapes import show
 from ortgrad.tools.report import Element, Evidence, NodeResult, Report
 from ortgrad.tools.validate.gradient_check.differences import WrongElement
 from ortgrad.tools.validate.gradient_check.evidence import rule_evidence

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import NoReference
-from ortgrad.graphs.gradient.api import gradient_name, is_float_tensor
-from ortgrad.opset.numerics import Array, widen
+from ortgrad.graphs.autodiff.api import gradient_name, is_float_tensor
+from ortgrad.graphs.reference.evaluate import NoReference
+from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.tools.validate.gradient_check.differences import (
     EPSILON,
     Probe,

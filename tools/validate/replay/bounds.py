@@ -7,19 +7,19 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import Evaluator, NoReference
-from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
-from ortgrad.opset.builder import Builder, Names
-from ortgrad.opset.errors import Declined
-from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.operator import DOMAIN, Operator
-from ortgrad.opset.shapes import Known
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
+from ortgrad.opset.core.builder import Builder, Names
+from ortgrad.opset.core.errors import Declined
+from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.operator import DOMAIN, Operator
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import bounds
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
 from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.norm_bounds import batch_norm_spread
-from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
-from ortgrad.opset.traits import Trait
 from ortgrad.tools.validate.replay.decisions import doubt
 
 _SPREADS = {Trait.CONTRACTS: bounds.by_products, Trait.RESIZES: bounds.of_data}

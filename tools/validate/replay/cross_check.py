@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.graphs.single_node import by_port, single_node_model
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.operator import Operator, Role
-from ortgrad.opset.shapes import Known
-from ortgrad.opset.table import attributes_of, operator_of
+from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.ir.single_node import by_port, single_node_model
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.operator import Operator, Role
+from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.table import attributes_of, operator_of
 from ortgrad.tools.report import Element, NodeResult, Party
 from ortgrad.tools.validate.replay.estimate import Estimate
 from ortgrad.tools.validate.replay.expectation import Expectation, worst

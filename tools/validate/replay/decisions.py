@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.table import has_trait
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.bounds import Errors, Evaluation
-from ortgrad.opset.table import has_trait
-from ortgrad.opset.traits import Trait
 
 
 def doubt(node: ir.Node, evaluation: Evaluation, errors: Errors) -> Array | None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import Evaluator, NoReference
-from ortgrad.opset.numerics import Array, is_float, widen
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.bounds import Bound, Evaluation
-from ortgrad.opset.table import attributes_of, describe, has_trait, operator_of, record_of
-from ortgrad.opset.traits import Trait
 from ortgrad.tools.validate.replay.bounds import bound_for
 from ortgrad.tools.validate.replay.decisions import doubt
 from ortgrad.tools.validate.replay.rewrites import Rewrites

@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.casts import insert_casts
-from ortgrad.graphs.evaluate import declare
-from ortgrad.graphs.files import tensor_array, to_proto
+from ortgrad.graphs.convert.casts import insert_casts
+from ortgrad.graphs.files.models import tensor_array, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import reads
-from ortgrad.opset.numerics import Array, is_float
+from ortgrad.graphs.reference.evaluate import declare
+from ortgrad.opset.core.numerics import Array, is_float
 from ortgrad.tools.report import Evidence
 from ortgrad.tools.validate.replay.walk import Finding
 

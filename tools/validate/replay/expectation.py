@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ortgrad.opset.numerics import Array, widen
+from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.tools.compare import Comparison, compare
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.provenance import AddedRounding, Rounded
-from ortgrad.opset.batch_norm import BATCH_NORM_MIXED
-from ortgrad.opset.conv import CONV_DGRAD, CONV_FPROP
-from ortgrad.opset.numerics import FLOAT32, Array, rounding_error, widen
+from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
+from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP
+from ortgrad.opset.core.numerics import FLOAT32, Array, rounding_error, widen
+from ortgrad.opset.core.table import operator_of
 from ortgrad.opset.standard.bounds import Evaluation, by_products
-from ortgrad.opset.table import operator_of
 
 
 def is_frozen_norm(node: ir.Node) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import NARROW_TYPES, Array, rounding_error, widen
-from ortgrad.opset.operator import Port, Role
-from ortgrad.opset.table import has_trait, operator_of, parameter_roles
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.core.numerics import NARROW_TYPES, Array, rounding_error, widen
+from ortgrad.opset.core.operator import Port, Role
+from ortgrad.opset.core.table import has_trait, operator_of, parameter_roles
+from ortgrad.opset.core.traits import Trait
 from ortgrad.tools.validate.replay.estimate import Estimate
 from ortgrad.tools.validate.replay.rewrites import Rewrites, is_frozen_norm
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import Evaluator
-from ortgrad.opset.conv import CONV_WGRAD
-from ortgrad.opset.numerics import Array, is_float, widen
-from ortgrad.opset.table import attributes_of, has_trait, operator_of, subgraphs_of
-from ortgrad.opset.traits import Trait
+from ortgrad.graphs.reference.evaluate import Evaluator
+from ortgrad.opset.conv.operators import CONV_WGRAD
+from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.table import attributes_of, has_trait, operator_of, subgraphs_of
+from ortgrad.opset.core.traits import Trait
 
 # This value stands in for a NaN, with either sign. It outweighs any data, and yet a few products of
 # it stay finite.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
 
-from ortgrad.graphs.convert import Conversion
+from ortgrad.graphs.convert.api import Conversion
 from ortgrad.graphs.ir.provenance import origins
-from ortgrad.opset.numerics import Array
+from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.report import Evidence, NodeResult
 from ortgrad.tools.validate.replay.cross_check import result_of, unchecked
 from ortgrad.tools.validate.replay.evidence import collect_evidence

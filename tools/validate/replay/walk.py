@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import Evaluator, NoReference
-from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.footprint import last_uses
+from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.editing import reads
-from ortgrad.opset.memory import REFERENCE_BYTES, require_memory
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.operator import DOMAIN
-from ortgrad.opset.problem_string import format_problem
-from ortgrad.opset.table import attributes_of, describe, operator_of, record_of, subgraphs_of
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.graphs.runtime.footprint import last_uses
+from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.operator import DOMAIN
+from ortgrad.opset.core.table import attributes_of, describe, operator_of, record_of, subgraphs_of
+from ortgrad.opset.problems.strings import format_problem
 from ortgrad.tools.compare import Comparison
 from ortgrad.tools.validate.replay.estimate import Estimate, estimate_node
 from ortgrad.tools.validate.replay.expectation import Expectation, worst

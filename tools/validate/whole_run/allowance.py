@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ortgrad.opset.numerics import DEVIATIONS, Array, is_float, rounding_error, widen
+from ortgrad.opset.core.numerics import DEVIATIONS, Array, is_float, rounding_error, widen
 from ortgrad.tools.compare import compare
 from ortgrad.tools.report import Element, OutputResult
 from ortgrad.tools.validate.whole_run.noise import GAIN

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operands
-from ortgrad.opset.numerics import DATA_TYPES
-from ortgrad.opset.table import float_settings, has_trait, record_of, subgraphs_of
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.core.numerics import DATA_TYPES
+from ortgrad.opset.core.table import float_settings, has_trait, record_of, subgraphs_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.tools.validate.replay.rewrites import is_frozen_norm
 from ortgrad.tools.validate.replay.walk import activations
 

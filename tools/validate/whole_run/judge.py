@@ -12,13 +12,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from ortgrad.graphs.files import copy_model
+from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.files.models import copy_model
 from ortgrad.graphs.ir.editing import reads
-from ortgrad.graphs.lower import lower_model
-from ortgrad.graphs.runner import Runner, session_options
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import Array
-from ortgrad.opset.table import subgraphs_of
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.table import subgraphs_of
 from ortgrad.tools.compare import is_numeric, relative_error
 from ortgrad.tools.report import NodeResult, OutputResult
 from ortgrad.tools.text import count

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.numerics import (
+from ortgrad.opset.core.numerics import (
     DEVIATIONS,
     TF32_ROUNDOFF,
     UNIT_ROUNDOFF,
@@ -15,10 +15,10 @@ from ortgrad.opset.numerics import (
     rounding_error,
     sum_roundoff,
 )
+from ortgrad.opset.core.table import has_trait, operator_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Evaluation
-from ortgrad.opset.standard.matrices import product_roundoff
-from ortgrad.opset.table import has_trait, operator_of
-from ortgrad.opset.traits import Trait
+from ortgrad.opset.standard.records.matrices import product_roundoff
 
 # Errors are drawn this many times too large, so that a decision which real rounding can flip, such
 # as a Relu's, flips in nearly every second run.

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.evaluate import Evaluator, NoReference, Scope
-from ortgrad.graphs.files import tensor_array
-from ortgrad.graphs.footprint import last_uses
+from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.editing import reads
-from ortgrad.opset.errors import InputError
-from ortgrad.opset.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, Scope
+from ortgrad.graphs.runtime.footprint import last_uses
+from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
+from ortgrad.opset.core.table import attributes_of, operator_of
 from ortgrad.opset.standard.bounds import Evaluation
-from ortgrad.opset.table import attributes_of, operator_of
 from ortgrad.tools.validate.replay.bounds import bound_for
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.replay.taint import reached_by_nan

@@ -1,5 +1,5 @@
 // Predicts the relative L2 error of a Winograd convolution on random data. math="fast" promises
-// 1e-5, and the validator's bound, in opset/conv_tiles.py, follows the same model.
+// 1e-5, and the validator's bound, in opset/conv/winograd_bound.py, follows the same model.
 #pragma once
 
 #include "cpu/conv/winograd/request.h"

@@ -5,7 +5,8 @@
 namespace ortgrad::cpu::winograd {
 namespace {
 
-// The fewest channels in a group. The validator's error rule, in opset/conv_tiles.py, relies on it.
+// The fewest channels in a group. The validator's error rule, in opset/conv/winograd_bound.py,
+// relies on it.
 constexpr int64_t kLeastChannels = 8;
 
 constexpr int64_t kSharedFloats = 3 << 20;  // Caps a shared operand, and the slices of dW.

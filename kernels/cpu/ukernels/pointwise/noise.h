@@ -1,4 +1,4 @@
-// The hash of Noise, as opset/internal/noise.py defines it.
+// The hash of Noise, as opset/pointwise/noise.py defines it.
 #pragma once
 
 #include "cpu/ukernels/simd/vector.h"

@@ -7,8 +7,8 @@ namespace ortgrad::cpu::ORTGRAD_ISA {
 namespace {
 
 // The arguments are the results, the taps, and the rest of the Sampling: SchemeOf<4, 3> is F(4, 3).
-// The validator's error rule, in opset/conv_tiles.py, must know which filters are here and how many
-// results a tile has at most.
+// The validator's error rule, in opset/conv/winograd_bound.py, must know which filters are here and
+// how many results a tile has at most.
 constexpr Scheme kSchemes[] = {
     SchemeOf<1, 1>::scheme(),
 

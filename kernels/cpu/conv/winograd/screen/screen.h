@@ -13,7 +13,8 @@
 namespace ortgrad::cpu::winograd {
 
 // Values from this size on are not transformed, because their products could overflow at the
-// interpolation points although no direct product does. opset/conv_tiles.py has the same limit.
+// interpolation points although no direct product does. opset/conv/winograd_bound.py has the same
+// limit.
 constexpr float kLargestTransformed = 0x1p48f;
 
 // Tells whether a plan is accurate enough for a filter. None is for a filter that looks hand-built:

@@ -8,7 +8,7 @@ namespace ortgrad::cpu::winograd {
 namespace {
 
 // No cell of a tile may exceed the peak of any of its windows by more than this factor. The
-// validator's bound, in opset/conv_tiles.py, has the same number.
+// validator's bound, in opset/conv/winograd_bound.py, has the same number.
 constexpr float kMostSpread = 32;
 
 // A box of direct sums is at most this large, so that it stays in the cache.

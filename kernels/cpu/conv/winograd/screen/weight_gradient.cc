@@ -14,7 +14,7 @@ namespace ortgrad::cpu::winograd {
 namespace {
 
 // Four times the noise is twice the error that a plan expects, which is what math="fast" promises.
-// The validator's bound, in opset/conv_tiles.py, has the same number.
+// The validator's bound, in opset/conv/winograd_bound.py, has the same number.
 constexpr double kMostNoise = 4;
 
 class Worker {

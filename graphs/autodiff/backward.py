@@ -1,0 +1,176 @@
+"""The reverse walk, which visits only the nodes between `wrt` and the seeds."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from ortgrad.graphs.autodiff.builder import BackwardBuilder
+from ortgrad.graphs.autodiff.rules import downstream, is_discrete, rule_for
+from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import captured, omit_unused_outputs, remove_dead
+from ortgrad.graphs.ir.onnx_tools import check_attributes
+from ortgrad.opset.core.builder import Names
+from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.numerics import NARROW_TYPES
+from ortgrad.opset.core.operator import DOMAINS, Role
+from ortgrad.opset.core.table import describe, operator_of
+from ortgrad.opset.standard.call import Gradients, Node
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AppliedRule:
+    """What a rule made of one node."""
+
+    node: ir.Node
+    arriving: Mapping[ir.Value, ir.Value]  # The gradient of each output that has one.
+    # For each input whose gradient is wanted, its terms: one for each port that it feeds, or none.
+    parts: Mapping[ir.Value, Sequence[ir.Value]]
+
+
+def add_backward(
+    model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
+) -> dict[ir.Value, ir.Value]:
+    """Append the nodes that compute the gradient of each value in `wrt`, and return those.
+
+    The model must have been through `prepare`. `seeds` holds the gradients that the walk starts
+    from, each in the shape of its value. Every result is a new value of its own, in the type and
+    shape of the value that it belongs to. It is zero if no seed depends on that value.
+    """
+    taken = {value for node in model.graph for value in node.outputs}
+    walk = _Walk(model, wrt)
+    walk.run(seeds)
+    results = {value: walk.result(value, taken) for value in wrt}
+    _prune(model, walk.emitted, set(results.values()))
+    return results
+
+
+def apply_rules(
+    model: ir.Model, seeds: Mapping[ir.Value, ir.Value], wrt: Sequence[ir.Value]
+) -> list[AppliedRule]:
+    """Append the nodes of the rules that `add_backward` applies, but do not connect them.
+
+    Each arriving gradient is a value of its own that no node gives, so a rule can be tried alone.
+    """
+    return _DetachedWalk(model, wrt).run(seeds)
+
+
+class _Walk:
+    """`active` values depend on `wrt`, and `activations` on the model's inputs."""
+
+    def __init__(self, model: ir.Model, wrt: Sequence[ir.Value]) -> None:
+        analysis = infer_shapes(model, variables=wrt)
+        self._forward = list(model.graph)
+        self._op = BackwardBuilder(model, Names(model), analysis)
+        data = {v for v in model.graph.inputs if not v.is_initializer() and not is_discrete(v)}
+        self._active = downstream(self._forward, wrt)
+        self._activations = downstream(self._forward, data)
+        self._sums: dict[ir.Value, ir.Value] = {}
+        self.emitted = self._op.nodes
+
+    def run(self, seeds: Mapping[ir.Value, ir.Value]) -> list[AppliedRule]:
+        for value, seed in seeds.items():
+            self.contribute(value, seed)
+        return list(filter(None, map(self.visit, reversed(self._forward))))
+
+    def contribute(self, value: ir.Value, part: ir.Value) -> None:
+        if value in self._active:
+            self._op.turn_to(value)
+            earlier = self._sums.get(value)
+            self._sums[value] = part if earlier is None else self._op("Add", earlier, part)
+
+    def visit(self, node: ir.Node) -> AppliedRule | None:
+        wanted = [value in self._active for value in node.inputs]
+        captures = not self._active.isdisjoint(captured(node))
+        if not (any(wanted) or captures) or not any(v in self._sums for v in node.outputs):
+            return None
+        with blame(describe(node)):
+            require(not captures, "a gradient must pass through its subgraph, which cannot be done")
+            rule = rule_for(node)
+            self._check_attributes(node)
+            arriving = [self._total(value) for value in node.outputs]
+            self._op.turn_to(next((value for value in node.outputs if value.name), node.outputs[0]))
+            forward = Node.of(node, self._op.opset, wanted)
+            made = len(self._op.nodes)
+            with self._op.arithmetic():
+                parts = _checked(rule(self._op, forward, *arriving), node)
+        _label_float32_ports(self._op.nodes[made:])
+        terms = {
+            value: list[ir.Value]() for value in node.inputs if value and value in self._active
+        }
+        for value, part in zip(node.inputs, parts, strict=False):
+            if value is not None and value in terms and part is not None:
+                self.contribute(value, part)
+                terms[value].append(part)
+        reached = {y: dy for y, dy in zip(node.outputs, arriving, strict=True) if dy is not None}
+        return AppliedRule(node, reached, terms)
+
+    def result(self, value: ir.Value, taken: set[ir.Value]) -> ir.Value:
+        """A value that the caller may rename. It is not among `taken`, and joins them."""
+        op = self._op
+        op.turn_to(value)
+        total = self._sums[value] if value in self._sums else op.expand_like(0.0, value)
+        total = self._as_type(total, value.dtype or op.float_type)
+        if total in taken or total.producer() is None:
+            total = op("Identity", total)
+        total.type, total.shape = value.type, value.shape and value.shape.copy()
+        taken.add(total)
+        return total
+
+    def _check_attributes(self, node: ir.Node) -> None:
+        if node.domain == "" and onnx.defs.has(node.op_type, self._op.opset):
+            schema = onnx.defs.get_schema(node.op_type, self._op.opset)
+            check_attributes(node, schema, self._op.opset)
+            for name, attribute in schema.attributes.items():
+                present = name in node.attributes or not attribute.required
+                require(present, f"attribute {name} is required")
+
+    def _total(self, value: ir.Value) -> ir.Value | None:
+        """Only an activation's gradient is narrow: that of a weight's bf16 copy stays float32."""
+        if value not in self._sums:
+            return None
+        self._op.turn_to(value)
+        narrow = value.dtype if value.dtype in NARROW_TYPES else None
+        dtype = narrow if narrow and value in self._activations else self._op.float_type
+        total = self._as_type(self._sums[value], dtype)
+        if total.type is None or (total.shape is None and total.producer() is not None):
+            total.dtype, total.shape = dtype, value.shape and value.shape.copy()
+        return total
+
+    def _as_type(self, total: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if total.dtype is None and dtype not in NARROW_TYPES:
+            return total
+        return self._op.cast(total, dtype)
+
+
+class _DetachedWalk(_Walk):
+    def _total(self, value: ir.Value) -> ir.Value | None:
+        total = super()._total(value)
+        return total and ir.Value(name=total.name, type=total.type, shape=total.shape)
+
+
+def _checked(parts: object, node: ir.Node) -> Gradients:
+    listed = list(parts) if isinstance(parts, list | tuple) else [NotImplemented]
+    valid = all(part is None or isinstance(part, ir.Value) for part in listed)
+    require(valid, f"its gradient rule must return a list of values or None, not {parts!r}")
+    extra = sum(part is not None for part in listed[len(node.inputs) :])
+    require(not extra, f"its gradient rule returned more gradients than {len(node.inputs)} inputs")
+    return listed
+
+
+def _label_float32_ports(nodes: Iterable[ir.Node]) -> None:
+    for node in nodes:
+        if operator := operator_of(node):
+            for port, value in zip(operator.outputs, node.outputs, strict=False):
+                if port.role is Role.FLOAT32:
+                    value.dtype = ir.DataType.FLOAT
+
+
+def _prune(model: ir.Model, nodes: Sequence[ir.Node], results: set[ir.Value]) -> None:
+    """Removes what the results do not need of the new nodes, and of the model's imports."""
+    remove_dead(nodes, results)
+    omit_unused_outputs(nodes, results)
+    present = {node.domain for node in model.graph.all_nodes()}
+    for domain in set(DOMAINS) - present:
+        model.opset_imports.pop(domain, None)

@@ -1,0 +1,1 @@
+"""Converts standard nodes into ours and back, and chooses their types."""

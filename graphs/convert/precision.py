@@ -1,0 +1,119 @@
+"""Decides the type of every activation for a `precision`. `insert_casts` then makes it valid.
+
+Our operators take and give the chosen type, and so do the standard nodes between them. Everything
+else is float32: that keeps heads, losses, scales and parameter updates wide without naming them.
+"""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from ortgrad.graphs.convert.casts import Caster, is_opaque, is_tensor
+from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32
+from ortgrad.opset.core.operator import Operator, Role
+from ortgrad.opset.core.shapes import shape_of
+from ortgrad.opset.core.table import has_trait, operator_of
+from ortgrad.opset.core.traits import Trait
+
+
+def set_precision(model: ir.Model, target: ir.DataType) -> None:
+    nodes = list(model.graph.all_nodes())
+    original = {value: value.dtype for node in nodes for value in _floats(node.outputs)}
+    narrow = _on_the_way_to_ours(nodes, _candidates(model, nodes, target))
+    caster = Caster(model)
+    for node in nodes:
+        if operator := _data_operator(node):
+            _set_ports(caster, node, operator, target)
+        elif is_opaque(node):
+            for index, value in enumerate(node.inputs):
+                if value is not None and (dtype := original.get(value)):
+                    caster.cast_input(node, index, dtype)
+        else:
+            for value in _floats(node.outputs):
+                _label(value, target if value in narrow else FLOAT32)
+
+
+def _data_operator(node: ir.Node) -> Operator | None:
+    """One of ours whose data may have any of the types."""
+    operator = operator_of(node)
+    return operator if operator and operator.inputs[0].role is Role.DATA else None
+
+
+def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return [value for value in values if value and is_tensor(value) and value.dtype in DATA_TYPES]
+
+
+def _data_inputs(node: ir.Node) -> list[ir.Value]:
+    operator = _data_operator(node)
+    ports = zip(operator.inputs if operator else (), node.inputs, strict=False)
+    return _floats(value for port, value in ports if port.role is Role.DATA)
+
+
+def _label(value: ir.Value, dtype: ir.DataType) -> None:
+    if not value.is_graph_output():
+        value.type = ir.TensorType(dtype)
+
+
+def _set_ports(caster: Caster, node: ir.Node, operator: Operator, target: ir.DataType) -> None:
+    caster.cast_input(node, 0, target)
+    for port, value in zip(operator.outputs, node.outputs, strict=False):
+        if value.name:
+            _label(value, target if port.role is Role.DATA else FLOAT32)
+
+
+def _candidates(model: ir.Model, nodes: list[ir.Node], target: ir.DataType) -> set[ir.Value]:
+    """The values that could be narrow.
+
+    As in type promotion, one wide activation keeps a result wide, and parameters do not. But a
+    result that is only ever used rounded may be narrow at once: that is where a gradient narrows.
+    """
+    rounded_anyway = _rounded_anyway(nodes)
+    inputs = (value for graph in model.graphs() for value in _floats(graph.inputs))
+    activations = {value for value in inputs if not value.is_initializer()}
+    found = {value for value in activations if value.dtype == target}
+    for node in nodes:
+        fed = [value for value in _floats(node.inputs) if value in activations]
+        results, operator = _floats(node.outputs), _data_operator(node)
+        if fed or operator:
+            activations.update(results)
+        if operator:
+            ports = zip(operator.outputs, node.outputs, strict=False)
+            results = [value for port, value in ports if port.role is Role.DATA]
+        elif is_opaque(node):
+            results = [value for value in results if value.dtype == target]
+        elif not fed or has_trait(node, Trait.STAYS_WIDE):
+            results = []
+        elif not found.issuperset(fed):
+            results = [value for value in results if value in rounded_anyway]
+        found.update(v for v in results if not v.is_graph_output() or v.dtype == target)
+    return found
+
+
+def _rounded_anyway(nodes: list[ir.Node]) -> set[ir.Value]:
+    """The data of our operators that reaches no output, such as a loss, except through them."""
+    reported = {value for node in nodes for value in node.outputs if value.is_graph_output()}
+    for node in reversed(nodes):
+        if not _data_operator(node) and not reported.isdisjoint(_floats(node.outputs)):
+            reported.update(_floats(node.inputs))
+    return {value for node in nodes for value in _data_inputs(node)} - reported
+
+
+def _on_the_way_to_ours(nodes: list[ir.Node], candidates: set[ir.Value]) -> set[ir.Value]:
+    """Those that reach one of our operators, or a pooling, without being widened.
+
+    A loss leads to our gradient operators too, but only through float32.
+    """
+    found: set[ir.Value] = set()
+    for node in reversed(nodes):
+        if _data_operator(node):
+            found.update(candidates.intersection(_data_inputs(node)))
+        elif _pools(node) or not found.isdisjoint(node.outputs):
+            found.update(candidates.intersection(_floats(node.inputs)))
+    return found
+
+
+def _pools(node: ir.Node) -> bool:
+    if node.op_type != "ReduceMean" or node.inputs[0] is None:
+        return has_trait(node, Trait.POOLS)
+    x, y = shape_of(node.inputs[0]) or (), shape_of(node.outputs[0]) or ()
+    return len(x) > 2 and x[:2] == y[:2]

@@ -1,0 +1,1 @@
+"""Reads and writes models, so that no file is lost."""

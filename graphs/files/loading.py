@@ -1,0 +1,68 @@
+"""Brings any model into the one state that the passes expect."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ortgrad.graphs.files.models import ModelSource, malformed, read_model
+from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.onnx_tools import FIRST_MODERN_IR_VERSION, raise_ir_version
+from ortgrad.opset.core.builder import Names
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.operator import DOMAIN, DOMAINS, VERSION
+from ortgrad.opset.core.schema import register_schemas
+from ortgrad.opset.core.table import check_node, describe
+
+
+def load_model(source: ModelSource | ir.Model) -> ir.Model:
+    """Inlines functions, sorts and names the nodes, checks ours, and infers types and shapes.
+
+    An `ir.Model` is used up.
+    """
+    model = source if isinstance(source, ir.Model) else read_model(source)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    try:
+        if model.functions:
+            InlinePass()(model)
+        model.graph.sort()
+    except (RuntimeError, ValueError, ir.passes.InvariantError) as error:
+        raise malformed(error) from error
+
+    _check_our_version(model)
+    if model.ir_version < FIRST_MODERN_IR_VERSION:
+        raise_ir_version(model)
+    names = Names(model)
+    for graph in model.graphs():
+        seen: set[str | None] = set()
+        _check_types_are_named(graph)
+        for node in graph:
+            if not node.name or node.name in seen:
+                node.name = names.fresh(node.name or node.op_type)
+            seen.add(node.name)
+            _check_inputs_exist(node)
+            if node.domain in DOMAINS:
+                model.opset_imports[node.domain] = VERSION
+                check_node(node)
+    register_schemas()
+    infer_shapes(model, check_types=True)
+    return model
+
+
+def _check_our_version(model: ir.Model) -> None:
+    """ORT imports every domain that it knows into the files that it saves, at version 1000."""
+    for domain in set(DOMAINS) - {node.domain for node in model.graph.all_nodes()}:
+        model.opset_imports.pop(domain, None)
+    version = model.opset_imports.get(DOMAIN, VERSION)
+    require(version == VERSION, f"the model needs {DOMAIN} version {version}; this is {VERSION}")
+
+
+def _check_inputs_exist(node: ir.Node) -> None:
+    for value in node.inputs:
+        if value is not None and value.producer() is None:
+            defined = value.is_graph_input() or value.is_initializer()
+            require(defined, f"{describe(node)}: nothing produces its input {value.name!r}")
+
+
+def _check_types_are_named(graph: ir.Graph) -> None:
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        require(value.dtype != ir.DataType.UNDEFINED, f"the type of {value.name!r} is UNDEFINED")

@@ -1,0 +1,1 @@
+"""Evaluates whole models in float64."""

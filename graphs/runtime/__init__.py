@@ -1,0 +1,1 @@
+"""Runs graphs in ONNX Runtime sessions, on arrays of either device."""

@@ -1,0 +1,1 @@
+"""Builds the graphs that a trainer runs and exports."""

@@ -1,0 +1,69 @@
+"""Turns the model being trained back into an ordinary one for inference."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.files.models import initializers, tensor_array
+from ortgrad.graphs.ir.editing import discard, operands, remove_unused_constants
+from ortgrad.graphs.training.build.weightless_model import Weights, make_masters
+from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
+from ortgrad.opset.core.operator import DOMAINS
+from ortgrad.opset.core.table import parameter_roles
+
+
+def switch_to_inference(model: ir.Model) -> None:
+    """Batch norm uses its running statistics, and Dropout does nothing. Both nodes stay."""
+    for node in list(model.graph.all_nodes()):
+        if "mean" in parameter_roles(node).values():
+            _use_running_statistics(node)
+        elif node.op_type == "Dropout" and node.domain == "" and len(node.inputs) > 2:
+            mode = operands(node)[-1]
+            node.resize_inputs(1 if node.inputs[1] is None else 2)
+            discard(mode.producer())
+            remove_unused_constants([mode])
+
+
+def standard_model(model: ir.Model) -> ir.Model:
+    ours = any(node.domain in DOMAINS for node in model.graph.all_nodes())
+    return lower_model(model) if ours else model
+
+
+def widen(model: ir.Model, names: Collection[str], weights: Weights) -> None:
+    """Put float32 wherever the model says bf16 or fp16, its inputs and outputs included."""
+    make_masters(model, names, weights)
+    nodes = list(model.graph.all_nodes())
+    inputs = [value for graph in model.graphs() for value in graph.inputs]
+    for value in (*inputs, *initializers(model), *(out for node in nodes for out in node.outputs)):
+        if isinstance(value.type, ir.TensorType) and value.dtype in NARROW_TYPES:
+            value.type = ir.TensorType(FLOAT32)
+        if value.const_value is not None:
+            value.const_value = _wide(value.const_value)
+    for node in nodes:
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                node.attributes.add(ir.AttrTensor(name, _wide(attribute.as_tensor())))
+            elif name in ("to", "dtype") and attribute.value in NARROW_TYPES:
+                node.attributes.add(ir.AttrInt64(name, int(FLOAT32)))
+
+
+def _wide(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if tensor.dtype not in NARROW_TYPES:
+        return tensor
+    return ir.Tensor(tensor_array(tensor).astype(np.float32), name=tensor.name)
+
+
+def _use_running_statistics(node: ir.Node) -> None:
+    if node.attributes.get_int("training_mode"):
+        node.attributes.add(ir.AttrInt64("training_mode", 0))
+    if node.op_type != "BatchNormalization":
+        return
+    # In inference the standard operator has one output, and the statistics stay as they are.
+    for value, source in zip(node.outputs[1:], [*node.inputs[3:5]] * 2, strict=False):
+        if value.uses() or value.is_graph_output():
+            copy = ir.Value(name=value.name, type=value.type, shape=value.shape)
+            value.replace_all_uses_with(copy, replace_graph_outputs=True)
+            node.append(ir.node("Identity", [source], outputs=[copy]))
+    node.resize_outputs(1)

@@ -1,0 +1,178 @@
+"""The built-in losses. Each is a mean, and comes with its gradient in closed form.
+
+They use only pointwise operators and reductions over fixed axes, so they fuse on any device.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.training.build.writer import StepWriter
+from ortgrad.graphs.training.run.targets import Contract, Labels, TensorInfo
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.errors import InputError, TrainingWarning, require
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.shapes import Shape, shape_of, show
+from ortgrad.opset.core.table import has_trait, record_of
+from ortgrad.opset.core.traits import Trait
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """`seeds` are the gradients of the scaled loss, from which the backward pass starts."""
+
+    loss: ir.Value
+    seeds: Mapping[ir.Value, ir.Value]
+    contract: Contract
+
+
+def target_input(name: str) -> str:
+    return "train/target" if name == "target" else f"train/target/{name}"
+
+
+def _squared_error(op: Builder, y: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+    error = y - target
+    return error * error, error + error
+
+
+def _absolute_error(op: Builder, y: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+    error = y - target
+    return op("Abs", error), op("Sign", error)
+
+
+def _binary_cross_entropy(op: Builder, z: ir.Value, target: ir.Value) -> tuple[ir.Value, ir.Value]:
+    tail = op("Log", op("Exp", -op("Abs", z)) + 1.0)  # No Exp can overflow.
+    terms = op("Max", z, 0.0) - z * target + tail
+    return terms, op("Sigmoid", z) - target
+
+
+# Each gives the loss of every element, and its slope.
+_ELEMENTWISE: dict[str, Callable[[Builder, ir.Value, ir.Value], tuple[ir.Value, ir.Value]]] = {
+    "binary_cross_entropy": _binary_cross_entropy,
+    "mse": _squared_error,
+    "l1": _absolute_error,
+}
+LOSSES = ("cross_entropy", *_ELEMENTWISE)
+_TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy")
+
+
+class BuiltinLoss:
+    """Making one takes the loss's own activation off the end of the model, if it is there."""
+
+    def __init__(self, kind: str, name: str, output: ir.Value, ignored: int) -> None:
+        shape = shape_of(output)
+        if shape is None:
+            raise InputError(f"the rank of output {name!r} is unknown; declare its shape")
+        self._kind, self._name, self._shape, self._ignored = kind, name, shape, ignored
+        self._class_axis, self._threshold = 1, 0.0
+        self.predictions = {name: self._logits(output) if kind in _TAKE_LOGITS else output}
+
+    def write(self, writer: StepWriter, op: Builder, scale: ir.Value | float) -> Objective:
+        prediction = self.predictions[self._name]
+        write = self._elementwise if self._kind in _ELEMENTWISE else self._cross_entropy
+        loss, gradient, contract = write(writer, op, op.cast(prediction), scale)
+        gradient.type, gradient.shape = ir.TensorType(FLOAT32), prediction.shape
+        assert prediction.dtype is not None
+        return Objective(loss, {prediction: op.cast(gradient, prediction.dtype)}, contract)
+
+    def _elementwise(
+        self, writer: StepWriter, op: Builder, y: ir.Value, scale: ir.Value | float
+    ) -> tuple[ir.Value, ir.Value, Contract]:
+        target = writer.add_input(target_input("target"), self._shape)
+        terms, slope = _ELEMENTWISE[self._kind](op, y, target)
+        count = op.cast(op("ReduceProd", op("Shape", target), keepdims=0))
+        loss = total(op, terms, len(self._shape)) / count
+        info = TensorInfo("target", np.dtype(np.float32), self._named_shape())
+        threshold = self._threshold if self._kind == "binary_cross_entropy" else None
+        contract = Contract({self._name: info.shape}, (info,), threshold=threshold)
+        return loss, slope * (scale / count), contract
+
+    def _cross_entropy(
+        self, writer: StepWriter, op: Builder, z: ir.Value, scale: ir.Value | float
+    ) -> tuple[ir.Value, ir.Value, Contract]:
+        axis, rank, classes = self._class_axis, len(self._shape), self._class_count()
+        labels = writer.add_input(
+            target_input("target"), _without(self._shape, axis), ir.DataType.INT64
+        )
+        label = op.cast(op("Unsqueeze", labels, [axis]))
+        ramp = np.arange(classes, dtype=np.float32).reshape(-1, *[1] * (rank - axis - 1))
+        counted = op("Not", op("Equal", label, float(self._ignored)))
+        chosen = op("And", op("Equal", label, ramp), counted)
+        count = total(op, op.cast(counted), rank)
+
+        shifted = z - op("ReduceMax", z, [axis])
+        log_p = shifted - op("Log", op("ReduceSum", op("Exp", shifted), [axis]))
+        # With every label ignored this is 0/0, and so the step is skipped.
+        loss = total(op, op("Where", chosen, -log_p, 0.0), rank) / count
+        slope = op("Exp", log_p) - op.cast(chosen)
+        gradient = op("Where", counted, slope * (scale / count), 0.0)
+
+        info = TensorInfo("target", np.dtype(np.int64), _without(self._named_shape(), axis))
+        shapes = {self._name: self._named_shape()}
+        return loss, gradient, Contract(shapes, (info,), Labels(classes, self._ignored, axis))
+
+    def _class_count(self) -> int:
+        has = f"output {self._name!r} has shape {show(self._shape)}"
+        classes = self._shape[self._class_axis] if len(self._shape) >= 2 else None
+        if not isinstance(classes, int):
+            raise InputError(f"cross_entropy needs a known number of classes on axis 1, but {has}")
+        require(classes > 1, f"{has}, which is one class; use binary_cross_entropy")
+        return classes
+
+    def _named_shape(self) -> Shape:
+        """Every axis gets a name of its own, since a file may give two sizes one name."""
+        return tuple(
+            size if isinstance(size, int) else f"axis {axis}"
+            for axis, size in enumerate(self._shape)
+        )
+
+    def _logits(self, output: ir.Value) -> ir.Value:
+        behind, node = list[ir.Node](), output.producer()
+        while (
+            node is not None and has_trait(node, Trait.CASTS | Trait.REARRANGES) and node.inputs[0]
+        ):
+            behind.append(node)
+            node = node.inputs[0].producer()
+        if node is None or not (made_for := record_of(node).loss):
+            return output
+        if made_for != self._kind:
+            message = (
+                f"the model ends in {node.op_type}, but {self._kind} takes its output as logits"
+            )
+            warnings.warn(message, TrainingWarning, stacklevel=2)
+            return output
+        if node.op_type == "Sigmoid":
+            self._threshold = 0.5
+        else:
+            self._class_axis = _class_axis(node, behind[::-1], len(self._shape))
+        logits = node.inputs[0]
+        assert logits is not None
+        if not behind:
+            return logits
+        behind[-1].replace_input_with(0, logits)
+        return output
+
+
+def total(op: Builder, value: ir.Value, rank: int) -> ir.Value:
+    return op("ReduceSum", value, list(range(rank)), keepdims=0) if rank else value
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _class_axis(softmax: ir.Node, behind: list[ir.Node], rank: int) -> int:
+    """Where the Softmax's axis is after the nodes behind it, or 1 if a Reshape hides that."""
+    axis = softmax.attributes.get_int("axis", -1) or 0
+    for node in behind:
+        before, after = (shape_of(v) or () for v in (node.inputs[0], node.outputs[0]) if v)
+        if node.op_type == "Transpose":
+            order = node.attributes.get_ints("perm") or range(len(before))[::-1]
+            axis = next((i for i, old in enumerate(order) if old == axis % len(order)), 1)
+        elif has_trait(node, Trait.RESHAPES) and node.op_type != "Identity":
+            is_last = bool(before) and axis in (-1, len(before) - 1)
+            axis = -1 if is_last and before[-1:] == after[-1:] else 1
+    return axis % max(rank, 1)

@@ -1,0 +1,96 @@
+"""The user's model without its weights, from which every other graph is made."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
+
+from ortgrad.graphs.files.models import read_model, to_proto
+from ortgrad.graphs.ir.parameters import Kind, classify, trainable, untie
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array, type_name
+
+# Gives the contents of a tensor, by its name.
+Weights = Callable[[str], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightlessModel:
+    """`graph` is a serialized model, in which the weights have a type and a shape but no data."""
+
+    graph: bytes
+    parameters: list[str]
+    statistics: list[str]
+
+    @classmethod
+    def of(cls, model: ir.Model) -> tuple["WeightlessModel", dict[str, ir.TensorProtocol]]:
+        """Also returns the weights. The model is used up."""
+        if not trainable(model):  # Some exporters write every weight as a Constant node.
+            LiftConstantsToInitializersPass(size_limit=1)(model)
+        untie(model)
+        kinds = {value: kind for value, kind in classify(model).items() if kind != Kind.CONSTANT}
+        tensors = {value.name or "": _take_tensor(value) for value in kinds}
+        parameters, statistics = (
+            [value.name or "" for value, kind in kinds.items() if kind is wanted]
+            for wanted in (Kind.PARAMETER, Kind.STATISTIC)
+        )
+        require(bool(parameters), "the model has no parameter to train")
+        return cls(to_proto(model).SerializeToString(), parameters, statistics), tensors
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [*self.parameters, *self.statistics]
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        tensors = onnx.ModelProto.FromString(self.graph).graph.initializer
+        shapes = {tensor.name: tuple(tensor.dims) for tensor in tensors}
+        return {name: shapes[name] for name in self.weight_names}
+
+    def model(self, weights: Weights) -> ir.Model:
+        """A new model in the file's types. A weight is fetched only when something reads it."""
+        model = read_model(self.graph)
+        for name in self.weight_names:
+            fill(model.graph.initializers[name], weights)
+        return model
+
+
+def fill(value: ir.Value, weights: Weights) -> None:
+    name, dtype, shape = value.name, value.dtype, value.shape
+    assert name is not None and dtype is not None and shape is not None
+    fetch = functools.partial(_tensor, weights, name, dtype)
+    value.const_value = ir.LazyTensor(fetch, dtype, shape, name=name)
+
+
+def make_masters(model: ir.Model, names: Collection[str], weights: Weights) -> None:
+    """Hold these initializers in float32. Their users keep their types, and so round them."""
+    for name in names:
+        value = model.graph.initializers[name]
+        value.type = ir.TensorType(FLOAT32)
+        fill(value, weights)
+
+
+def make_inputs(model: ir.Model, names: Collection[str]) -> None:
+    """Turn these initializers into inputs, or drop those that nothing uses."""
+    for name in names:
+        value = model.graph.initializers.pop(name)
+        value.const_value = None
+        if value.uses() or value.is_graph_output():
+            model.graph.inputs.append(value)
+
+
+def _tensor(weights: Weights, name: str, dtype: ir.DataType) -> ir.Tensor[Array]:
+    return ir.Tensor(np.asarray(weights(name), dtype.numpy()), dtype, name=name)
+
+
+def _take_tensor(value: ir.Value) -> ir.TensorProtocol:
+    tensor = value.const_value
+    assert tensor is not None
+    usable = tensor.dtype in DATA_TYPES
+    require(usable, f"{value.name!r} is {type_name(tensor.dtype)}, which cannot be trained")
+    header = onnx.TensorProto(name=value.name, dims=tensor.shape.numpy(), data_type=tensor.dtype)
+    value.const_value = ir.TensorProtoTensor(header)
+    return tensor

@@ -1,0 +1,1 @@
+"""Runs a trainer's graphs, and holds its state."""

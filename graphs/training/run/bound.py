@@ -1,0 +1,119 @@
+"""Runs a graph whose weights and state are inputs and outputs bound to buffers."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from ortgrad.graphs.passes.pipeline import optimize
+from ortgrad.graphs.runtime.arrays import to_feed
+from ortgrad.graphs.runtime.fallbacks import cpu_fallbacks
+from ortgrad.graphs.runtime.runner import Runner, checked_threads, session_options
+from ortgrad.graphs.training.build.writer import successor
+from ortgrad.graphs.training.run.buffers import Buffer, Buffers, HostBuffer
+from ortgrad.kernels.devices import choose_gpu
+from ortgrad.opset.core.numerics import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    gpu: int | None
+    threads: int | None
+
+    @classmethod
+    def choose(cls, device: str, threads: int | None) -> "Placement":
+        return cls(choose_gpu(device), checked_threads(threads))
+
+
+class BoundRunner(Runner):
+    """There is one binding for each set of buffers, so a run binds nothing but its feeds.
+
+    `results` are host arrays that every run fills. Other outputs that are not state are returned.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        sets: tuple[Buffers, Buffers],
+        placement: Placement,
+        results: Mapping[str, Array] | None = None,
+    ) -> None:
+        training = results is not None
+        gpu, options = placement.gpu, _options(placement, training)
+        model = optimize(model, gpu=gpu is not None, training=training)
+        super().__init__(model, options)
+        self.cpu_fallbacks = cpu_fallbacks(self.session, model)
+        self._sets, self._results = sets, results or {}
+        self._bound_feeds: dict[str, Any] = {}  # ORT's binding does not promise to keep them alive.
+        self._held = [each.name for each in self.session.get_inputs() if each.name in sets[0]]
+        self._returned = [] if training else [each.name for each in self.session.get_outputs()]
+        # Binding copies an input that is read on the other device, and such a copy would go stale.
+        places = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
+        self._copied = [
+            each.name
+            for each, place in places
+            if each.name in sets[0]
+            and (place.device_vendor_id == 0) != isinstance(sets[0][each.name], HostBuffer)
+        ]
+        with self._calling_ort():
+            self._bindings = [self._bind_buffers(*pair) for pair in (sets, sets[::-1])]
+
+    def run_on(self, side: int, feeds: Mapping[str, Any]) -> list[Array]:
+        """Reads the set `side`, and writes any new state to the other."""
+        binding = self._bindings[side]
+        with self._calling_ort():
+            try:
+                self._bound_feeds = self._bind_feeds(binding, feeds)
+                for name in self._copied:
+                    _bind(binding.bind_input, name, self._sets[side][name])
+                for name in self._returned:
+                    binding.bind_output(name)
+                self.session.run_with_iobinding(binding)
+                return self._arrays(self._returned, binding.get_outputs()) if self._returned else []
+            finally:
+                if self._returned:
+                    binding.clear_binding_outputs()
+
+    def _bind_feeds(
+        self, binding: onnxruntime.IOBinding, feeds: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The result holds the bound memory, which may be a copy that nothing else refers to."""
+        feeds = {name: self._checked(name, value) for name, value in feeds.items()}
+        if self._gpu is not None:
+            from ortgrad.graphs.runtime.gpu_binding import bind_feeds
+
+            return bind_feeds(binding, self._gpu, feeds)
+        held = {name: to_feed(value, as_ort_value=True) for name, value in feeds.items()}
+        for name, value in held.items():
+            binding.bind_ortvalue_input(name, value)
+        return held
+
+    def _bind_buffers(self, read: Buffers, written: Buffers) -> onnxruntime.IOBinding:
+        binding = self.session.io_binding()
+        outputs = {each.name for each in self.session.get_outputs()}
+        for name in self._held:
+            if name not in self._copied:
+                _bind(binding.bind_input, name, read[name])
+            if successor(name) in outputs and not self._returned:
+                _bind(binding.bind_output, successor(name), written[name])
+        for name, array in self._results.items():
+            binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        return binding
+
+
+def _bind(method: Any, name: str, buffer: Buffer) -> None:
+    method(name, *buffer.place, np.float32, buffer.shape, buffer.address)
+
+
+def _options(placement: Placement, training: bool) -> onnxruntime.SessionOptions:
+    device = "cpu" if placement.gpu is None else f"cuda:{placement.gpu}"
+    options = session_options(device, placement.threads)
+    # A memory pattern is a second block beside the arena's first, for each new batch shape.
+    options.enable_mem_pattern = False
+    # Evaluation is occasional, so it returns its memory instead of keeping a second arena.
+    options.enable_cpu_mem_arena = training
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options

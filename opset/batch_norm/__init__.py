@@ -1,0 +1,1 @@
+"""Batch norm and its gradient, public and fused."""

@@ -1,0 +1,75 @@
+"""Batch norm as standard arithmetic, for any rank.
+
+ORT's own BatchNormalization serves only for inference: in training mode it overwrites its inputs.
+"""
+
+import onnx_ir as ir
+
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.operator import Operands
+
+
+def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
+    x, channels = op.cast(node["X"]), _Channels(op, node)
+    mean, variance, epsilon = node["mean"], node["var"], node.attributes["epsilon"]
+    running = [mean, variance]
+    if node.attributes["training_mode"]:
+        batch_mean = channels.mean(x)
+        deviation = x - channels.spread(batch_mean)
+        batch_variance = channels.mean(deviation * deviation)
+        kept = node.attributes["momentum"]
+        running = [
+            channels.unless_empty(old * kept + new * (1 - kept), old)
+            for old, new in ((mean, batch_mean), (variance, batch_variance))
+        ]
+        mean = channels.unless_empty(batch_mean, mean)
+        variance = channels.unless_empty(batch_variance, variance)
+
+    inv_std = 1.0 / op("Sqrt", variance + epsilon)
+    if node.attributes["training_mode"] or node.attributes["channels_last"]:
+        gain = channels.spread(node["scale"] * inv_std)
+        scaled = (x - channels.spread(mean)) * gain
+        y = scaled + channels.spread(node["B"])
+    else:
+        y = op("BatchNormalization", x, node["scale"], node["B"], mean, variance, epsilon=epsilon)
+    return [y, *running, mean, inv_std]
+
+
+def gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
+    dy, inv_std, channels = op.cast(node["dY"]), node["saved_inv_std"], _Channels(op, node)
+    deviation = op.cast(node["X"]) - channels.spread(node["saved_mean"])
+    normal = deviation * channels.spread(inv_std)
+    dscale, dbias = channels.sum(dy * normal), channels.sum(dy)
+    if node.attributes["training_mode"]:
+        shared = normal * channels.spread(dscale) + channels.spread(dbias)
+        dy = dy - shared / channels.count
+    return [dy * channels.spread(node["scale"] * inv_std), dscale, dbias]
+
+
+class _Channels:
+    """Sums over, and broadcasts along, every axis of X but its channels."""
+
+    def __init__(self, op: Builder, node: Operands[ir.Value]) -> None:
+        self._op = op
+        shape, last = op("Shape", node["X"]), node.attributes["channels_last"]
+        if node["X"].shape is not None:
+            axes = list(range(len(node["X"].shape)))
+            del axes[-1 if last else 1]
+            self._axes = op.value(axes)
+        elif last:
+            self._axes = op("Range", 0, op("Size", shape) - 1, 1)
+        else:
+            self._axes = op.concat([0], op("Range", 2, op("Size", shape), 1))
+        self.count = op.cast(op("ReduceProd", op("Gather", shape, self._axes), keepdims=0))
+
+    def spread(self, value: ir.Value) -> ir.Value:
+        return self._op("Unsqueeze", value, self._axes)
+
+    def sum(self, value: ir.Value) -> ir.Value:
+        return self._op("ReduceSum", value, self._axes, keepdims=0)
+
+    def mean(self, value: ir.Value) -> ir.Value:
+        return self.sum(value) / self.count
+
+    def unless_empty(self, value: ir.Value, fallback: ir.Value) -> ir.Value:
+        return self._op("Where", self._op("Greater", self.count, 0.0), value, fallback)

@@ -1,0 +1,1 @@
+"""What all operators share: records, types, sizes, errors, the builder and the machine's limits."""

@@ -1,1 +1,0 @@
-"""The fused and supporting operators of `ai.ortgrad.internal`."""

@@ -1,0 +1,1 @@
+"""Elementwise programs, their reductions, and random noise."""

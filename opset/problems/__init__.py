@@ -1,0 +1,1 @@
+"""Single instances of our operators, and the problem strings that name them."""

@@ -1,0 +1,192 @@
+"""Operators that pick or place elements by position."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.opset.core.numerics import Array, widen
+from ortgrad.opset.core.sums import roundoff_of_sums
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard import bounds, folds, mixing, shape_rules
+from ortgrad.opset.standard.bounds import Bound, Evaluation
+from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.standard.gradient_builder import GradientBuilder
+from ortgrad.opset.standard.record import Record, kind
+from ortgrad.opset.standard.reference import indexing, movement
+
+_END = 2**63 - 1
+
+
+def _scatter_back(
+    op: GradientBuilder, node: Node, dy: ir.Value, *, fills: bool = False
+) -> Gradients:
+    """Run on the numbers of the elements, the node itself tells where each dY goes.
+
+    They start at 1. With `fills`, the node's third input is a filler, which gets number 0.
+    """
+    end = op("ReduceProd", op.shape(node.x), keepdims=0) + 1
+    settings = [None if fills and index == 2 else each for index, each in enumerate(node.inputs)]
+    numbers = op.reshape_like(op("Range", 1, end, 1), node.x)
+    sources = op(node.source.op_type, numbers, *settings[1:], **node.attributes)
+    zeros = op("Expand", 0.0, op("Unsqueeze", end, [0]))
+    flat = [op("Reshape", each, [-1]) for each in (sources, dy)]
+    sums = op("ScatterElements", zeros, *flat, reduction="add")
+    dx = op.reshape_like(op("Slice", sums, [1], [_END]), node.x)
+    filler = node.optional(2) if fills else None
+    return [dx, None, filler and op.reshape_like(op("Slice", sums, [0], [1]), filler)]
+
+
+def _gather_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    """The scatter is as large as dY, however large the table."""
+    indices, rank = node.input(1), op.rank(node.x)
+    axis = node.attributes.get("axis", 0) % rank
+    before, after = op.shape(node.x, range(axis)), op.shape(node.x, range(axis + 1, rank))
+    shape = op.concat(before, op("Unsqueeze", op("Size", indices), [0]), after)
+    line = op("Reshape", indices, [-1 if each == axis else 1 for each in range(rank)])
+    places, zeros = op("Expand", line, shape), op.expand_like(0.0, node.x)
+    rows = op("Reshape", dy, shape, allowzero=1)
+    return [op("ScatterElements", zeros, places, rows, axis=axis, reduction="add")]
+
+
+def _gather_elements_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    zeros = op.expand_like(0.0, node.x)
+    return [op("ScatterElements", zeros, node.input(1), dy, reduction="add", **node.attributes)]
+
+
+def _listed(
+    op: GradientBuilder, value: ir.Value | None, default: Sequence[int]
+) -> list[int] | None:
+    return list(default) if value is None else op.integers(value)
+
+
+def _slice_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    starts, ends = op.integers(node.input(1)), op.integers(node.input(2))
+    listed = op.known(node.input(1)).shape
+    count = listed[0] if listed and isinstance(listed[0], int) else len(starts or ())
+    axes = _listed(op, node.optional(3), range(count))
+    if not axes or _listed(op, node.optional(4), [1] * count) != [1] * len(axes):
+        return _scatter_back(op, node, dy)
+
+    known = op.known(node.x).shape
+    static = [size for axis in axes if known and isinstance(size := known[axis], int)]
+    if starts and ends and len(static) == len(axes):
+        spans = [range(size)[a:b] for size, a, b in zip(static, starts, ends, strict=True)]
+        rest = [size - span.start - len(span) for size, span in zip(static, spans, strict=True)]
+        return [op("Pad", dy, [span.start for span in spans] + rest, None, axes)]
+    sizes, start = op.shape(node.x, axes), op.cast(node.input(1), ir.DataType.INT64)
+    start = op("Where", op("Less", start, 0), start + sizes, start)
+    start = op("Min", op("Max", start, 0), sizes)
+    after = sizes - start - op.shape(node.y, axes)
+    return [op("Pad", dy, op.concat(start, after), None, axes)]
+
+
+def _pad_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    pads, mode = op.integers(node.input(1)), node.attributes.get("mode", "constant")
+    axes = _listed(op, node.optional(3), range(len(pads or ()) // 2))
+    plain = mode in ("constant", "reflect") and not any(node.wanted[2:])
+    if not plain or not pads or not axes or min(pads) < 0:
+        return _scatter_back(op, node, dy, fills=True)
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if not before and not after:
+            continue
+        inner = op("Slice", dy, [before], [-after or _END], [axis])
+        if mode == "reflect":
+            inner = _add_mirrors(op, inner, dy, axis, before, after, op.shape(node.x, [axis]))
+        dy = inner
+    return [dy]
+
+
+def _add_mirrors(
+    op: GradientBuilder,
+    inner: ir.Value,
+    dy: ir.Value,
+    axis: int,
+    before: int,
+    after: int,
+    size: ir.Value,
+) -> ir.Value:
+    """Each border is reversed, and lands one cell in from its end."""
+    if before:
+        border = op("Slice", dy, [before - 1], [-_END], [axis], [-1])
+        pads = op.concat([1], size - (before + 1))
+        inner = inner + op("Pad", border, pads, None, [axis])
+    if after:
+        border = op("Slice", dy, [-1], [-after - 1], [axis], [-1])
+        pads = op.concat(size - (after + 1), [1])
+        inner = inner + op("Pad", border, pads, None, [axis])
+    return inner
+
+
+def _scatter_error(node: Evaluation) -> list[Array]:
+    """Scattering ones counts the terms of each element."""
+
+    def total(updates: Array) -> Array:
+        return node.run_with({0: np.zeros(node.input(0).shape), 2: widen(updates)})[0]
+
+    terms = int(total(np.ones(node.input(2).shape)).max(initial=0)) + 1
+    return [roundoff_of_sums(node.input(2), terms, total) * bounds.sizes(node)]
+
+
+# An operator that picks elements of its first input, in any type.
+_picking = kind(Trait.MOVES_DATA | Trait.RUNS_NARROW, data=1)
+
+RECORDS = (
+    _picking(
+        "Gather",
+        fold=folds.gather,
+        mixes=mixing.one_axis(0),
+        gradient=_gather_gradient,
+        example={"indices": [1, 0, 1]},
+    ),
+    _picking(
+        "GatherElements",
+        mixes=mixing.one_axis(0),
+        gradient=_gather_elements_gradient,
+        reference=indexing.gather_elements,
+        example={"data": (2, 3), "indices": [[1, 0, 1]]},
+    ),
+    _picking(
+        "GatherND",
+        gradient=_scatter_back,
+        reference=indexing.gather_slices,
+        example={"indices": [[1, 3], [1, 3]]},
+    ),
+    _picking(
+        "Slice",
+        Trait.KEEPS_AXES,
+        shape_rule=shape_rules.sliced,
+        fold=folds.sliced,
+        mixes=mixing.sliced,
+        gradient=_slice_gradient,
+        reference=movement.slice_,
+        example={"starts": [0, 1], "ends": [2, 3]},
+    ),
+    Record(
+        "Pad",
+        Trait.KEEPS_AXES | Trait.MOVES_DATA,
+        shape_rule=shape_rules.pad,
+        mixes=mixing.padded,
+        gradient=_pad_gradient,
+        example={"pads": [0, 0, 1, 2, 0, 1, 0, 1]},
+    ),
+    Record(
+        "Compress",
+        Trait.MOVES_DATA,
+        data=1,
+        gradient=_scatter_back,
+        example={"condition": [True, False, True]},
+    ),
+    Record("OneHot", reference=indexing.one_hot),
+    Record("Scatter", reference=indexing.scatter_elements),
+    Record(
+        "ScatterElements",
+        Trait.SUMS,
+        fold=folds.scatter_elements,
+        reference=indexing.scatter_elements,
+        bound=Bound(_scatter_error, holds=lambda node: node["reduction"] in (None, "none", "add")),
+    ),
+    Record("ScatterND", reference=indexing.scatter_slices),
+    Record("NonZero", Trait.INSPECTS),
+    Record("Unique", Trait.SIZED_BY_VALUES),
+)

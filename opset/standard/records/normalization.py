@@ -1,0 +1,198 @@
+"""Batch, instance, group and layer normalisation, and their kin."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.errors import Declined, decline_if, require
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard import mixing, norm_bounds
+from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.standard.gradient_builder import GradientBuilder
+from ortgrad.opset.standard.record import Record, kind
+from ortgrad.opset.standard.reference import normalization
+
+_FIRST_OPSET_WITH_GROUP_SCALES_BY_CHANNEL = 21
+
+
+def _trailing_axes(op: Builder, node: Node) -> list[int]:
+    rank, axis = op.rank(node.x), node["axis"]
+    decline_if(not -rank <= axis < rank, "its axis is out of range")
+    return list(range(axis % rank, rank))
+
+
+def _standardized(op: Builder, node: Node, x: ir.Value, axes: list[int]) -> ir.Value:
+    deviation = x - op("ReduceMean", x, axes)
+    variance = op("ReduceMean", deviation * deviation, axes)
+    return deviation * op("Reciprocal", op("Sqrt", variance + node["epsilon"]))
+
+
+def _layer_norm(op: Builder, node: Node) -> ir.Value:
+    y = _standardized(op, node, node.x, _trailing_axes(op, node)) * node.input(1)
+    return y + bias if (bias := node.optional(2)) else y
+
+
+def _rms_norm(op: Builder, node: Node) -> ir.Value:
+    square = op("ReduceMean", node.x * node.x, _trailing_axes(op, node))
+    return node.x * op("Reciprocal", op("Sqrt", square + node["epsilon"])) * node.input(1)
+
+
+def _mean_variance_norm(op: Builder, node: Node) -> ir.Value:
+    """ONNX adds its fixed epsilon to the standard deviation, and not to the variance."""
+    axes = list(node["axes"])
+    deviation = node.x - op("ReduceMean", node.x, axes)
+    return deviation / (op("Sqrt", op("ReduceMean", deviation * deviation, axes)) + 1e-9)
+
+
+def _instance_norm(op: Builder, node: Node) -> ir.Value:
+    shape, parameters = op.sizes(node.x), node.operands()[1:]
+    fits = shape[2:] and all(op.sizes(value) == shape[1:2] for value in parameters)
+    decline_if(not fits or shape[1] == 0, "its parameters may not fit")
+    scale, bias = (op.reshape(value, (shape[1], *[1] * len(shape[2:]))) for value in parameters)
+    return _standardized(op, node, node.x, list(range(2, len(shape)))) * scale + bias
+
+
+def _group_norm(op: Builder, node: Node) -> ir.Value:
+    """Before opset 21, a parameter has a value for each group, and not for each channel."""
+    shape, groups = op.sizes(node.x), node["num_groups"]
+    if not shape[1:] or not isinstance(shape[1], int) or not 0 < groups <= shape[1]:
+        raise Declined("its channels are not fixed, or fewer than its groups")
+    members = shape[1] // groups
+    width = members if node.opset >= _FIRST_OPSET_WITH_GROUP_SCALES_BY_CHANNEL else 1
+    fits = all(op.sizes(value) == (groups * width,) for value in node.operands()[1:])
+    decline_if(not fits or shape[1] % groups != 0, "its parameters may not fit")
+    cut = op.concat(
+        op.shape(node.x, [0]), [groups, members], op.shape(node.x, range(2, len(shape)))
+    )
+    x, column = op("Reshape", node.x, cut, allowzero=1), (groups, width, *[1] * len(shape[2:]))
+    scale, bias = (op.reshape(value, column) for value in node.operands()[1:])
+    y = _standardized(op, node, x, list(range(2, len(shape) + 1))) * scale + bias
+    return op.reshape_like(y, node.x)
+
+
+def _lp_norm(op: Builder, node: Node) -> ir.Value:
+    decline_if(node["p"] not in (1, 2), "p is neither 1 nor 2")
+    norm = op("ReduceL1" if node["p"] == 1 else "ReduceL2", node.x, [node["axis"]])
+    return node.x / op("Where", op("Equal", norm, 0.0), 1.0, norm)
+
+
+class _Standardized:
+    """X with zero mean and unit variance along some axes, and the way back through that.
+
+    The closed form needs two reductions, where the decomposition's gradient would need three.
+    """
+
+    def __init__(self, op: GradientBuilder, node: Node, x: ir.Value, axes: Sequence[int]) -> None:
+        self._op, self._axes = op, list(axes)
+        deviation = x - self._mean(x)
+        variance = self._mean(deviation * deviation)
+        self._std = op("Sqrt", variance + node.attributes.get("epsilon", 1e-05))
+        self.value = deviation / self._std
+
+    def backward(self, dvalue: ir.Value) -> ir.Value:
+        along = self.value * self._mean(dvalue * self.value)
+        return (dvalue - self._mean(dvalue) - along) / self._std
+
+    def _mean(self, value: ir.Value) -> ir.Value:
+        return self._op("ReduceMean", value, self._axes)
+
+
+def _by_channel(
+    op: GradientBuilder, node: Node, x: ir.Value, dy: ir.Value, rank: int
+) -> list[ir.Value]:
+    """Each index of axis 1 has its own statistics, scale and bias."""
+    normal, others = _Standardized(op, node, x, range(2, rank)), [0, *range(2, rank)]
+    dx = normal.backward(dy * op("Unsqueeze", node.input(1), others))
+    return [dx, *(op.sum(each, others, keepdims=0) for each in (dy * normal.value, dy))]
+
+
+def _instance_norm_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    return _by_channel(op, node, node.x, dy, op.rank(node.x))
+
+
+def _group_norm_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    groups = node.attributes["num_groups"]
+    if node.opset < _FIRST_OPSET_WITH_GROUP_SCALES_BY_CHANNEL:
+        x, dy = (op("Reshape", each, [0, groups, -1]) for each in (node.x, dy))
+        dx, *others = _by_channel(op, node, x, dy, 3)
+        return [op.reshape_like(dx, node.x), *others]
+    shape = op.concat([0, groups], op.shape(node.x, [1]) / groups, [-1])
+    x, dy = (op("Reshape", each, shape) for each in (node.x, dy))
+    normal = _Standardized(op, node, x, [2, 3])
+    dx = normal.backward(dy * op("Reshape", node.input(1), [groups, -1, 1]))
+    sums = [op.sum(each, [0, 3], keepdims=0) for each in (dy * normal.value, dy)]
+    return [op.reshape_like(dx, node.x), *(op("Reshape", each, [-1]) for each in sums)]
+
+
+def _layer_norm_gradient(
+    op: GradientBuilder, node: Node, dy: ir.Value, *more: ir.Value | None
+) -> Gradients:
+    require(not any(more), "a gradient cannot pass through its Mean or InvStdDev")
+    axis, scale, bias = node.attributes.get("axis", -1), node.input(1), node.optional(2)
+    axes = range(axis, 0 if axis < 0 else op.rank(node.x))
+    normal = _Standardized(op, node, node.x, axes)
+    dscale = op.sum_to(dy * normal.value, scale)
+    return [normal.backward(dy * scale), dscale, bias and op.sum_to(dy, bias)]
+
+
+# A normalisation of each group of channels in each example.
+_by_groups = kind(
+    Trait.NORMALIZES,
+    parameters={1: "scale", 2: "shift"},
+    mixes=mixing.all_but_batch,
+    reference=normalization.group_norm,
+    bound=norm_bounds.GroupedNorm(trailing=False).bound,
+)
+
+RECORDS = (
+    Record("LRN", mixes=mixing.all_but_batch),
+    Record(
+        "BatchNormalization",
+        Trait.NORMALIZES,
+        parameters={1: "scale", 2: "shift", 3: "mean", 4: "variance"},
+        mixes=mixing.all_but_batch,
+        reference=normalization.batch_norm,
+    ),
+    _by_groups(
+        "GroupNormalization",
+        decomposition=_group_norm,
+        gradient=_group_norm_gradient,
+        example={"num_groups": 2},
+    ),
+    _by_groups(
+        "InstanceNormalization", decomposition=_instance_norm, gradient=_instance_norm_gradient
+    ),
+    Record(
+        "LayerNormalization",
+        Trait.FAST_IN_ORT | Trait.NORMALIZES,
+        parameters={1: "scale", 2: "shift"},
+        mixes=mixing.trailing_axes,
+        decomposition=_layer_norm,
+        gradient=_layer_norm_gradient,
+        reference=normalization.layer_norm,
+        bound=norm_bounds.GroupedNorm(trailing=True).bound,
+    ),
+    Record(
+        "RMSNormalization",
+        Trait.FAST_IN_ORT | Trait.NORMALIZES,
+        parameters={1: "scale"},
+        mixes=mixing.trailing_axes,
+        decomposition=_rms_norm,
+        reference=normalization.rms_norm,
+    ),
+    Record(
+        "LpNormalization",
+        Trait.NORMALIZES,
+        mixes=mixing.one_axis(-1),
+        decomposition=_lp_norm,
+        reference=normalization.lp_norm,
+    ),
+    Record(
+        "MeanVarianceNormalization",
+        Trait.NORMALIZES,
+        decomposition=_mean_variance_norm,
+        reference=normalization.mean_variance_norm,
+        example={"axes": [0, 2, 3]},  # ONNX's checker cannot expand it without them.
+    ),
+)

@@ -1,0 +1,171 @@
+"""Graphs that ORT's optimizer gets wrong run right in our sessions, and the rest stay fused."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import ortgrad
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.runtime.runner import Runner, session_options
+from support.data import normal
+from support.models import parse
+
+
+def unoptimized(model, feeds):
+    options = session_options(None, threads=1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
+
+
+def assert_right(model, feeds):
+    (got,) = ortgrad.InferenceSession(model, threads=1).run(None, feeds)
+    np.testing.assert_allclose(got, unoptimized(model, feeds), 1e-5, 1e-5, strict=True)
+
+
+def operators_that_run(model, tmp_path):
+    options = session_options("cpu", threads=1)
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    Runner(convert_model(model).model, options)
+    return [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
+
+
+def normalization(centred, opset=17, shape=(4, 4), power=2, epsilon=0.5, dtype="f4", **parts):
+    parts = {"keep": 1, "sub": "x, m", "add": "v, e", "div": "c, s", "root": "a"} | parts
+    mean = f"ReduceMean<axes = [-1], keepdims = {parts['keep']}>"
+    kind = {"f4": "float", "f8": "double"}[dtype]
+    centre = f"m = {mean}(x) c = Sub({parts['sub']})" if centred else "c = Neg(x)"
+    text = f"""({kind}{list(shape)} x) => (y) {{
+        {centre} q = Pow(c, p) v = {mean}(q) a = Add({parts["add"]}) same = Identity(a)
+        s = Sqrt({parts["root"]}) n = Div({parts["div"]}) z = Mul(g, n) y = Add(b, z) }}"""
+    if parts["root"] == "a":
+        text = text.replace("same = Identity(a)", "")
+    constants = {"p": power, "e": epsilon, "g": normal([4], seed=1), "b": normal([4], seed=2)}
+    model = parse(text, opset, **{name: np.array(v, dtype) for name, v in constants.items()})
+    return model, {"x": normal(shape).astype(dtype)}
+
+
+@pytest.mark.parametrize("centred", [True, False], ids=["layer", "rms"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"keep": 0},
+        {"keep": 0, "opset": 13},
+        {"keep": 0, "root": "same"},
+        {"power": 4},
+        {"sub": "m, x"},
+        {"div": "s, c"},
+        {"add": "e, v"},
+        {"shape": (4,)},
+        {"shape": (4, 1)},
+        {"epsilon": [1, 2, 3, 4]},
+        {"epsilon": [[[0.5]]]},
+        {"dtype": "f8"},
+    ],
+    ids=str,
+)
+def test_a_chain_that_only_looks_like_a_normalization(centred, change):
+    assert_right(*normalization(centred, **change))
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_true_normalization_stays_fused(centred, opset, tmp_path):
+    model, feeds = normalization(centred, opset)
+    fused = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
+    assert fused in operators_that_run(model, tmp_path)
+    assert_right(model, feeds)
+
+
+def test_a_false_normalization_inside_a_branch():
+    inner, feeds = normalization(True, keep=0)
+    model = parse(
+        """(float[4, 4] x, bool on) => (float[4, 4] out) {
+            out = If(on) <then_branch = a () => (y) { y = Neg(x) },
+                          else_branch = b () => (y) { y = Neg(x) }> }""",
+        17,
+    )
+    del inner.graph.input[:]
+    model.graph.node[0].attribute[0].g.CopyFrom(inner.graph)
+    assert_right(model, feeds | {"on": np.array(True)})
+
+
+def clipped(kind, dtype):
+    text = f"({kind}[4] x) => ({kind}[4] y) {{ r = Relu(x) y = Clip(r, low, high) }}"
+    return parse(text, low=np.array(-1, dtype), high=np.array(2, dtype))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("double", "f8"), ("int32", "i4"), ("int8", "i1")])
+def test_relu_then_clip(kind, dtype):
+    session = ortgrad.InferenceSession(clipped(kind, dtype))
+    assert session.run(None, {"x": np.array([-3, 0, 1, 5], dtype)})[0].tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        ([4, 4], "t = Transpose(a)"),
+        ([2, 4, 4], "t = Transpose<perm = [0, 2, 1]>(a)"),
+        ([4, 4, 4], "t = Transpose<perm = [1, 2, 0]>(a)"),
+        ([4, 4], "u = Transpose(a) k = Constant<value = float {2}>() t = Mul(u, k)"),
+    ],
+)
+def test_a_transposed_matrix_times_a_vector(shape, body):
+    model = parse(f"(float{shape} a, float[4] b) => (y) {{ {body} y = MatMul(t, b) }}")
+    feeds = {"a": normal(shape), "b": normal([4])}
+    assert_right(model, feeds)
+    assert ortgrad.validate(model, feeds).ok
+
+
+def resized(mode, scales, first=(0, 3, 1, 2)):
+    text = f"""(float[2, 4, 6, 4] x) => (y) {{ a = Transpose<perm = {list(first)}>(x)
+        b = Resize<mode = "{mode}">(a, "", s)
+        y = Transpose<perm = {np.argsort(first).tolist()}>(b) }}"""
+    return parse(text, s=np.array(scales, np.float32))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        resized("cubic", [1, 1, 0.5, 0.5]),
+        resized("cubic", [1, 1, 2, 2], (0, 2, 3, 1)),
+        resized("linear", [1, 1, 2, 2], (0, 2, 3, 1)),
+        resized("linear", [1, 2, 2, 1]),
+    ],
+    ids=["cubic down", "cubic up", "linear", "linear across channels"],
+)
+def test_a_resize_between_transposes(model):
+    assert_right(model, {"x": normal([2, 4, 6, 4])})
+
+
+@pytest.mark.parametrize("scale", [0.5, 2])
+def test_a_trainer_runs_a_cubic_resize_between_transposes(scale):
+    text = """(float[N, 6, 6, 3] x) => (float[N, 2] y) {
+        a = Transpose<perm = [0, 3, 1, 2]>(x) b = Resize<mode = "cubic">(a, "", s)
+        c = Transpose<perm = [0, 2, 3, 1]>(b) f = Flatten(c) y = Gemm(f, w) }"""
+    w, x = normal((int(108 * scale**2), 2)) / 10, normal((4, 6, 6, 3))
+    model = parse(text, s=np.array([1, 1, scale, scale], np.float32), w=w)
+    loss = ortgrad.Trainer(model, loss="mse").step(x, np.zeros((4, 2), np.float32))
+    assert loss == pytest.approx(np.mean(unoptimized(model, {"x": x}) ** 2), rel=1e-5)
+
+
+def dropout(training):
+    text = "(float[4096] x) => (y) { a = Abs(x) d = Dropout(a, ratio, on) y = Neg(d) }"
+    return parse(text, ratio=np.array(0.5, np.float32), on=np.array(training))
+
+
+@pytest.mark.parametrize(
+    ("model", "gone"),
+    [
+        (clipped("float", "f4"), "Relu"),
+        (dropout(False), "Dropout"),
+        (resized("linear", [1, 1, 2, 2]), "Transpose"),
+        (
+            parse("(float[4, 4] a, float[4, 4] b) => (y) { t = Transpose(a) y = MatMul(t, b) }"),
+            "Transpose",
+        ),
+    ],
+    ids=["clip", "dropout", "resize", "matmul"],
+)
+def test_what_ort_rewrites_correctly_is_still_rewritten(model, gone, tmp_path):
+    assert gone not in operators_that_run(model, tmp_path)
