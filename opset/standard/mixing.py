@@ -36,6 +36,20 @@ def one_axis(default: int) -> MixingRule:
     return lambda attributes, inputs, index: () if index else [attributes.get("axis", default)]
 
 
+def gathered_elements(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    """The data and the indices are paired by position, so both must hold the same axis."""
+    pairs = enumerate(zip(inputs[0].shape, inputs[1].shape, strict=True))
+    axis = _from(0, inputs, 0)[attributes.get("axis", 0)]
+    return [at for at, (data, indices) in pairs if (index == 0 if at == axis else data != indices)]
+
+
+def quantized(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
+    """A scale can differ along `axis`, or from block to block along all axes."""
+    if index or len(inputs[1].shape) > 1:
+        return _from(0, inputs, index)
+    return [attributes.get("axis", 1)] if inputs[1].shape else ()
+
+
 def trailing_axes(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
     return _from(0 if index else attributes.get("axis", -1), inputs, index)
 

@@ -15,7 +15,7 @@ from ortgrad.opset.core.operator import READABLE_TYPES
 from ortgrad.opset.core.sums import roundoff_along
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.program import RESULT_TYPES
-from ortgrad.opset.standard import bounds, folds, shape_rules
+from ortgrad.opset.standard import bounds, folds, mixing, shape_rules
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
@@ -189,6 +189,11 @@ RECORDS = (
         gradient=lambda op, node, dy: [dy / (node.x * node.x + 1.0)],
         bound=bounds.library(),
     ),
+    # These have no rules, but their trait tells that they keep the examples of a batch apart.
+    *(
+        Record(name, Trait.ELEMENTWISE)
+        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Shrink", "Sinh", "Tan")
+    ),
     _stepwise("Ceil", fold=folds.CEIL),
     _stepwise("Floor", fold=folds.FLOOR),
     _stepwise("Round"),
@@ -260,6 +265,7 @@ RECORDS = (
         fast=_fast_cast,
         example={"to": ir.DataType.FLOAT},
     ),
+    Record("DequantizeLinear", mixes=mixing.quantized),
     Record("BitCast", Trait.FIXED_TYPES),
     Record(
         "CastLike",

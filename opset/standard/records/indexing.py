@@ -141,7 +141,7 @@ RECORDS = (
     ),
     _picking(
         "GatherElements",
-        mixes=mixing.one_axis(0),
+        mixes=mixing.gathered_elements,
         gradient=_gather_elements_gradient,
         reference=indexing.gather_elements,
         example={"data": (2, 3), "indices": [[1, 0, 1]]},
@@ -177,7 +177,8 @@ RECORDS = (
         gradient=_scatter_back,
         example={"condition": [True, False, True]},
     ),
-    Record("OneHot", reference=indexing.one_hot),
+    Record("TopK", mixes=mixing.one_axis(-1)),
+    Record("OneHot", mixes=mixing.nothing, reference=indexing.one_hot),
     Record("Scatter", reference=indexing.scatter_elements),
     Record(
         "ScatterElements",

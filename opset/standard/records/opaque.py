@@ -1,6 +1,7 @@
 """Operators that the float64 reference cannot evaluate."""
 
 from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard import mixing
 from ortgrad.opset.standard.record import Record
 
 RECORDS = (
@@ -8,7 +9,7 @@ RECORDS = (
     Record("DynamicQuantizeLinear", Trait.NO_REFERENCE),
     Record("QLinearConv", Trait.NO_REFERENCE),
     Record("QLinearMatMul", Trait.NO_REFERENCE),
-    Record("QuantizeLinear", Trait.NO_REFERENCE),
+    Record("QuantizeLinear", Trait.NO_REFERENCE, mixes=mixing.quantized),
     # These take or give something other than tensors.
     Record("Optional", Trait.NO_REFERENCE),
     Record("OptionalGetElement", Trait.NO_REFERENCE),

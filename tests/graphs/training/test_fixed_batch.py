@@ -32,6 +32,7 @@ def model_with(body, batch):
     }
     constants = {name: sizes(*items) for name, items in lists.items()}
     constants |= {"first": np.int64(0), "order": np.arange(batch)[::-1].copy()}
+    constants |= {"four": np.int64(4), "levels": np.float32([0, 1]), "step": np.float32(0.1)}
     weights = {"w": normal((4, 4)), "token": normal((1, 1, 4)), "own": normal((batch, 3, 4))}
     text = f"(float[{batch}, 3, 4] x) => (y) {{ a = MatMul(x, w) {body} }}"
     return parse(text, **constants, **weights)
@@ -59,8 +60,12 @@ def assert_lifted(model, batch, freeze=()):
         "c = CumSum(a, one) y = Reshape(c, flat)",
         "r = Resize(a, , , larger) y = Gather<axis=1>(r, first)",
         'e = Einsum<equation="bij,bkj->bik">(x, x) p = Softmax(e) y = MatMul(p, a)',
+        "s = Sinh(x) t = Shrink(s) y = Mul(t, a)",
+        "v, k = TopK(x, one) y = GatherElements<axis=2>(a, k)",
+        "k = ArgMax<axis=2, keepdims=0>(x) h = OneHot(k, four, levels) y = Mul(h, a)",
+        "q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) y = Mul(d, a)",
     ],
-    ids=["class token", "attention", "flatten", "resize", "einsum"],
+    ids=["class token", "attention", "flatten", "resize", "einsum", "sinh", "top", "hot", "qdq"],
 )
 def test_it_is_lifted(body, batch):
     trainer, x, y = assert_lifted(model_with(body, batch), batch)
@@ -97,6 +102,9 @@ def test_it_is_lifted_with_a_new_head():
         "s = Shape(x) n = Gather(s, zero) y = Gather<axis=1>(a, n)",
         "f = Reshape(a, flat) g = Gemm<transB=1>(f, f) y = MatMul(g, f)",
         "t = Reshape(a, apart) y = ReduceSum<keepdims=0>(t, zero)",
+        "k = ArgMax<axis=2>(x) g = GatherElements<axis=2>(own, k) y = Add(g, a)",
+        """k = ArgMax<axis=2>(x) t = Transpose<perm=[2,1,0]>(a) g = GatherElements(t, k)
+        y = Add(g, a)""",
     ],
 )
 def test_it_stays_where_examples_mix(body):
