@@ -21,6 +21,8 @@ from ortgrad.opset.core.errors import InputError, require
 # weights".
 Role = tuple[str, Path | None]
 
+_OUTPUT_STREAMS = (1, 2)  # The descriptors of standard output and standard error.
+
 # These are the lock files that this process holds. It may still write the files that they guard.
 _held: set[Path] = set()
 
@@ -125,6 +127,11 @@ def _destination(path: Path) -> Path:
     with contextlib.suppress(FileNotFoundError):
         # Renaming over a device or a pipe would remove it.
         require(stat.S_ISREG(path.stat().st_mode), f"{path}: cannot write it: not a regular file")
+    # /dev/stdout leads to the file behind `>> log`, whose earlier and later lines would be lost.
+    for stream in _OUTPUT_STREAMS:
+        with contextlib.suppress(OSError):
+            printed_to = os.path.samestat(path.stat(), os.fstat(stream))
+            require(not printed_to, f"{path}: cannot write it: this process prints to it")
     lock_file = _lock_file(path)
     if lock_file not in _held and os.path.lexists(lock_file):
         with locked(path):  # This fails unless a crash left the lock file behind.

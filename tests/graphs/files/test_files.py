@@ -1,6 +1,8 @@
 """The forms that a model comes in, external data, and files that are not models."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -146,3 +148,14 @@ def test_an_output_that_is_no_regular_file_is_not_replaced(tmp_path):
     with pytest.raises(ortgrad.InputError, match="not a regular file"):
         files.write_model(convert_model(conv_model()).model, pipe)
     assert pipe.is_fifo()
+
+
+def test_an_output_never_replaces_the_log_that_the_command_prints_to(tmp_path):
+    source, log = tmp_path / "model.onnx", tmp_path / "log"
+    onnx.save(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), source)
+    log.write_text("earlier lines\n")
+    command = [sys.executable, "-m", "ortgrad", "convert", source, "-o", log]
+    with log.open("a") as stream:
+        result = subprocess.run(command, stdout=stream, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 2 and "this process prints to it" in result.stderr
+    assert log.read_text() == "earlier lines\n"
