@@ -7,16 +7,17 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.builder import BackwardBuilder
-from ortgrad.graphs.autodiff.rules import downstream, is_discrete, rule_for
+from ortgrad.graphs.autodiff.rules import downstream, has_users_rule, is_discrete, rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import captured, omit_unused_outputs, remove_dead
 from ortgrad.graphs.ir.onnx_tools import check_attributes
 from ortgrad.opset.core.builder import Names
-from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import NARROW_TYPES
 from ortgrad.opset.core.operator import DOMAINS, Role
 from ortgrad.opset.core.table import describe, operator_of
 from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.standard.shape_rules import MALFORMED
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,13 +89,19 @@ class _Walk:
         with blame(describe(node)):
             require(not captures, "a gradient must pass through its subgraph, which cannot be done")
             rule = rule_for(node)
-            self._check_attributes(node)
+            self._check_schema(node)
             arriving = [self._total(value) for value in node.outputs]
             self._op.turn_to(next((value for value in node.outputs if value.name), node.outputs[0]))
             forward = Node.of(node, self._op.opset, wanted)
             made = len(self._op.nodes)
             with self._op.arithmetic():
-                parts = _checked(rule(self._op, forward, *arriving), node)
+                try:
+                    parts = _checked(rule(self._op, forward, *arriving), node)
+                except MALFORMED as error:
+                    # A built-in rule expects a node that ORT would run. A user's rule may be wrong.
+                    if isinstance(error, InputError) or has_users_rule(node):
+                        raise
+                    raise InputError(f"its inputs or attributes do not fit: {error}") from error
         _label_float32_ports(self._op.nodes[made:])
         terms = {
             value: list[ir.Value]() for value in node.inputs if value and value in self._active
@@ -118,13 +125,15 @@ class _Walk:
         taken.add(total)
         return total
 
-    def _check_attributes(self, node: ir.Node) -> None:
+    def _check_schema(self, node: ir.Node) -> None:
         if node.domain == "" and onnx.defs.has(node.op_type, self._op.opset):
             schema = onnx.defs.get_schema(node.op_type, self._op.opset)
             check_attributes(node, schema, self._op.opset)
             for name, attribute in schema.attributes.items():
                 present = name in node.attributes or not attribute.required
                 require(present, f"attribute {name} is required")
+            count = len(node.outputs)
+            require(count <= schema.max_output, f"it cannot have {count} outputs")
 
     def _total(self, value: ir.Value) -> ir.Value | None:
         """Only an activation's gradient is narrow: that of a weight's bf16 copy stays float32."""

@@ -17,7 +17,7 @@ from ortgrad.opset.conv.operators import MATH
 from ortgrad.opset.core.errors import ConversionWarning, require
 from ortgrad.opset.core.numerics import NARROW_TYPES, PRECISIONS
 from ortgrad.opset.core.operator import DOMAINS
-from ortgrad.opset.core.table import operator_of, subgraphs_of
+from ortgrad.opset.core.table import attributes_of, operator_of, subgraphs_of
 
 _FIRST_OPSET_WITH_BF16 = 13
 
@@ -82,7 +82,7 @@ def convert_additions(model: ir.Model) -> ir.Model:
 def _needs_conversion(node: ir.Node) -> bool:
     if node.domain not in ("", *DOMAINS) or node.op_type in RULES or subgraphs_of(node):
         return True
-    narrows = node.attributes.get_int("to") in NARROW_TYPES
+    narrows = attributes_of(node).get("to") in NARROW_TYPES
     return narrows or any(
         each and each.dtype in NARROW_TYPES for each in (*node.inputs, *node.outputs)
     )

@@ -205,6 +205,13 @@ def test_a_rule_that_answers_wrongly(own_rules, rule):
         ("y = Neg(x)", {"batch_norm": "eval"}, "batch_norm must be one of"),
         ("x_grad = Neg(x) y = Neg(x_grad)", {"wrt": ["x"]}, "'x_grad', which is taken"),
         ("y = Concat(x)", {"wrt": ["x"]}, "axis is required"),
+        ("y = Concat<axis=7>(x, x)", {"wrt": ["x"]}, "Concat node .* do not fit"),
+        ("y, z = Flatten(x)", {"wrt": ["x"]}, "cannot have 2 outputs"),
+        (
+            "z = Constant<value_floats=[0.0]>() n = Div(z, z) y = Squeeze(x, n)",
+            {"wrt": ["x"]},
+            "Squeeze node .* do not fit",
+        ),
         ('y = Resize<mode="cubic">(x, , , k)', {"wrt": ["x"]}, "its mode is cubic"),
     ],
 )

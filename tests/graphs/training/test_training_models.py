@@ -348,3 +348,10 @@ def test_a_mean_counts_the_windows_that_a_pool_really_has(opset, size, windows):
     trainer = Trainer(model, loss="mse", optimizer=SGD(0.25))
     trainer.step(feeds["x"], np.zeros((1, 1, 1)))
     assert trainer.weights()["w"].item() == pytest.approx(0.5)
+
+
+def test_a_cast_to_no_type_is_refused():
+    model = parse("(float[N, 2] x) => (float[N, 2] y) { a = Mul(x, w) y = Cast(a) }", w=normal(2))
+    model.graph.node[1].attribute.append(onnx.helper.make_attribute("to", "float"))
+    with pytest.raises(InputError, match="Cast"):
+        Trainer(model, loss="mse")
