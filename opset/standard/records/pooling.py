@@ -37,6 +37,9 @@ def _gradient(
     # PoolGrad has no kernel for SAME padding that may be negative.
     if any(axis.may_crop for axis in window_axes(operands.attributes)):
         return pool_lowering.gradient(op, operands)
+    # A pool may give another type than it reads, but PoolGrad takes one type for both.
+    if node.x.dtype is not None and op.known(dy).dtype != node.x.dtype:
+        dy = op.cast(dy, node.x.dtype)
     return [op("PoolGrad", dy, node.x, domain=INTERNAL_DOMAIN, **attributes)]
 
 

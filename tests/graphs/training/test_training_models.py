@@ -355,3 +355,18 @@ def test_a_cast_to_no_type_is_refused():
     model.graph.node[1].attribute.append(onnx.helper.make_attribute("to", "float"))
     with pytest.raises(InputError, match="Cast"):
         Trainer(model, loss="mse")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("pool", ["AveragePool", "MaxPool"])
+def test_a_pool_between_narrow_layers_and_a_float32_head_trains(pool, precision):
+    """All numbers are small multiples of a power of two, so no type rounds them."""
+    body = f"a = Conv(x, w) p = {pool}<kernel_shape=[2, 2]>(a) y = Flatten(p)"
+    w = np.ones((1, 1, 1, 1), np.float32)
+    model = parse(f"(float[N, 1, 2, 2] x) => (float[N, 1] y) {{ {body} }}", w=w)
+    x = np.float32([[[[1, 2], [1, 4]]]]) / 16
+    trainer = Trainer(model, loss="l1", optimizer=SGD(1), precision=precision)
+    for _ in range(2 if precision == "fp16" else 1):  # The first loss scale overflows fp16.
+        with warnings.catch_warnings(action="ignore", category=TrainingWarning):
+            trainer.step(x, np.zeros((1, 1), np.float32))
+    assert trainer.weights()["w"].item() == 1 - (x.max() if pool == "MaxPool" else x.mean())
