@@ -15,9 +15,12 @@ from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import NARROW_TYPES
 from ortgrad.opset.core.operator import DOMAINS, Role
-from ortgrad.opset.core.table import describe, operator_of
+from ortgrad.opset.core.table import describe, has_trait, operator_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.shape_rules import MALFORMED
+
+_LAYERS = Trait.CONTRACTS | Trait.NORMALIZES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +68,9 @@ class _Walk:
         self._forward = list(model.graph)
         self._op = BackwardBuilder(model, Names(model), analysis)
         data = {v for v in model.graph.inputs if not v.is_initializer() and not is_discrete(v)}
+        # A layer gives activations even if its data comes from integers, such as a uint8 picture.
+        layers = (node for node in self._forward if operator_of(node) and has_trait(node, _LAYERS))
+        data.update(node.outputs[0] for node in layers)
         self._active = downstream(self._forward, wrt)
         self._activations = downstream(self._forward, data)
         self._sums: dict[ir.Value, ir.Value] = {}

@@ -370,3 +370,14 @@ def test_a_pool_between_narrow_layers_and_a_float32_head_trains(pool, precision)
         with warnings.catch_warnings(action="ignore", category=TrainingWarning):
             trainer.step(x, np.zeros((1, 1), np.float32))
     assert trainer.weights()["w"].item() == 1 - (x.max() if pool == "MaxPool" else x.mean())
+
+
+@pytest.mark.parametrize("layer", ["Conv", "ConvTranspose"])
+def test_a_model_with_an_integer_input_trains_in_bf16(layer):
+    body = f"f = Cast<to=1>(x) a = {layer}(f, w) y = Relu(a)"
+    w = np.ones((1, 1, 1, 1), np.float32)
+    model = parse(f"(uint8[N, 1, 2, 2] x) => (float[N, 1, 2, 2] y) {{ {body} }}", w=w)
+    x = np.uint8([[[[1, 2], [1, 4]]]])
+    trainer = Trainer(model, loss="l1", optimizer=SGD(1), precision="bf16")
+    trainer.step(x, np.zeros(x.shape, np.float32))
+    assert trainer.weights()["w"].item() == 1 - x.mean()
