@@ -18,7 +18,7 @@ from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN
 from ortgrad.opset.core.shapes import declarable, shape_of
-from ortgrad.opset.standard.record import Rule
+from ortgrad.opset.standard.record import GradientRule
 
 
 def gradient(
@@ -36,7 +36,7 @@ def gradient(
     return to_proto(gradient_model(model, wrt, batch_norm))
 
 
-def register_gradient(op_type: str, rule: Rule, *, domain: str = "") -> None:
+def register_gradient(op_type: str, rule: GradientRule, *, domain: str = "") -> None:
     """Use `rule` for every node of this operator from now on, in place of any earlier rule.
 
     It is called as `rule(op, node, dy)`, with one `dy` for each output; that of an output which no

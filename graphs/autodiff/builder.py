@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.opset.core.builder import Names, Operand
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES, Array
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import has_trait
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
@@ -25,7 +25,7 @@ class BackwardBuilder(GradientBuilder):
         super().__init__(model.graph, names)
         self.analysis, self.opset, self._model = analysis, model.opset_imports[""], model
 
-    def known(self, value: ir.Value) -> Known:
+    def known(self, value: ir.Value) -> ValueInfo:
         return self.analysis.info(value)
 
     def contents(self, value: ir.Value) -> Array | None:

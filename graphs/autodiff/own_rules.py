@@ -11,7 +11,7 @@ from ortgrad.opset.core.operator import DOMAIN
 from ortgrad.opset.resize.nearest import NEAREST_INTERP
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
-from ortgrad.opset.standard.record import Rule
+from ortgrad.opset.standard.record import GradientRule
 from ortgrad.opset.standard.records.resize import given_scales
 
 
@@ -102,7 +102,7 @@ def _nearest(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
     return [op("NearestInterpGrad", *operands, domain=DOMAIN, **node.attributes)]
 
 
-OWN_RULES: dict[str, Rule] = {
+OWN_RULES: dict[str, GradientRule] = {
     BATCH_NORM_MIXED.name: _batch_norm,
     CONV_DGRAD.name: _transposed,
     CONV_FPROP.name: _convolution,

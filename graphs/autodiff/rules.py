@@ -14,7 +14,7 @@ from ortgrad.opset.core.operator import DOMAIN
 from ortgrad.opset.core.table import read_inputs
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
-from ortgrad.opset.standard.record import Record, Rule
+from ortgrad.opset.standard.record import GradientRule, Record
 from ortgrad.opset.standard.table import STANDARD
 
 
@@ -55,7 +55,7 @@ def _through_parts(
     return [sums.pop(value, None) for value in inputs]
 
 
-def _no_rule(node: ir.Node) -> Rule:
+def _no_rule(node: ir.Node) -> GradientRule:
     if node.domain == "" and node.op_type in MAPPED:
         raise InputError("it has no gradient, as it is left to ONNX Runtime; `convert` says why")
     operator = f"{node.domain}.{node.op_type}".lstrip(".")
@@ -66,7 +66,9 @@ def _no_rule(node: ir.Node) -> Rule:
 
 
 # By domain and operator. `register_gradient` adds to it.
-RULES: dict[tuple[str, str], Rule] = {(DOMAIN, name): rule for name, rule in OWN_RULES.items()} | {
+RULES: dict[tuple[str, str], GradientRule] = {
+    (DOMAIN, name): rule for name, rule in OWN_RULES.items()
+} | {
     ("", name): record.gradient or functools.partial(_through_parts, record)
     for name, record in STANDARD.items()
     if record.gradient or record.decomposition
@@ -79,7 +81,7 @@ def has_users_rule(node: ir.Node) -> bool:
     return RULES.get(key) is not _BUILT_IN.get(key)
 
 
-def rule_for(node: ir.Node) -> Rule:
+def rule_for(node: ir.Node) -> GradientRule:
     return RULES.get((node.domain, node.op_type)) or _no_rule(node)
 
 

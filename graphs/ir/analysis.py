@@ -18,7 +18,7 @@ from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined, InputError, blame
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array
 from ortgrad.opset.core.operator import Attributes, Operator, Role
-from ortgrad.opset.core.shapes import Dim, Known, Shape, element_count, is_short, shape_of
+from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, element_count, is_short, shape_of
 from ortgrad.opset.core.sizes import Size, as_extent, is_nonnegative
 from ortgrad.opset.core.table import attributes_of, describe, operator_of, record_of, subgraphs_of
 from ortgrad.opset.core.traits import Trait
@@ -27,9 +27,9 @@ from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.shape_rules import MALFORMED, OUTPUT_COUNT, elementwise
 
-Inputs = Sequence[Known | None]
+Inputs = Sequence[ValueInfo | None]
 
-_NOTHING = Known()
+_NOTHING = ValueInfo()
 _INT64 = ir.DataType.INT64
 _TENSOR = ir.AttributeType.TENSOR
 _PLAIN_ATTRIBUTES = frozenset(
@@ -48,13 +48,13 @@ class ShapeAnalysis:
     def __init__(
         self, model: ir.Model, variables: Collection[ir.Value] = (), *, check_types: bool = False
     ) -> None:
-        self.known: dict[ir.Value, Known] = {}
+        self.known: dict[ir.Value, ValueInfo] = {}
         self._opset = model.opset_imports.get("", 0)
         self._variables, self._check_types = set(variables), check_types
         self._onnx = OnnxInference(model.opset_imports)
-        self._memo: dict[Hashable, Sequence[Known]] = {}
+        self._memo: dict[Hashable, Sequence[ValueInfo]] = {}
 
-    def info(self, value: ir.Value) -> Known:
+    def info(self, value: ir.Value) -> ValueInfo:
         """Returns what is known of a value, after analysing the nodes that lead to it."""
         pending = [value]
         while value not in self.known:
@@ -85,7 +85,7 @@ class ShapeAnalysis:
             None if each is None else known.get(each) or self.info(each) for each in node.inputs
         ]
         attributes, record = attributes_of(node), record_of(node)
-        found: Sequence[Known] = ()
+        found: Sequence[ValueInfo] = ()
         if operator := operator_of(node):
             found = self._ours(node, operator, attributes, inputs)
         elif node.domain == STEP:
@@ -100,10 +100,10 @@ class ShapeAnalysis:
             result = self._complete(value, found[index] if index < len(found) else _NOTHING, inputs)
             if record.fold and node.domain == "" and is_short(result.shape):
                 values = fold_elements(node.op_type, attributes, inputs, result)
-                result = Known(result.dtype, result.shape, values)
+                result = ValueInfo(result.dtype, result.shape, values)
             known[value] = result
 
-    def _source(self, value: ir.Value) -> Known:
+    def _source(self, value: ir.Value) -> ValueInfo:
         """Describes an input or an initializer."""
         tensor = value.const_value
         if tensor is not None and not value.is_graph_input():
@@ -112,9 +112,9 @@ class ShapeAnalysis:
             return _NOTHING
         shape = shape_of(value)
         sizes = (size if isinstance(size, int) else Size.of_input() for size in shape or ())
-        return Known(value.dtype, None if shape is None else tuple(sizes))
+        return ValueInfo(value.dtype, None if shape is None else tuple(sizes))
 
-    def _complete(self, value: ir.Value, found: Known, inputs: Inputs) -> Known:
+    def _complete(self, value: ir.Value, found: ValueInfo, inputs: Inputs) -> ValueInfo:
         """Adds the declared type and rank, and gives each size without a formula its identity."""
         if value.type is None:
             if found.dtype is not None and value.name:
@@ -131,14 +131,14 @@ class ShapeAnalysis:
             shape = tuple(size if _is_size(size) else Size.unknown(causes) for size in shape)
         if dtype == found.dtype and shape is found.shape:
             return found
-        return Known(dtype, shape)
+        return ValueInfo(dtype, shape)
 
     def _ours(
         self, node: ir.Node, operator: Operator, attributes: Attributes, inputs: Inputs
-    ) -> Sequence[Known]:
+    ) -> Sequence[ValueInfo]:
         if not self._check_types:
             inputs = [
-                Known(FLOAT32, each.shape, each.values)
+                ValueInfo(FLOAT32, each.shape, each.values)
                 if each and each.dtype in DATA_TYPES and port.role in (Role.PARAMETER, Role.FLOAT32)
                 else each
                 for port, each in zip(operator.inputs, inputs, strict=False)
@@ -151,7 +151,7 @@ class ShapeAnalysis:
 
     def _standard(
         self, node: ir.Node, record: Record, attributes: Attributes, inputs: Inputs
-    ) -> Sequence[Known]:
+    ) -> Sequence[ValueInfo]:
         first = inputs[0] if inputs else None
         match node.op_type:
             case "Constant" if "value" in attributes and node.attributes["value"].type == _TENSOR:
@@ -160,9 +160,9 @@ class ShapeAnalysis:
                 return [_of_tensor(ir.tensor(array), read=True)]
             case "Shape" if first and first.shape is not None and _all_integers(attributes):
                 sizes = first.shape[attributes.get("start") : attributes.get("end")]
-                return [Known(_INT64, (len(sizes),), tuple(map(_extent, sizes)))]
+                return [ValueInfo(_INT64, (len(sizes),), tuple(map(_extent, sizes)))]
             case "Size" if first and first.shape is not None:
-                return [Known(_INT64, (), (_extent(element_count(first.shape)),))]
+                return [ValueInfo(_INT64, (), (_extent(element_count(first.shape)),))]
         found = self._by_rule(node, record, attributes, inputs)
         if found and found[0].shape is not None and all(each.dtype for each in found):
             return found
@@ -170,18 +170,18 @@ class ShapeAnalysis:
         by_onnx = self._memo.get(key) or self._onnx.infer(node, inputs)
         if by_onnx[0].shape is None and record.decomposition:
             by_onnx = self._by_decomposition(node, record, inputs) or by_onnx
-        # A `Known` does not describe what is no tensor, so such a node cannot stand for another.
+        # A `ValueInfo` describes only tensors, so no other node can stand for its like.
         if all(each.dtype for each in (*inputs, *by_onnx) if each):
             self._memo[key] = by_onnx
         shapes = [
             each.shape for each in (found if found and found[0].shape is not None else by_onnx)
         ]
         types = [tied_type(node, self._opset, inputs) or by_onnx[0].dtype]
-        return list(map(Known, types + [each.dtype for each in by_onnx[1:]], shapes))
+        return list(map(ValueInfo, types + [each.dtype for each in by_onnx[1:]], shapes))
 
     def _by_rule(
         self, node: ir.Node, record: Record, attributes: Attributes, inputs: Inputs
-    ) -> Sequence[Known]:
+    ) -> Sequence[ValueInfo]:
         """Applies the record's shape rule. The result is empty if there is no answer."""
         rule = record.shape_rule or (elementwise if Trait.ELEMENTWISE in record.traits else None)
         if rule is None or any(each and each.shape is None for each in inputs[: record.data]):
@@ -192,12 +192,15 @@ class ShapeAnalysis:
             return ()
         dtype = node.outputs[0].dtype or tied_type(node, self._opset, inputs)
         if len(node.outputs) == 1:
-            return [Known(dtype, shapes[0])]
+            return [ValueInfo(dtype, shapes[0])]
         return [
-            Known(value.dtype, shape) for value, shape in zip(node.outputs, shapes, strict=False)
+            ValueInfo(value.dtype, shape)
+            for value, shape in zip(node.outputs, shapes, strict=False)
         ]
 
-    def _by_decomposition(self, node: ir.Node, record: Record, inputs: Inputs) -> Sequence[Known]:
+    def _by_decomposition(
+        self, node: ir.Node, record: Record, inputs: Inputs
+    ) -> Sequence[ValueInfo]:
         """Analyses the operator's parts in a graph of their own, or returns nothing."""
         graph = ir.Graph([], [], nodes=[], opset_imports={"": onnx.defs.onnx_opset_version()})
         model = ir.Model(graph, ir_version=onnx.IR_VERSION)
@@ -218,14 +221,14 @@ class ShapeAnalysis:
 
     def _control_flow(
         self, node: ir.Node, bodies: Sequence[ir.Graph], inputs: Inputs
-    ) -> list[Known]:
+    ) -> list[ValueInfo]:
         """Analyses the subgraphs, whose last inputs and outputs are paired with the node's."""
         for body in bodies:
             given = [*inputs[::-1], *[None] * len(body.inputs)]
             for value, outer in zip(body.inputs[::-1], given, strict=False):
                 # A value that a loop carries may change its sizes from one iteration to the next.
                 self.known[value] = self._complete(
-                    value, Known(outer.dtype if outer else None), inputs
+                    value, ValueInfo(outer.dtype if outer else None), inputs
                 )
             for inner in body:
                 self.infer(inner)
@@ -247,7 +250,7 @@ class _PartsBuilder(Builder):
         super().__init__(model.graph, Names(model), "part")
         self._analysis = analysis
 
-    def known(self, value: ir.Value) -> Known:
+    def known(self, value: ir.Value) -> ValueInfo:
         return self._analysis.info(value)
 
     def contents(self, value: ir.Value) -> Array | None:
@@ -263,11 +266,11 @@ def _extent(size: Dim) -> int | Size:
     return size if is_nonnegative(size) else as_extent(size)
 
 
-def _of_tensor(tensor: ir.TensorProtocol, *, read: bool) -> Known:
+def _of_tensor(tensor: ir.TensorProtocol, *, read: bool) -> ValueInfo:
     shape = tuple(tensor.shape.numpy())
     if not read or not is_short(shape) or tensor.dtype == ir.DataType.STRING:
-        return Known(tensor.dtype, shape)
-    return Known(tensor.dtype, shape, tuple(tensor_array(tensor).ravel().tolist()))
+        return ValueInfo(tensor.dtype, shape)
+    return ValueInfo(tensor.dtype, shape, tuple(tensor_array(tensor).ravel().tolist()))
 
 
 def _literal(attributes: Attributes) -> Array | None:
@@ -294,7 +297,7 @@ def _key(node: ir.Node, inputs: Inputs) -> Hashable:
     return node.domain, node.op_type, *settings, *inputs, *named
 
 
-def _after_loop(node: ir.Node, inputs: Inputs, results: Sequence[Known]) -> list[Known]:
+def _after_loop(node: ir.Node, inputs: Inputs, results: Sequence[ValueInfo]) -> list[ValueInfo]:
     """A loop gives the values that it carries, and then stacks of what each iteration gave."""
     scanned = node.attributes.get_int("num_scan_inputs", 0)
     carried = inputs[2:] if node.op_type == "Loop" else inputs[: len(inputs) - scanned]
@@ -305,15 +308,15 @@ def _after_loop(node: ir.Node, inputs: Inputs, results: Sequence[Known]) -> list
             shape = None if shape is None else (None, *shape)
         elif (first := carried[index]) is None or len(first.shape or ()) != len(shape or ()):
             shape = None
-        found.append(Known(each.dtype, shape if node.op_type == "Loop" or scanned else None))
+        found.append(ValueInfo(each.dtype, shape if node.op_type == "Loop" or scanned else None))
     return found
 
 
-def _either(first: Known, second: Known | None = None) -> Known:
+def _either(first: ValueInfo, second: ValueInfo | None = None) -> ValueInfo:
     """Returns what holds of a value whichever of two branches gives it."""
     if second is None or first == second:
-        return Known(first.dtype, first.shape)
+        return ValueInfo(first.dtype, first.shape)
     if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
-        return Known(first.dtype)
+        return ValueInfo(first.dtype)
     pairs = zip(first.shape, second.shape, strict=True)
-    return Known(first.dtype, tuple(a if a == b else None for a, b in pairs))
+    return ValueInfo(first.dtype, tuple(a if a == b else None for a, b in pairs))

@@ -18,7 +18,7 @@ from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.ir.provenance import add_origins, original, set_original, set_origins
 from ortgrad.opset.core.builder import Builder, Names, Operand
 from ortgrad.opset.core.numerics import FLOAT32, Array
-from ortgrad.opset.core.shapes import LONGEST_LIST, Known, Shape, is_short, is_single
+from ortgrad.opset.core.shapes import LONGEST_LIST, Shape, ValueInfo, is_short, is_single
 from ortgrad.opset.core.table import attributes_of, has_trait, subgraphs_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operations import OPERATIONS, STEP
@@ -48,7 +48,7 @@ class Editor:
         self.strict = any(attributes_of(node).get("math") == "strict" for node in self.graph)
         self._small_constants: dict[object, ir.Value] = {}
         for value in (*self.graph.initializers.values(), *self.graph.inputs):
-            if self.analysis.info(value) == Known(FLOAT32, ()) or is_constant(value):
+            if self.analysis.info(value) == ValueInfo(FLOAT32, ()) or is_constant(value):
                 self.on_host.add(value)
 
     def infer(self, node: ir.Node) -> None:
@@ -141,7 +141,7 @@ class EditorBuilder(Builder):
         super().__init__(anchor, editor.names)
         self.editor, self._sources = editor, (anchor, *others)
 
-    def known(self, value: ir.Value) -> Known:
+    def known(self, value: ir.Value) -> ValueInfo:
         return self.editor.known[value]
 
     def contents(self, value: ir.Value) -> Array | None:
@@ -180,7 +180,7 @@ class EditorBuilder(Builder):
     def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
         result = super().reshape(value, shape)
         if result is not value and not is_constant(result):
-            self.editor.known[result] = Known(value.dtype, shape)
+            self.editor.known[result] = ValueInfo(value.dtype, shape)
         return result
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ortgrad.graphs.files.models import tensor_array
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import Attributes
-from ortgrad.opset.core.shapes import Known, element_count, is_short
+from ortgrad.opset.core.shapes import ValueInfo, element_count, is_short
 from ortgrad.opset.core.sizes import Size
 from ortgrad.opset.core.table import attributes_of
 from ortgrad.opset.core.traits import Trait
@@ -52,7 +52,7 @@ def fold_value(value: ir.Value, depth: int = 4) -> Array | None:
 
 
 def fold_elements(
-    op_type: str, attributes: Attributes, inputs: Sequence[Known | None], output: Known
+    op_type: str, attributes: Attributes, inputs: Sequence[ValueInfo | None], output: ValueInfo
 ) -> tuple[Any, ...] | None:
     """Returns the elements of a node's short output. They may be dynamic sizes, as may the inputs'.
 
@@ -80,17 +80,19 @@ def fold_elements(
     return tuple(result.ravel().tolist()) if result is not None and fits else None
 
 
-def _with_elements(known: Known) -> Known:
+def _with_elements(known: ValueInfo) -> ValueInfo:
     """A list of sizes stays useful even if some of them are only known in a run."""
     if known.values is not None or not is_short(known.shape):
         return known
-    return Known(known.dtype, known.shape, (None,) * cast(int, element_count(known.shape or ())))
+    return ValueInfo(
+        known.dtype, known.shape, (None,) * cast(int, element_count(known.shape or ()))
+    )
 
 
 def _each_element(
     op_type: str,
     attributes: Attributes,
-    inputs: Sequence[Known],
+    inputs: Sequence[ValueInfo],
     arrays: Sequence[Array],
     dtype: ir.DataType,
 ) -> Array | None:

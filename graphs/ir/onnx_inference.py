@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
-from ortgrad.opset.core.shapes import Dim, Known
+from ortgrad.opset.core.shapes import Dim, ValueInfo
 
 _ERRORS = (
     onnx.checker.ValidationError,
@@ -36,7 +36,7 @@ def type_variables(op_type: str, opset: int, inputs: int, outputs: int) -> list[
     return list(groups.values())
 
 
-def tied_type(node: ir.Node, opset: int, inputs: Sequence[Known | None]) -> ir.DataType | None:
+def tied_type(node: ir.Node, opset: int, inputs: Sequence[ValueInfo | None]) -> ir.DataType | None:
     """Returns the type of the first output, if the schema makes it that of an input."""
     for group in type_variables(node.op_type, opset, len(inputs), len(node.outputs)):
         if group[-1] == len(inputs):
@@ -55,26 +55,28 @@ class OnnxInference:
         # The types of sequences and other containers, which hold the shapes of their tensors.
         self._containers: dict[ir.Value, onnx.TypeProto] = {}
 
-    def infer(self, node: ir.Node, inputs: Sequence[Known | None]) -> list[Known]:
+    def infer(self, node: ir.Node, inputs: Sequence[ValueInfo | None]) -> list[ValueInfo]:
         """ONNX refuses the mixes of float types that real files have, so float32 is tried too."""
         opset = self._opsets.get(node.domain, 0)
         if not onnx.defs.has(node.op_type, opset, node.domain):
-            return [Known()] * len(node.outputs)
+            return [ValueInfo()] * len(node.outputs)
         found = self._infer(node, opset, inputs)
         narrow = [bool(each and each.dtype in NARROW_TYPES) for each in inputs]
         if found[0].dtype is not None or not any(narrow):
             return found
         wide = [
-            Known(FLOAT32, each.shape) if each and is_narrow else each
+            ValueInfo(FLOAT32, each.shape) if each and is_narrow else each
             for each, is_narrow in zip(inputs, narrow, strict=True)
         ]
         first = tied_type(node, opset, inputs) if node.domain == "" else None
         return [
-            Known(first if each.dtype == FLOAT32 else each.dtype, each.shape)
+            ValueInfo(first if each.dtype == FLOAT32 else each.dtype, each.shape)
             for each in self._infer(node, opset, wide)
         ]
 
-    def _infer(self, node: ir.Node, opset: int, inputs: Sequence[Known | None]) -> list[Known]:
+    def _infer(
+        self, node: ir.Node, opset: int, inputs: Sequence[ValueInfo | None]
+    ) -> list[ValueInfo]:
         types, data = {}, {}
         for value, known in zip(node.inputs, inputs, strict=True):
             if value is None or known is None or not value.name:
@@ -89,7 +91,7 @@ class OnnxInference:
                     self._containers.get(value) or ir.serde.serialize_value(value).type
                 )
             else:
-                return [Known()] * len(node.outputs)
+                return [ValueInfo()] * len(node.outputs)
         try:
             schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
             imports = [onnx.helper.make_opsetid(*each) for each in self._opsets.items()]
@@ -107,17 +109,17 @@ class OnnxInference:
         self._sizes[name] = size
         return name
 
-    def _read(self, value: ir.Value, proto: onnx.TypeProto | None) -> Known:
+    def _read(self, value: ir.Value, proto: onnx.TypeProto | None) -> ValueInfo:
         if proto is None or proto.WhichOneof("value") is None:
-            return Known()
+            return ValueInfo()
         if not proto.HasField("tensor_type"):
             self._containers[value] = proto
             value.type = value.type or ir.serde.deserialize_type_proto_for_type(proto)
-            return Known()
+            return ValueInfo()
         tensor = proto.tensor_type
         sizes = (
             dim.dim_value if dim.HasField("dim_value") else self._sizes.get(dim.dim_param)
             for dim in tensor.shape.dim
         )
         dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
-        return Known(dtype, tuple(sizes) if tensor.HasField("shape") else None)
+        return ValueInfo(dtype, tuple(sizes) if tensor.HasField("shape") else None)

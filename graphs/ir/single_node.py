@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import VERSION, Attributes, Operator
-from ortgrad.opset.core.shapes import Known, declarable
+from ortgrad.opset.core.shapes import ValueInfo, declarable
 
 STANDARD_OPSET = 21
 IR_VERSION = 10
@@ -15,7 +15,7 @@ IR_VERSION = 10
 def single_node_model(
     operator: Operator,
     attributes: Attributes,
-    inputs: Sequence[Known | None],
+    inputs: Sequence[ValueInfo | None],
     outputs: Collection[str] | None = None,
 ) -> ir.Model:
     """Returns a model of one node. `outputs` names the wanted ports, and None means all."""
@@ -51,7 +51,7 @@ def by_port(operator: Operator, inputs: Sequence[Array | None]) -> dict[str, Arr
     return {port.name: array for port, array in ports if array is not None}
 
 
-def _value(name: str, known: Known) -> ir.Value:
+def _value(name: str, known: ValueInfo) -> ir.Value:
     return ir.val(
         name, known.dtype, None if known.shape is None else ir.Shape(declarable(known.shape))
     )

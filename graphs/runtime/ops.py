@@ -22,7 +22,7 @@ from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import Operator, Port, Role
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.resize.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
 
 
@@ -107,7 +107,7 @@ def _run(
         runner = _runner(
             operator,
             tuple(sorted(operator.parse_attributes(attributes).items())),
-            tuple(item and Known(item.dtype) for item in known),
+            tuple(item and ValueInfo(item.dtype) for item in known),
             output_count,
             "cpu" if gpu is None else f"cuda:{gpu}",
             checked_threads(threads),
@@ -116,10 +116,10 @@ def _run(
     return tuple(runner.run(None, by_port(operator, arrays)))
 
 
-def _known(array: Array) -> Known:
+def _known(array: Array) -> ValueInfo:
     if is_cupy(array):
-        return Known(ir.DataType.from_numpy(array.dtype), array.shape)
-    return Known.of_array(array)
+        return ValueInfo(ir.DataType.from_numpy(array.dtype), array.shape)
+    return ValueInfo.of_array(array)
 
 
 def _as_array(port: Port, given: Any) -> Array | None:
@@ -146,7 +146,7 @@ def _as_array(port: Port, given: Any) -> Array | None:
 def _runner(
     operator: Operator,
     attributes: tuple[tuple[str, Any], ...],
-    inputs: tuple[Known | None, ...],
+    inputs: tuple[ValueInfo | None, ...],
     output_count: int,
     device: str,
     threads: int | None,

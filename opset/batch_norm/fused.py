@@ -10,7 +10,7 @@ from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Item, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, expect_shape
+from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise import clamp
 
@@ -24,13 +24,13 @@ def _with_dy(node: Operands[Item], dy: Item) -> Operands[Item]:
     return dataclasses.replace(node, inputs={**node.inputs, "dY": dy})
 
 
-def _forward_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _forward_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     clamp.check(node.attributes)
     expect_shape("Z", node.get("Z"), node["X"].shape)
     return list(BATCH_NORM_MIXED.shape_rule(_without(node, "Z")))
 
 
-def _gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _gradient_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     clamp.check(node.attributes)
     bounded = any(node.attributes[bound.name] is not None for bound in clamp.ATTRIBUTES)
     require("Y" in node.inputs or not bounded, "the gradient of a clamp needs Y")

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from ortgrad.opset.batch_norm import lowering, reference
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.operator import Attribute, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, expect_shape, firmer, show
+from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape, firmer, show
 from ortgrad.opset.core.traits import Trait
 
 RANKS = range(2, 6)
@@ -18,7 +18,7 @@ def _per_channel(*names: str, optional: bool = False) -> tuple[Port, ...]:
     return tuple(Port(name, Role.FLOAT32, optional) for name in names)
 
 
-def _channel_shape(node: Operands[Known]) -> Shape:
+def _channel_shape(node: Operands[ValueInfo]) -> Shape:
     """The shape that every input but X and dY has."""
     x, channels = node["X"].shape, None
     if x is not None:
@@ -31,11 +31,11 @@ def _channel_shape(node: Operands[Known]) -> Shape:
     return (channels,)
 
 
-def _forward_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _forward_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     return [node["X"].shape, *[_channel_shape(node)] * 4]
 
 
-def _gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _gradient_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     expect_shape("dY", node["dY"], node["X"].shape)
     return [node["X"].shape, *[_channel_shape(node)] * 2]
 

@@ -13,7 +13,7 @@ from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, expect_shape
+from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape
 from ortgrad.opset.pointwise import clamp
 
 _FILTER_LAYOUT = Attribute.flag("filter_channels_last")
@@ -34,7 +34,7 @@ def _as_public(node: Operands[Array]) -> Operands[Array]:
 
 
 def _with_epilogue(public: Operator) -> Operator:
-    def shapes(node: Operands[Known]) -> list[Shape | None]:
+    def shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
         clamp.check(node.attributes)
         (shape,) = public.shape_rule(node)
         if shape is not None:

@@ -7,7 +7,7 @@ from ortgrad.opset.core.builder import Builder, Operand
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import FLOAT32
 from ortgrad.opset.core.operator import Operands
-from ortgrad.opset.core.shapes import Known, shape_of
+from ortgrad.opset.core.shapes import ValueInfo, shape_of
 
 _BEFORE_FIRST = -(2**63)
 
@@ -78,7 +78,7 @@ class _Lowering:
     def __init__(self, op: Builder, node: Operands[ir.Value], *tensors: ir.Value) -> None:
         shapes = [shape_of(tensor) for tensor in tensors]
         if "x_shape" in node.inputs:
-            shapes.append(Known.of_value(node["x_shape"]).as_list("x_shape"))
+            shapes.append(ValueInfo.of_value(node["x_shape"]).as_list("x_shape"))
         rank = spatial_rank(node.attributes, *shapes)
         if rank is None:
             raise InputError("its rank is unknown; give it a kernel_shape")

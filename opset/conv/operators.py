@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ortgrad.opset.conv import lowering, reference
 from ortgrad.opset.conv.problem import SAME_MODES, ConvProblem, spatial_rank
 from ortgrad.opset.core.operator import Attribute, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, expect_shape, firmer
+from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape, firmer
 from ortgrad.opset.core.traits import Trait
 
 MATH = Attribute.choice("math", "fast", "strict", "tf32")
@@ -26,7 +26,7 @@ _X, _DY = Port("X", Role.DATA), Port("dY", Role.DATA)
 _W, _B = Port("W", Role.PARAMETER), Port("B", Role.PARAMETER, optional=True)
 
 
-def _forward_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _forward_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     x, w = node["X"].shape, node["W"].shape
     rank = spatial_rank(node.attributes, x, w)
     if rank is None:
@@ -37,7 +37,7 @@ def _forward_shapes(node: Operands[Known]) -> list[Shape | None]:
     return [y]
 
 
-def _data_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _data_gradient_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     x, dy, w = node["x_shape"].as_shape("x_shape"), node["dY"].shape, node["W"].shape
     rank = spatial_rank(node.attributes, x, dy, w)
     if rank is None:
@@ -51,7 +51,7 @@ def _data_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
     return [problem.join(firmer(batch, problem.split("dY", dy)[0]), channels, sizes)]
 
 
-def _weight_gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _weight_gradient_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     x, dy, kernel = node["X"].shape, node["dY"].shape, node.attributes["kernel_shape"]
     problem = ConvProblem.of(node.attributes, len(kernel) if x is None else len(x) - 2)
     filters = problem.split("dY", dy)[1]

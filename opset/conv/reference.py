@@ -18,7 +18,7 @@ from ortgrad.opset.core.numerics import FLUSHED, TF32_ROUNDOFF, Array, sum_round
 from ortgrad.opset.core.operator import Operands
 from ortgrad.opset.core.sums import Total, roundoff_along, roundoff_of_sums
 
-Rule = Callable[[Operands[Array]], list[Array]]
+Reference = Callable[[Operands[Array]], list[Array]]
 Index = tuple[slice | int, ...]
 _LEADING = (slice(None), slice(None))
 
@@ -57,11 +57,11 @@ def data_gradient_error(node: Operands[Array]) -> list[Array]:
     return [_correlation_error(data_gradient, node, "dY")]
 
 
-def _correlation_error(rule: Rule, node: Operands[Array], port: str) -> Array:
+def _correlation_error(reference: Reference, node: Operands[Array], port: str) -> Array:
     """Bounds either direction that correlates the data at `port` with a filter."""
     problem = ConvProblem.of(node.attributes, node["W"].ndim - 2)
     source, w = _grouped_data(problem, node[port]), _grouped_filter(problem, node["W"], node[port])
-    (sizes,) = _sizes_of_terms(rule, node)
+    (sizes,) = _sizes_of_terms(reference, node)
     sizes, kernel = _grouped_data(problem, sizes), w.shape[2:-1]
     is_forward = port == "X"
     by_source = w.swapaxes(1, -1) if is_forward else w
@@ -121,10 +121,10 @@ def _may_be_tiled(problem: ConvProblem, node: Operands[Array], w: Array) -> bool
     )
 
 
-def _sizes_of_terms(rule: Rule, node: Operands[Array]) -> list[Array]:
+def _sizes_of_terms(reference: Reference, node: Operands[Array]) -> list[Array]:
     """A linear operator, applied to the sizes of its inputs, sums the sizes of its terms."""
     sizes = {port: np.abs(array) for port, array in node.inputs.items()}
-    return rule(Operands(node.attributes, sizes))
+    return reference(Operands(node.attributes, sizes))
 
 
 def _roundoff(terms: int, first: tuple[Array, Total], second: tuple[Array, Total]) -> Array:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from ortgrad.opset.core.arithmetic import arithmetic_with
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import FLOAT32, Array
-from ortgrad.opset.core.shapes import Known, Shape
+from ortgrad.opset.core.shapes import Shape, ValueInfo
 from ortgrad.opset.pointwise.operations import OPERATIONS, STEP
 
 if TYPE_CHECKING:
@@ -72,9 +72,9 @@ class Builder:
         self._place, self._names = place, names
         self._shared: dict[object, ir.Value] = {}
 
-    def known(self, value: ir.Value) -> Known:
+    def known(self, value: ir.Value) -> ValueInfo:
         """Returns what is certain of a value. Sizes that compare equal are equal in every run."""
-        return Known.of_value(value)
+        return ValueInfo.of_value(value)
 
     def contents(self, value: ir.Value) -> Array | None:
         """Returns the elements of a value, if they are known to be the same in every run."""

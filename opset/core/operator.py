@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array, rounding_error, type_name
-from ortgrad.opset.core.shapes import Known, Shape, show
+from ortgrad.opset.core.shapes import Shape, ValueInfo, show
 from ortgrad.opset.core.traits import Trait
 
 DOMAIN = "ai.ortgrad"
@@ -127,7 +127,7 @@ class Operator:
     outputs: tuple[Port, ...]
     attributes: tuple[Attribute, ...]
     # Raises InputError for whatever it can already tell is wrong.
-    shape_rule: Callable[[Operands[Known]], Sequence[Shape | None]]
+    shape_rule: Callable[[Operands[ValueInfo]], Sequence[Shape | None]]
     # Computes in float64, from inputs in their own types.
     reference_rule: Callable[[Operands[Array]], Sequence[Array]]
     # How far float32 arithmetic may stray from the reference, before the output is rounded.
@@ -178,7 +178,7 @@ class Operator:
             return [ir.DataType(code) for code in attributes["types"]]
         return [data_type if port.role is Role.DATA else FLOAT32 for port in self.outputs]
 
-    def infer(self, attributes: Attributes, inputs: Sequence[Known | None]) -> list[Known]:
+    def infer(self, attributes: Attributes, inputs: Sequence[ValueInfo | None]) -> list[ValueInfo]:
         """Check types and shapes as far as they are known, and derive those of the outputs."""
         operands = self.bind(attributes, inputs)
         data_type = operands[self.inputs[0].name].dtype
@@ -188,11 +188,11 @@ class Operator:
         for shape in filter(None, shapes):
             fits = all(size < 2**63 for size in shape if isinstance(size, int))
             require(fits, f"the output shape {show(shape)} is too large")
-        return [Known(dtype, shape) for dtype, shape in zip(types, shapes, strict=True)]
+        return [ValueInfo(dtype, shape) for dtype, shape in zip(types, shapes, strict=True)]
 
     def reference(self, attributes: Attributes, inputs: Sequence[Array | None]) -> list[Array]:
         """Every output in float64, or as booleans. Float64 inputs are accepted too."""
-        known = [None if array is None else Known.of_array(array) for array in inputs]
+        known = [None if array is None else ValueInfo.of_array(array) for array in inputs]
         self.shape_rule(self.bind(attributes, known))
         with np.errstate(all="ignore"):
             return list(self.reference_rule(self.bind(attributes, inputs)))
@@ -208,7 +208,7 @@ class Operator:
     ) -> list[Array]:
         """How far each element of a correct result may lie from `expected`, the reference."""
         first = self.bind(attributes, inputs)[self.inputs[0].name]
-        types = self.output_types(attributes, Known.of_array(first).dtype)
+        types = self.output_types(attributes, ValueInfo.of_array(first).dtype)
         bounds = []
         with np.errstate(all="ignore"):
             errors = self.arithmetic_errors(attributes, inputs)
@@ -218,7 +218,7 @@ class Operator:
                 bounds.append(error if exact else error + rounding_error(size, dtype.numpy()))
         return bounds
 
-    def _check_types(self, operands: Operands[Known], data_type: ir.DataType) -> None:
+    def _check_types(self, operands: Operands[ValueInfo], data_type: ir.DataType) -> None:
         for index, port in enumerate(self.inputs):
             given = operands.get(port.name)
             sets_type = index == 0 and port.role is Role.DATA

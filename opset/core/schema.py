@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import DATA_TYPES
 from ortgrad.opset.core.operator import READABLE_TYPES, VERSION, Attribute, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, declarable
+from ortgrad.opset.core.shapes import Shape, ValueInfo, declarable
 from ortgrad.opset.core.table import ALL_OPERATORS
 from ortgrad.opset.pointwise.program import RESULT_TYPES
 
@@ -96,11 +96,11 @@ def _infer(operator: Operator, context: Any) -> None:
             context.set_output_type(index, proto)
 
 
-def _known_input(context: Any, index: int, port: Port) -> Known | None:
+def _known_input(context: Any, index: int, port: Port) -> ValueInfo | None:
     proto = context.get_input_type(index)
     if proto is None:
         # ONNX does not tell an omitted input from one of unknown type.
-        return None if port.optional and port.role is Role.PARAMETER else Known()
+        return None if port.optional and port.role is Role.PARAMETER else ValueInfo()
     tensor = proto.tensor_type
     dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
     shape = _dims(tensor.shape.dim, negative=False) if tensor.HasField("shape") else None
@@ -108,10 +108,10 @@ def _known_input(context: Any, index: int, port: Port) -> Known | None:
     if port.role in (Role.INT64, Role.FLOAT32):
         data = context.get_input_data(index)
         if data is not None and data.data_location != onnx.TensorProto.EXTERNAL:
-            values = Known.of_array(onnx.numpy_helper.to_array(data)).values
+            values = ValueInfo.of_array(onnx.numpy_helper.to_array(data)).values
         elif port.role is Role.INT64 and (symbolic := context.get_symbolic_input(index)):
             values = _dims(symbolic.dim, negative=True)
-    return Known(dtype, shape, values)
+    return ValueInfo(dtype, shape, values)
 
 
 def _dims(dims: Iterable[onnx.TensorShapeProto.Dimension], *, negative: bool) -> Shape:

@@ -21,7 +21,7 @@ LONGEST_LIST = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Known:
+class ValueInfo:
     """`values` holds the elements of a short tensor in order. Each may be a `Size`, or None."""
 
     dtype: ir.DataType | None = None
@@ -29,7 +29,7 @@ class Known:
     values: tuple[Any, ...] | None = None
 
     @classmethod
-    def of_array(cls, array: Array) -> "Known":
+    def of_array(cls, array: Array) -> "ValueInfo":
         is_list = array.ndim == 1 and array.size <= LONGEST_LIST
         values = tuple(array.tolist()) if is_list else None
         try:
@@ -38,7 +38,7 @@ class Known:
             raise InputError(f"ONNX has no type for {array.dtype}") from error
 
     @classmethod
-    def of_value(cls, value: ir.Value) -> "Known":
+    def of_value(cls, value: ir.Value) -> "ValueInfo":
         return cls(value.dtype, shape_of(value))
 
     def as_array(self) -> Array | None:
@@ -147,7 +147,7 @@ def moves_nothing(shape: Shape, order: Iterable[int]) -> bool:
     return moved == sorted(moved)
 
 
-def expect_shape(name: str, given: Known | None, wanted: Shape | None) -> None:
+def expect_shape(name: str, given: ValueInfo | None, wanted: Shape | None) -> None:
     if given is None or given.shape is None or wanted is None:
         return
     same = len(given.shape) == len(wanted) and all(map(agree, given.shape, wanted))

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, expect_shape
+from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape
 
 # The first bits of the fractions of the golden ratio and of pi.
 LANE_STARTS = (0x9E3779B9, 0x243F6A88)
@@ -23,7 +23,7 @@ _DROPPED_BITS = 8
 _UNIT = 2.0 ** (_DROPPED_BITS - 32)
 
 
-def _shapes(node: Operands[Known]) -> list[Shape | None]:
+def _shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     expect_shape("key", node["key"], (2,))
     return [node["shape"].as_shape("shape")]
 

@@ -19,7 +19,7 @@ from ortgrad.opset.core.operator import (
     Port,
     Role,
 )
-from ortgrad.opset.core.shapes import Known, Shape, agree, broadcast, expect_shape, show
+from ortgrad.opset.core.shapes import Shape, ValueInfo, agree, broadcast, expect_shape, show
 from ortgrad.opset.core.sums import roundoff_of_sums
 from ortgrad.opset.pointwise.lowering import lower_program
 from ortgrad.opset.pointwise.program import MOST_INPUTS, MOST_RESULTS, PROGRAM_ATTRIBUTES, Program
@@ -48,7 +48,7 @@ def _unpack(node: Operands[Item]) -> tuple[Program, dict[int, Item], Item | None
     return Program.of(node.attributes), tensors, node.get("scalars")
 
 
-def _broadcast_shape(node: Operands[Known]) -> Shape | None:
+def _broadcast_shape(node: Operands[ValueInfo]) -> Shape | None:
     program, tensors, scalars = _unpack(node)
     read = program.reads("Input")
     for index in read:
@@ -60,14 +60,14 @@ def _broadcast_shape(node: Operands[Known]) -> Shape | None:
     require(enough, f"the program needs {wanted} scalars, but has {given}")
 
     # ONNX's inference presents an omitted input as one of which nothing is known.
-    shapes = [each.shape for i, each in tensors.items() if each != Known() or i in {0, *read}]
+    shapes = [each.shape for i, each in tensors.items() if each != ValueInfo() or i in {0, *read}]
     known = [shape for shape in shapes if shape is not None]
     result = broadcast(known)
     require(result is not None, f"the shapes {', '.join(map(show, known))} do not broadcast")
     return None if None in shapes else result
 
 
-def _pointwise_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _pointwise_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     return [_broadcast_shape(node)] * len(node.attributes["results"])
 
 
@@ -93,10 +93,10 @@ def _named_axes(attributes: Attributes, rank: int) -> tuple[int, ...]:
     return axes
 
 
-def _reduce_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _reduce_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     full, count = _broadcast_shape(node), len(node.attributes["results"])
     require(count == 1, f"the program must have one result, not {count}")
-    both = bool(node.attributes["axes"]) and node.get("shape") not in (None, Known())
+    both = bool(node.attributes["axes"]) and node.get("shape") not in (None, ValueInfo())
     require(not both, "axes and shape cannot both be given")
     if "shape" in node.inputs and not node.attributes["axes"]:
         target = node["shape"].as_shape("shape")

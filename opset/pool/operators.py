@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.conv.problem import SAME_MODES
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Known, Shape, expect_shape
+from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pool import lowering, reference
 from ortgrad.opset.pool.problem import pooled_shape
@@ -25,7 +25,7 @@ _ATTRIBUTES = (
 )
 
 
-def _gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _gradient_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     x, y = node["X"].shape, pooled_shape(node.attributes, node["X"].shape)
     expect_shape("dY", node["dY"], y)
     return [y if x is None else x]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.operator import Attributes, Operator
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 
 # `grid` is normal data in sixteenths. Every type holds it, and its sums are exact in any order.
 DATA_KINDS = ("grid", "normal", "ones")
@@ -21,7 +21,7 @@ class Problem:
 
     operator: Operator
     attributes: Attributes
-    inputs: tuple[Known | None, ...]
+    inputs: tuple[ValueInfo | None, ...]
     data: str = DATA_KINDS[0]
 
     def elements(self) -> int:
@@ -41,7 +41,7 @@ class Problem:
         return [arrays.get(port.name) for port in self.operator.inputs]
 
     def _draw(
-        self, random: np.random.Generator, port: str, known: Known, earlier: Mapping[str, Array]
+        self, random: np.random.Generator, port: str, known: ValueInfo, earlier: Mapping[str, Array]
     ) -> Array:
         shape = sizes_of(known)
         if self.data == "ones":
@@ -61,6 +61,6 @@ class Problem:
         return saved
 
 
-def sizes_of(known: Known) -> tuple[int, ...]:
+def sizes_of(known: ValueInfo) -> tuple[int, ...]:
     """A problem's shapes are fully known."""
     return tuple(size for size in known.shape or () if isinstance(size, int))

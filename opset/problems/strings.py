@@ -17,7 +17,7 @@ from ortgrad.opset.conv.problem import ConvProblem
 from ortgrad.opset.core.errors import blame, require
 from ortgrad.opset.core.numerics import FLOAT32, PRECISIONS, Array
 from ortgrad.opset.core.operator import Attributes, Operands, Operator
-from ortgrad.opset.core.shapes import Known, show
+from ortgrad.opset.core.shapes import ValueInfo, show
 from ortgrad.opset.problems.fields import Fields, join
 from ortgrad.opset.problems.problem import DATA_KINDS, Problem, sizes_of
 from ortgrad.opset.resize.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
@@ -48,7 +48,9 @@ def parse_problem(text: str, default_data: str = DATA_KINDS[0]) -> Problem:
         require(word in _FORMS, f"it must start with one of {', '.join(_FORMS)}, not {word!r}")
         form, fields = _FORMS[word], Fields(rest)
         operator = form.operator
-        x = Known(PRECISIONS[fields.word(tuple(PRECISIONS))], fields.integers("x", required=True))
+        x = ValueInfo(
+            PRECISIONS[fields.word(tuple(PRECISIONS))], fields.integers("x", required=True)
+        )
         _check_size("x", x)
         attributes = _read_attributes(operator, fields)
         data = fields.choice("data", DATA_KINDS) or default_data
@@ -58,7 +60,7 @@ def parse_problem(text: str, default_data: str = DATA_KINDS[0]) -> Problem:
         inputs = tuple(ports.get(port.name) for port in operator.inputs)
         tensors = (*inputs, *operator.infer(attributes, inputs))
         for port, known in zip((*operator.inputs, *operator.outputs), tensors, strict=True):
-            _check_size(port.name, known or Known())
+            _check_size(port.name, known or ValueInfo())
         return Problem(operator, operator.parse_attributes(attributes), inputs, data)
 
 
@@ -66,7 +68,7 @@ def format_problem(
     operator: Operator, attributes: Attributes, inputs: Sequence[Array | None]
 ) -> str:
     """The string for a node that received these inputs. Defaults are left out."""
-    known = tuple(None if array is None else Known.of_array(array) for array in inputs)
+    known = tuple(None if array is None else ValueInfo.of_array(array) for array in inputs)
     return problem_string(Problem(operator, attributes, known))
 
 
@@ -108,23 +110,23 @@ def _read_attributes(operator: Operator, fields: Fields) -> dict[str, Any]:
     return attributes
 
 
-def _check_size(name: str, known: Known) -> None:
+def _check_size(name: str, known: ValueInfo) -> None:
     # An empty axis does not make the others free: tables and loops still follow them.
     count = math.prod(max(size, 1) for size in sizes_of(known))
     require(count <= LARGEST_TENSOR, f"{name} {show(sizes_of(known))} has over 2^32 elements")
 
 
-def _type_word(known: Known) -> str:
+def _type_word(known: ValueInfo) -> str:
     return _TYPE_WORDS.get(known.dtype or FLOAT32, "fp32")
 
 
-def _listed(dtype: ir.DataType, values: Sequence[float]) -> Known:
-    return Known(dtype, (len(values),), tuple(np.array(values, dtype.numpy()).tolist()))
+def _listed(dtype: ir.DataType, values: Sequence[float]) -> ValueInfo:
+    return ValueInfo(dtype, (len(values),), tuple(np.array(values, dtype.numpy()).tolist()))
 
 
 def _read_conv(
-    operator: Operator, fields: Fields, x: Known, attributes: dict[str, Any]
-) -> dict[str, Known]:
+    operator: Operator, fields: Fields, x: ValueInfo, attributes: dict[str, Any]
+) -> dict[str, ValueInfo]:
     w, rank = fields.integers("w", required=True) or (), len(sizes_of(x)) - 2
     require(1 <= rank <= 3, f"x must have 3 to 5 sizes, not {rank + 2}")
     require(len(w) == rank + 2, f"w must have {rank + 2} sizes, as x has, not {len(w)}")
@@ -135,7 +137,7 @@ def _read_conv(
     else:
         attributes["pads"] = _per_axis(fields, "pad", rank, 2 * rank)
     last = attributes["channels_last"]
-    ports = {"X": x, "W": Known(x.dtype, w), "x_shape": _listed(ir.DataType.INT64, sizes_of(x))}
+    ports = {"X": x, "W": ValueInfo(x.dtype, w), "x_shape": _listed(ir.DataType.INT64, sizes_of(x))}
     shared = {name: value for name, value in attributes.items() if name != "split_k"}
     (ports["dY"],) = CONV_FPROP.infer(shared, [x, ports["W"]])
     if operator is CONV_WGRAD:
@@ -146,10 +148,10 @@ def _read_conv(
         word = fields.choice(key, tuple(dict.fromkeys((_type_word(x), "fp32"))))
         return PRECISIONS[word] if word else None
 
-    ports["W"] = Known(parameter_type("wtype") or x.dtype, w)
+    ports["W"] = ValueInfo(parameter_type("wtype") or x.dtype, w)
     if bias_type := x.dtype if fields.flag("bias") else parameter_type("bias"):
         channels = w[0] if operator is CONV_FPROP else sizes_of(x)[-1 if last else 1]
-        ports["B"] = Known(bias_type, (channels,))
+        ports["B"] = ValueInfo(bias_type, (channels,))
     return ports
 
 
@@ -163,7 +165,7 @@ def _per_axis(fields: Fields, key: str, *counts: int) -> tuple[int, ...] | None:
     return values * (counts[-1] // len(values))
 
 
-def _write_conv(node: Operands[Known]) -> Iterator[str]:
+def _write_conv(node: Operands[ValueInfo]) -> Iterator[str]:
     data = next(iter(node.inputs.values()))
     conv = ConvProblem.of(node.attributes, len(sizes_of(data)) - 2)
     if "W" in node.inputs:
@@ -190,8 +192,8 @@ def _write_conv(node: Operands[Known]) -> Iterator[str]:
 
 
 def _read_nearest(
-    operator: Operator, fields: Fields, x: Known, attributes: dict[str, Any]
-) -> dict[str, Known]:
+    operator: Operator, fields: Fields, x: ValueInfo, attributes: dict[str, Any]
+) -> dict[str, ValueInfo]:
     scales, y = fields.floats("scales"), fields.integers("y")
     require((scales is None) != (y is None), "it needs exactly one of scales= and y=")
     ports = {"X": x, "x_shape": _listed(ir.DataType.INT64, sizes_of(x))}
@@ -203,7 +205,7 @@ def _read_nearest(
     return ports
 
 
-def _write_nearest(node: Operands[Known]) -> Iterator[str]:
+def _write_nearest(node: Operands[ValueInfo]) -> Iterator[str]:
     if "scales" in node.inputs and (scales := node["scales"].values):
         yield f"scales={join(scales)}"
     else:
@@ -212,11 +214,11 @@ def _write_nearest(node: Operands[Known]) -> Iterator[str]:
 
 
 def _read_batch_norm(
-    operator: Operator, fields: Fields, x: Known, attributes: dict[str, Any]
-) -> dict[str, Known]:
+    operator: Operator, fields: Fields, x: ValueInfo, attributes: dict[str, Any]
+) -> dict[str, ValueInfo]:
     sizes = sizes_of(x)
     require(len(sizes) in RANKS, f"x must have 2 to 5 sizes, not {len(sizes)}")
-    parameter = Known(FLOAT32, (sizes[-1 if attributes["channels_last"] else 1],))
+    parameter = ValueInfo(FLOAT32, (sizes[-1 if attributes["channels_last"] else 1],))
     return {port.name: parameter for port in operator.inputs} | {"X": x, "dY": x}
 
 
@@ -224,8 +226,8 @@ def _read_batch_norm(
 class _Form:
     operator: Operator
     # Takes the operator's own fields, adds to the attributes, and returns the inputs by port.
-    read: Callable[[Operator, Fields, Known, dict[str, Any]], dict[str, Known]]
-    write: Callable[[Operands[Known]], Iterator[str]] = lambda node: iter(())
+    read: Callable[[Operator, Fields, ValueInfo, dict[str, Any]], dict[str, ValueInfo]]
+    write: Callable[[Operands[ValueInfo]], Iterator[str]] = lambda node: iter(())
 
 
 _FORMS = {

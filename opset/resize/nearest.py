@@ -9,7 +9,7 @@ from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.operator import Attribute, Operands, Operator, Port, Role
-from ortgrad.opset.core.shapes import Dim, Known, Shape, expect_shape, shape_of, show
+from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, expect_shape, shape_of, show
 from ortgrad.opset.core.sizes import Size, function
 from ortgrad.opset.core.sums import roundoff_of_sums
 from ortgrad.opset.core.traits import Trait
@@ -60,7 +60,7 @@ def _check_sizes(x: Shape | None, name: str, y: Shape | None) -> None:
         require(not fills, f"X {show(x)} has an empty axis that {name} {show(y)} would fill")
 
 
-def _forward_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _forward_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     x = node["X"].shape
     scales = node["scales"].as_list("scales") if "scales" in node.inputs else ()
     sizes = node["sizes"].as_shape("sizes") if "sizes" in node.inputs else ()
@@ -72,7 +72,7 @@ def _forward_shapes(node: Operands[Known]) -> list[Shape | None]:
     return [sizes]
 
 
-def _gradient_shapes(node: Operands[Known]) -> list[Shape | None]:
+def _gradient_shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
     x, dy = node["x_shape"].as_shape("x_shape"), node["dY"].shape
     if scales := node["scales"].as_list("scales") if "scales" in node.inputs else ():
         expect_shape("dY", node["dY"], _scaled_shape(x, scales))

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import READABLE_TYPES, Attributes
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.sizes import Integer, exact_quotient, function, is_nonnegative, minimum
 from ortgrad.opset.standard.shape_rules import slice_range, slice_settings
 
@@ -146,7 +146,7 @@ def reshape(attributes: Attributes, x: Array, shape: Array) -> Array:
 
 
 def sliced(attributes: Attributes, x: Array, *settings: Array | None) -> Array:
-    given = [None, *(None if each is None else Known.of_array(each) for each in settings)]
+    given = [None, *(None if each is None else ValueInfo.of_array(each) for each in settings)]
     for start, end, axis, step in zip(*slice_settings(attributes, given), strict=True):
         x = np.take(x, np.array(slice_range(x.shape[axis], start, end, step), np.int64), axis)
     return x

@@ -16,7 +16,7 @@ from ortgrad.opset.standard.shape_rules import ShapeRule
 
 # A gradient rule gets a GradientBuilder, a Node, and for each output its gradient or None.
 # Nodes that turn out to be unused are removed, so a rule need not ask what is wanted.
-Rule = Callable[..., Gradients]
+GradientRule = Callable[..., Gradients]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Record:
     # Writes the operator as simpler standard ones, whose rules serve for any of the next that it
     # lacks, except the reference. It returns its first output or several, or raises Declined.
     decomposition: Callable[[Builder, Node], ir.Value | Sequence[ir.Value]] | None = None
-    gradient: Rule | None = None
+    gradient: GradientRule | None = None
     # Writes it with our operators and with steps of programs, or raises Declined.
     fast: Callable[[Builder, Node], ir.Value] | None = None
     # Evaluates it in float64, sharing nothing with the other rules. The default is onnx.reference.

@@ -12,7 +12,7 @@ from typing import Any
 
 from ortgrad.opset.conv.problem import SAME_MODES, count_windows
 from ortgrad.opset.core.operator import Attributes
-from ortgrad.opset.core.shapes import LONGEST_LIST, Dim, Known, Shape, broadcast
+from ortgrad.opset.core.shapes import LONGEST_LIST, Dim, Shape, ValueInfo, broadcast
 from ortgrad.opset.core.sizes import (
     Integer,
     as_extent,
@@ -41,7 +41,7 @@ def listed(attributes: Attributes, name: str, inputs: Inputs, index: int) -> Any
     It is empty if it was left out. An item that is not known is None, and so is the whole list if
     its length is not known.
     """
-    given: Known | None = inputs[index] if index < len(inputs) else None
+    given: ValueInfo | None = inputs[index] if index < len(inputs) else None
     if given is None:
         return tuple(attributes.get(name, ()))
     if given.values is not None:

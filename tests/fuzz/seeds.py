@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import ALL_OPERATORS
 from ortgrad.opset.pointwise.operators import port_inputs
 from ortgrad.opset.pointwise.program import ProgramBuilder
@@ -24,7 +24,7 @@ class Case:
         return ALL_OPERATORS[self.op_type]
 
     def infer(self):
-        known = [None if array is None else Known.of_array(array) for array in self.inputs]
+        known = [None if array is None else ValueInfo.of_array(array) for array in self.inputs]
         return self.operator.infer(self.attributes, known)
 
     def __str__(self):

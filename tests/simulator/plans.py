@@ -19,7 +19,7 @@ from ortgrad.kernels.cuda.plan import (
 from ortgrad.kernels.cuda.planners import Layout, make_plan
 from ortgrad.kernels.cuda.runtime.compiler import source_for
 from ortgrad.opset.core.operator import Attributes, Operator
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import ALL_OPERATORS
 from simulator.memory import Allocation, Pointer
 from simulator.twin import H100, Counters, twin_of
@@ -126,7 +126,7 @@ def _plan(
     hardware: Hardware,
     misaligned: Collection[str],
 ) -> tuple[Plan, list[Layout | None]]:
-    known = [None if array is None else Known.of_array(array) for array in inputs]
+    known = [None if array is None else ValueInfo.of_array(array) for array in inputs]
     inferred = operator.infer(attributes, known)
     layouts: list[Layout | None] = [None] * len(operator.inputs)
     for slot, (port, array) in enumerate(zip(operator.inputs, inputs, strict=False)):

@@ -10,7 +10,7 @@ from onnx import helper
 
 import ortgrad
 from ortgrad.graphs.ir.single_node import by_port, single_node_model
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import ALL_OPERATORS
 from ortgrad.tools.compare import compare
 from support.models import bare_session, run_stock
@@ -61,8 +61,9 @@ class Node:
         known = [
             None
             if array is None
-            else Known(
-                Known.of_array(array).dtype, array.shape if array.ndim < 2 else (None,) * array.ndim
+            else ValueInfo(
+                ValueInfo.of_array(array).dtype,
+                array.shape if array.ndim < 2 else (None,) * array.ndim,
             )
             for array in self.inputs
         ]
@@ -78,7 +79,7 @@ class Node:
         }
         for name, array in feeds.items():
             _bind(binding.bind_input, name, array)
-        known = [None if array is None else Known.of_array(array) for array in self.inputs]
+        known = [None if array is None else ValueInfo.of_array(array) for array in self.inputs]
         buffers, results = [], []
         for port, output in self._wanted(self.operator.infer(self.attributes, known)):
             dtype = output.dtype.numpy()
@@ -128,7 +129,7 @@ def conv_nodes(x, w, dy=None, bias=None, *, make_dy=np.ones, **attributes):
     split_k = attributes.pop("split_k", None)
     forward = Node("ConvFprop", [x, w, bias], attributes)
     if dy is None:
-        known = [Known.of_array(x), Known.of_array(w)]
+        known = [ValueInfo.of_array(x), ValueInfo.of_array(w)]
         dy = make_dy(forward.operator.infer(attributes, known)[0].shape, x.dtype)
     kernel = w.shape[1:-1] if attributes.get("channels_last") else w.shape[2:]
     return (

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.single_node import by_port, single_node_model
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import Operator
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.problems.problem import Problem, sizes_of
 
 HOST_LISTS = ("x_shape", "sizes", "scales")
@@ -50,14 +50,14 @@ class Instance:
         return [self.inputs.get(port.name) for port in self.operator.inputs]
 
     @property
-    def outputs(self) -> list[Known]:
+    def outputs(self) -> list[ValueInfo]:
         """Describes the outputs. A bias gradient is left out: no problem string asks for one."""
         outputs = self.operator.infer(self.attributes, self._known)
         return outputs[:1] if self.operator.name == "ConvWgrad" else outputs
 
     @property
-    def _known(self) -> list[Known | None]:
-        return [None if array is None else Known.of_array(array) for array in self.arguments]
+    def _known(self) -> list[ValueInfo | None]:
+        return [None if array is None else ValueInfo.of_array(array) for array in self.arguments]
 
     def model(self) -> ir.Model:
         wanted = [port.name for port in self.operator.outputs[: len(self.outputs)]]

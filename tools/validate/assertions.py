@@ -11,7 +11,7 @@ from ortgrad.graphs.files.models import ModelSource
 from ortgrad.graphs.runtime.arrays import is_cupy, native_array
 from ortgrad.opset.core.errors import blame, require
 from ortgrad.opset.core.numerics import Array
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import OPERATORS
 from ortgrad.opset.problems.strings import format_problem
 from ortgrad.tools.cases.check import validate_case
@@ -62,7 +62,7 @@ def assert_operator(
         most = len(operator.outputs)
         require(len(results) <= most, f"it has at most {most} outputs, not {len(results)}")
         require(any(result is not None for result in results), "no output was given")
-        known = [None if array is None else Known.of_array(array) for array in arrays]
+        known = [None if array is None else ValueInfo.of_array(array) for array in arrays]
         declared = operator.infer(attributes, known)
         expected = operator.reference(attributes, arrays)
     bounds = operator.bounds(attributes, arrays, expected)

@@ -10,7 +10,7 @@ from ortgrad.graphs.runtime.arrays import native_array
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.memory import require_memory
 from ortgrad.opset.core.numerics import Array, is_float
-from ortgrad.opset.core.shapes import Dim, Known, expect_shape, shape_of, show
+from ortgrad.opset.core.shapes import Dim, ValueInfo, expect_shape, shape_of, show
 from ortgrad.tools.array_files import UNNAMED, only_input
 from ortgrad.tools.compare import is_numeric
 
@@ -44,7 +44,7 @@ def complete_feeds(
                 require(whole, f"its shape must be a list of integers, not {shapes[name]!r}")
             for sizes in (np.shape(feeds[name]) if name in feeds else None, shapes.get(name)):
                 if sizes is not None:
-                    expect_shape("it", Known(shape=tuple(sizes)), shape_of(value))
+                    expect_shape("it", ValueInfo(shape=tuple(sizes)), shape_of(value))
                     for axis, dim in enumerate(shape_of(value) or ()):
                         symbols[_symbol(dim, axis)] = sizes[axis]
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ortgrad.graphs.convert.mapping.batch_norm import map_batch_norm
 from ortgrad.graphs.convert.mapping.conv import map_conv, map_conv_transpose
 from ortgrad.graphs.convert.mapping.resize import map_resize
-from ortgrad.graphs.convert.mapping.rule import Replacement, Rule, Source
+from ortgrad.graphs.convert.mapping.rule import MappingRule, Replacement, Source
 from ortgrad.graphs.ir.onnx_tools import check_attributes, standard_opset
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined, InputError, blame, decline_if, require
@@ -18,7 +18,7 @@ from ortgrad.opset.core.table import attributes_of, check_node, describe
 
 OLDEST_OPSET = 9
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, MappingRule] = {
     "Conv": map_conv,
     "ConvTranspose": map_conv_transpose,
     "BatchNormalization": map_batch_norm,

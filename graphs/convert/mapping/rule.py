@@ -38,4 +38,4 @@ class Replacement:
 
 
 # A rule emits helper nodes only once it can no longer decline.
-Rule = Callable[[Builder, Source], Replacement]
+MappingRule = Callable[[Builder, Source], Replacement]

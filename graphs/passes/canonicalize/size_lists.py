@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.core.errors import decline_if
-from ortgrad.opset.core.shapes import Dim, Known, Shape
+from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo
 from ortgrad.opset.core.sizes import Size, as_quotient
 from ortgrad.opset.core.table import attributes_of, has_trait
 from ortgrad.opset.core.traits import Trait
@@ -77,7 +77,7 @@ class ShapeHoisting(Pass):
         if base != size and computable and self._can_tell(base):
             # Div rounds towards zero, which is down, because the result is the size of an axis.
             result = op("Div", op("Add", self._size(op, base), [offset]), [divisor])
-            op.editor.known[result] = Known(ir.DataType.INT64, (1,), (size,))
+            op.editor.known[result] = ValueInfo(ir.DataType.INT64, (1,), (size,))
         else:
             holder, axis = self._holders[size]
             if not _exists(self._shapes.get(holder)):

@@ -12,7 +12,7 @@ from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.operator import Role
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import operator_of
 from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.pointwise.operators import REDUCE
@@ -61,7 +61,7 @@ class CastFusion(Pass):
         """Lets both halves of a Clip round, so that each can fuse. Rounding keeps the order."""
         if is_step(value.producer(), "Max") and has_one_use(value) and value.dtype == FLOAT32:
             value.type = ir.TensorType(dtype)
-            self.editor.known[value] = Known(dtype, self.editor.shape(value))
+            self.editor.known[value] = ValueInfo(dtype, self.editor.shape(value))
             set_original(value, None)
 
 

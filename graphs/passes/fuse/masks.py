@@ -29,7 +29,7 @@ from ortgrad.graphs.passes.fused_forms import fused_form, make_fused
 from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.batch_norm.fused import FUSED_BATCH_NORM_GRAD
 from ortgrad.opset.core.errors import Declined, decline_if
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import attributes_of, operator_of
 from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.pool.operators import POOL, POOL_GRAD
@@ -112,7 +112,7 @@ class MaskFusion(Pass):
         count = len(norm.outputs)
         norm.resize_outputs(len(FUSED_BATCH_NORM_GRAD.outputs))
         for value in norm.outputs[count:]:
-            value.name, self.editor.known[value] = "", Known()
+            value.name, self.editor.known[value] = "", ValueInfo()
         self.editor.take_over(norm.outputs[-1], masked)
         return norm.outputs[-1]
 

@@ -15,7 +15,7 @@ from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
 from ortgrad.opset.core.builder import is_spellable
 from ortgrad.opset.core.errors import Declined
-from ortgrad.opset.core.shapes import Known, Shape, moves_nothing
+from ortgrad.opset.core.shapes import Shape, ValueInfo, moves_nothing
 from ortgrad.opset.core.table import attributes_of
 
 # In the other layout, a kernel transposes each of its operands piece by piece and in cache. That
@@ -93,7 +93,7 @@ class LayoutAssignment(Pass):
         set_original(first, tensor := original(value))
         set_original(value, tensor and Original(tensor.name, channels_last=True))
         editor.known[first] = known
-        editor.known[value] = Known(known.dtype, tuple(shape[axis] for axis in to_last(rank)))
+        editor.known[value] = ValueInfo(known.dtype, tuple(shape[axis] for axis in to_last(rank)))
         order = ir.AttrInt64s("perm", to_first(rank))
         back = ir.Node("", "Transpose", [value], [order], outputs=[first])
         set_origins(back, [node])

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError
-from ortgrad.opset.core.shapes import Dim, Known, Shape, declarable, element_count, shape_of
+from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, declarable, element_count, shape_of
 from ortgrad.opset.core.sizes import Integer, Size, depends_on, exact_quotient
 from ortgrad.opset.core.table import (
     attributes_of,
@@ -92,7 +92,7 @@ class _Lifter:
             self._fixed.infer(node)
         for value in self._places:
             shape = (self._batch, *self._old_shape(value)[1:])
-            self._free.known[value] = Known(value.dtype, shape)
+            self._free.known[value] = ValueInfo(value.dtype, shape)
 
     def run(self) -> dict[ir.Value, _Place]:
         """Returns the place of the examples in each of the graph's inputs and outputs."""

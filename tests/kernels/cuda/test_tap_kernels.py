@@ -17,7 +17,7 @@ from variants import (
 )
 
 import simulator
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.pool.operators import POOL
 from support.data import BF16, F32, TYPES, ints, normal, sizes
 
@@ -28,7 +28,7 @@ LAST = {"channels_last": 1}
 def pools(x_shape, dtype, kind, make=ints, **attributes):
     """Both directions. Small integers tie for the maximum in nearly every window."""
     x, attributes = make(x_shape, dtype), attributes | {"kind": kind}
-    (y,) = POOL.infer(attributes, [Known.of_array(x)])
+    (y,) = POOL.infer(attributes, [ValueInfo.of_array(x)])
     dy = make(tuple(y.shape), dtype, seed=1)
     return Problem("Pool", [x], attributes), Problem("PoolGrad", [dy, x], attributes)
 

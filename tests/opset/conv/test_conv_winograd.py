@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.tools.compare import relative_error
 from support.data import BF16, F32, TYPES, ints, last, normal, wide_ranging
 from support.nodes import Node, conv_nodes
@@ -55,7 +55,9 @@ def drawn_nodes(seed, dtype=F32):
     x = last(x) if attributes["channels_last"] else x
     w = last(w) if attributes["filter_channels_last"] else w
     forward = Node("FusedConvFprop", [x, w], attributes)
-    y = normal(forward.operator.infer(attributes, [*map(Known.of_array, (x, w))])[0].shape, dtype)
+    y = normal(
+        forward.operator.infer(attributes, [*map(ValueInfo.of_array, (x, w))])[0].shape, dtype
+    )
     fused = attributes | ({"lowest": -5.0, "highest": 40.0} if random.integers(2) else {})
     wanted = random.integers(2, size=2)
 

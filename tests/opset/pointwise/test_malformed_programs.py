@@ -7,7 +7,7 @@ from onnx import helper
 
 import ortgrad
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import INTERNAL_OPERATORS
 from ortgrad.opset.pointwise.operators import port_inputs
 from ortgrad.opset.pointwise.program import OPCODES, Program
@@ -73,7 +73,7 @@ def test_both_sides_name_the_cause(op_type, inputs, attributes, cause):
     attributes = attributes if op_type == "Noise" else COPY | attributes
     with pytest.raises(Exception, match=f"{op_type} node 'culprit': .*{cause}"):
         run_unchecked(op_type, inputs, attributes)
-    known = [None if array is None else Known.of_array(array) for array in inputs]
+    known = [None if array is None else ValueInfo.of_array(array) for array in inputs]
     with pytest.raises(ortgrad.InputError, match=cause):
         INTERNAL_OPERATORS[op_type].infer(attributes, known)
 

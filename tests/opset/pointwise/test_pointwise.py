@@ -9,7 +9,7 @@ import pytest
 
 import ortgrad
 from ortgrad.graphs.ir.single_node import single_node_model
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.pointwise.operations import OPERATIONS
 from ortgrad.opset.pointwise.operators import POINTWISE, port_inputs
 from ortgrad.opset.pointwise.program import MOST_RESULTS, Program, ProgramBuilder, Step
@@ -163,8 +163,8 @@ def test_a_program_survives_its_attributes():
 )
 def test_onnx_infers_symbolic_shapes_and_the_programs_types(first, second, result):
     ortgrad.register_schemas()
-    known = [Known(ir.DataType.BOOL, first), Known(ir.DataType.INT32, second)]
-    inputs = port_inputs(known, Known(ir.DataType.FLOAT, (1,)))
+    known = [ValueInfo(ir.DataType.BOOL, first), ValueInfo(ir.DataType.INT32, second)]
+    inputs = port_inputs(known, ValueInfo(ir.DataType.FLOAT, (1,)))
     attributes = program_of(copies, 2, [BF16, np.bool_]).attributes()
     model = ir.to_proto(single_node_model(POINTWISE, attributes, inputs))
     onnx.checker.check_model(model, full_check=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortgrad.opset.core.errors import InputError
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.pool.operators import POOL
 from support.data import BF16, F16, F32, TYPES, flat, ints, last, line, normal, wide_ranging
 from support.nodes import Node
@@ -40,7 +40,7 @@ def random_problem(seed):
         x = ints((2, int(draw.choice([1, 3, 8, 17, 70])), *spatial), TYPES[seed % 3])
         x = last(x) if attributes["channels_last"] else x
         try:
-            POOL.infer(attributes, [Known.of_array(x)])
+            POOL.infer(attributes, [ValueInfo.of_array(x)])
         except InputError:
             continue
         return x, attributes

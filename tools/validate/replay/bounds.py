@@ -13,7 +13,7 @@ from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined
 from ortgrad.opset.core.numerics import Array, is_float, widen
 from ortgrad.opset.core.operator import DOMAIN, Operator
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import bounds
@@ -81,8 +81,8 @@ class _RunningError(Builder):
         self._note(value, widen(array) if is_float(array.dtype) else array, error)
         return value
 
-    def known(self, value: ir.Value) -> Known:
-        return Known(value.dtype, self._arrays[value].shape)
+    def known(self, value: ir.Value) -> ValueInfo:
+        return ValueInfo(value.dtype, self._arrays[value].shape)
 
     def contents(self, value: ir.Value) -> Array | None:
         return self._arrays[value]

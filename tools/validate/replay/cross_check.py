@@ -16,7 +16,7 @@ from ortgrad.graphs.runtime.runner import Runner, session_options
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import Array, is_float, widen
 from ortgrad.opset.core.operator import Operator, Role
-from ortgrad.opset.core.shapes import Known
+from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import attributes_of, operator_of
 from ortgrad.tools.report import Element, NodeResult, Party
 from ortgrad.tools.validate.replay.estimate import Estimate
@@ -111,7 +111,7 @@ def _run_on_ort(
         else array
         for port, array in zip(operator.inputs, arrays, strict=False)
     ]
-    known = [None if array is None else Known.of_array(array) for array in typed]
+    known = [None if array is None else ValueInfo.of_array(array) for array in typed]
     names = [operator.outputs[index].name for index in wanted]
     # One thread is used, because a pool costs more to start and stop than it saves.
     options = session_options(None, threads=1)
