@@ -34,6 +34,7 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
     names = Names(model)
     for graph in model.graphs():
         seen: set[str | None] = set()
+        _check_names_are_text(graph)
         _check_types_are_named(graph)
         for node in graph:
             if not node.name or node.name in seen:
@@ -61,6 +62,14 @@ def _check_inputs_exist(node: ir.Node) -> None:
         if value is not None and value.producer() is None:
             defined = value.is_graph_input() or value.is_initializer()
             require(defined, f"{describe(node)}: nothing produces its input {value.name!r}")
+
+
+def _check_names_are_text(graph: ir.Graph) -> None:
+    """Protobuf hands over a name that is not valid UTF-8 as bytes."""
+    outputs = (value for node in graph for value in node.outputs)
+    for each in (*graph.inputs, *graph.initializers.values(), *graph, *outputs):
+        name: object = each.name
+        require(not isinstance(name, bytes), f"the name {name!r} is not valid UTF-8")
 
 
 def _check_types_are_named(graph: ir.Graph) -> None:
