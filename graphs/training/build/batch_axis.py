@@ -2,8 +2,9 @@
 
 The graph is analysed twice: as the file has it, and with a dynamic batch. One walk follows the axis
 that holds the examples through every node. Where a constant spells out the old batch size, it is
-replaced. If any node would combine or reorder examples, the batch stays fixed. Batch norm is the
-exception, because its statistics are meant to come from the batch.
+replaced. If any node would combine or reorder examples, or has an operand that fits only the old
+batch, the batch stays fixed. Batch norm may combine them, because its statistics are meant to come
+from the batch.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from ortgrad.opset.core.table import (
     attributes_of,
     has_trait,
     operator_of,
+    parameter_roles,
     read_inputs,
     record_of,
     subgraphs_of,
@@ -38,6 +40,8 @@ _MIXES_NOTHING = (
     | Trait.RESIZES
     | Trait.RANDOM
 )
+# A layer broadcasts the inputs in these roles to its result.
+_BROADCAST_ROLES = ("bias", "scale", "shift")
 
 
 class _ExamplesMixError(Exception):
@@ -158,6 +162,16 @@ class _Lifter:
             )
             self._places[value] = place = _Place(axes[0], *next(iter(mergers), (1, share or 0)))
             _require(len(mergers) <= 1 and self._is_at(value, place))
+            axis = place.axis - len(self._old_shape(value))
+            _require(all(self._fits_any_batch(each, axis) for each in _broadcast_operands(node)))
+
+    def _fits_any_batch(self, operand: ir.Value, axis: int) -> bool:
+        """Whether an operand broadcasts to a result with the batch on `axis`, counted from the end.
+
+        The result's shape does not show this where it is taken from the other inputs, as a Gemm's.
+        """
+        growing = [each - len(self._old_shape(operand)) for each in self._batch_axes(operand)]
+        return growing == [axis] if growing else self._old_size(operand, axis) == 1
 
     def _reshape(self, node: ir.Node, x: ir.Value, *, computed: bool) -> None:
         """A reshape keeps the number of elements in front of the batch, which tells its place."""
@@ -282,6 +296,15 @@ class _Lifter:
 
 def _size_of(op: Builder, value: ir.Value, axis: int) -> ir.Value:
     return op("Gather", op("Shape", value), [axis])
+
+
+def _broadcast_operands(node: ir.Node) -> list[ir.Value]:
+    roles, every = parameter_roles(node), has_trait(node, Trait.ELEMENTWISE)
+    return [
+        value
+        for index, value in enumerate(read_inputs(node))
+        if value and (every or roles.get(index) in _BROADCAST_ROLES)
+    ]
 
 
 def _mixing_rule(node: ir.Node) -> mixing.MixingRule:

@@ -34,6 +34,7 @@ def model_with(body, batch):
     constants |= {"first": np.int64(0), "order": np.arange(batch)[::-1].copy()}
     constants |= {"four": np.int64(4), "levels": np.float32([0, 1]), "step": np.float32(0.1)}
     weights = {"w": normal((4, 4)), "token": normal((1, 1, 4)), "own": normal((batch, 3, 4))}
+    weights |= {"row": normal((1, 4)), "own_rows": normal((batch, 4))}
     text = f"(float[{batch}, 3, 4] x) => (y) {{ a = MatMul(x, w) {body} }}"
     return parse(text, **constants, **weights)
 
@@ -46,6 +47,13 @@ def assert_lifted(model, batch, freeze=()):
     expected = np.concatenate([run_stock(model, {"x": part})[0] for part in np.split(x, 3)])
     assert_close(trainer.evaluate(x)[0], expected, ROUNDING)
     return trainer, x, expected
+
+
+def assert_stays(model):
+    x = normal((2, 3, 4))
+    trainer = Trainer(model, loss="mse", threads=1)
+    assert trainer.inputs[0].shape == (2, 3, 4)
+    assert_close(trainer.evaluate(x)[0], run_stock(model, {"x": x})[0], ROUNDING)
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -108,7 +116,28 @@ def test_it_is_lifted_with_a_new_head():
     ],
 )
 def test_it_stays_where_examples_mix(body):
-    model, x = model_with(body, 2), normal((2, 3, 4))
-    trainer = Trainer(model, loss="mse", threads=1)
-    assert trainer.inputs[0].shape == (2, 3, 4)
-    assert_close(trainer.evaluate(x)[0], run_stock(model, {"x": x})[0], ROUNDING)
+    assert_stays(model_with(body, 2))
+
+
+LAYERS = [
+    "y = Gemm(f, w, {})",
+    "y = PRelu(f, {})",
+    "y = LayerNormalization(f, {})",
+    "y = LayerNormalization(f, row, {})",
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_it_is_lifted_past_an_operand_that_all_examples_share(layer):
+    assert_lifted(model_with("f = Gather<axis=1>(a, first) " + layer.format("row"), 2), 2)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(layer.format("own_rows") for layer in LAYERS),
+        "t = Transpose(f) c = Transpose(own_rows) g = Gemm(w, t, c) y = Transpose(g)",
+    ],
+)
+def test_it_stays_where_an_operand_has_a_row_for_each_example(layer):
+    assert_stays(model_with("f = Gather<axis=1>(a, first) " + layer, 2))
