@@ -116,6 +116,13 @@ class Operands(Generic[Item]):
     def get(self, port: str) -> Item | None:
         return self.inputs.get(port)
 
+    def with_input(self, port: str, item: Item) -> "Operands[Item]":
+        return Operands(self.attributes, {**self.inputs, port: item})
+
+    def without(self, port: str) -> "Operands[Item]":
+        inputs = {name: item for name, item in self.inputs.items() if name != port}
+        return Operands(self.attributes, inputs)
+
 
 @dataclasses.dataclass(frozen=True)
 class Operator:

@@ -49,10 +49,6 @@ def _noise(node: Operands[Array]) -> list[Array]:
     return [((words >> _DROPPED_BITS) * _UNIT).reshape(shape)]
 
 
-def _errors(node: Operands[Array]) -> list[Array]:
-    return [np.zeros(())]
-
-
 def _lower(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     def shifted(value: ir.Value, bits: int, dtype: type = np.uint32) -> ir.Value:
         return op("BitShift", value, np.array(bits, dtype), direction="RIGHT")
@@ -88,7 +84,7 @@ NOISE = Operator(
     attributes=(Attribute("stream", ir.AttributeType.INT, 0, least=0),),
     shape_rule=_shapes,
     reference_rule=_noise,
-    error_rule=_errors,
+    error_rule=lambda node: [np.zeros(())],
     lowering_rule=_lower,
     domain=INTERNAL_DOMAIN,
 )

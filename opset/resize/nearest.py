@@ -103,13 +103,9 @@ def _gradient(node: Operands[Array]) -> list[Array]:
     return [dx]
 
 
-def _forward_error(node: Operands[Array]) -> list[Array]:
-    return [np.zeros(())]
-
-
 def _gradient_error(node: Operands[Array]) -> list[Array]:
     def gradient_of(dy: Array) -> Array:
-        return _gradient(Operands(node.attributes, {**node.inputs, "dY": dy}))[0]
+        return _gradient(node.with_input("dY", dy))[0]
 
     terms = int(gradient_of(np.ones(node["dY"].shape)).max(initial=0))
     return [roundoff_of_sums(node["dY"], terms, gradient_of) * gradient_of(np.abs(node["dY"]))]
@@ -147,7 +143,7 @@ NEAREST_INTERP = Operator(
     attributes=_ATTRIBUTES,
     shape_rule=_forward_shapes,
     reference_rule=_forward,
-    error_rule=_forward_error,
+    error_rule=lambda node: [np.zeros(())],
     lowering_rule=_lower_forward,
     traits=Trait.RESIZES,
 )
