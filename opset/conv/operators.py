@@ -5,7 +5,7 @@ import dataclasses
 import onnx_ir as ir
 
 from ortgrad.opset.conv import lowering, reference
-from ortgrad.opset.conv.problem import SAME_MODES, ConvProblem, spatial_rank
+from ortgrad.opset.conv.problem import WINDOW_ATTRIBUTES, ConvProblem, spatial_rank
 from ortgrad.opset.core.operator import Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape, firmer
 from ortgrad.opset.core.traits import Trait
@@ -13,10 +13,7 @@ from ortgrad.opset.core.traits import Trait
 MATH = Attribute.choice("math", "fast", "strict", "tf32")
 _KERNEL_SHAPE = Attribute("kernel_shape", ir.AttributeType.INTS, least=1)
 _SHARED_ATTRIBUTES = (
-    Attribute("strides", ir.AttributeType.INTS, least=1),
-    Attribute("pads", ir.AttributeType.INTS, least=0),
-    Attribute.choice("auto_pad", "NOTSET", "VALID", *SAME_MODES),
-    Attribute("dilations", ir.AttributeType.INTS, least=1),
+    *WINDOW_ATTRIBUTES,
     Attribute("group", ir.AttributeType.INT, 1, least=1),
     Attribute.flag("channels_last"),
     Attribute.choice("mode", "cross_correlation", "convolution"),

@@ -3,12 +3,21 @@
 import dataclasses
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from ortgrad.opset.core.errors import require
-from ortgrad.opset.core.operator import Attributes
+from ortgrad.opset.core.operator import Attribute, Attributes
 from ortgrad.opset.core.shapes import Dim, Shape, agree, firmer, show
-from ortgrad.opset.core.sizes import Integer, Size
+from ortgrad.opset.core.sizes import Integer
 
 SAME_MODES = ("SAME_UPPER", "SAME_LOWER")
+# A convolution and a pooling place their windows by these attributes.
+WINDOW_ATTRIBUTES = (
+    Attribute("strides", ir.AttributeType.INTS, least=1),
+    Attribute("pads", ir.AttributeType.INTS, least=0),
+    Attribute.choice("auto_pad", "NOTSET", "VALID", *SAME_MODES),
+    Attribute("dilations", ir.AttributeType.INTS, least=1),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +47,29 @@ class ConvAxis:
             margin = sum(self.pads) - self.reach(kernel) + 1
         else:
             return None
-        if isinstance(size, Size):
-            return (size + margin - 1) // self.stride + 1
-        if not isinstance(size, int):
+        if not isinstance(size, Integer):
             return size if margin == 0 and self.stride == 1 else None
-        padded = size + sum(self.pads)
-        fits = self.auto_pad in SAME_MODES or size + margin > 0
-        require(fits, f"the filter spans {sum(self.pads) - margin + 1} cells of only {padded}")
+        if isinstance(size, int) and self.auto_pad not in SAME_MODES:
+            spans, padded = sum(self.pads) - margin + 1, size + sum(self.pads)
+            require(spans <= padded, f"the filter spans {spans} cells of only {padded}")
         return (size + margin - 1) // self.stride + 1
+
+
+def sliding_axes(attributes: Attributes, rank: int) -> tuple[ConvAxis, ...]:
+    """Checks `kernel_shape` and `WINDOW_ATTRIBUTES`, and returns the spatial axes they describe."""
+
+    def listed(name: str, count: int, default: int) -> Sequence[int]:
+        values: Sequence[int] = attributes[name] or (default,) * count
+        require(len(values) == count, f"{name} {show(values)} must have {count} values")
+        return values
+
+    strides, dilations = listed("strides", rank, 1), listed("dilations", rank, 1)
+    pads, auto_pad = listed("pads", 2 * rank, 0), attributes["auto_pad"]
+    listed("kernel_shape", rank, 1)
+    require(auto_pad == "NOTSET" or not any(pads), "pads cannot be combined with auto_pad")
+    return tuple(
+        ConvAxis(strides[i], dilations[i], (pads[i], pads[rank + i]), auto_pad) for i in range(rank)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,24 +83,9 @@ class ConvProblem:
 
     @classmethod
     def of(cls, attributes: Attributes, spatial_rank: int) -> "ConvProblem":
-        def listed(name: str, count: int, default: int) -> Sequence[int]:
-            values: Sequence[int] = attributes[name] or (default,) * count
-            require(len(values) == count, f"{name} {show(values)} must have {count} values")
-            return values
-
         require(1 <= spatial_rank <= 3, f"the data must have rank 3 to 5, not {spatial_rank + 2}")
-        strides = listed("strides", spatial_rank, 1)
-        dilations = listed("dilations", spatial_rank, 1)
-        pads = listed("pads", 2 * spatial_rank, 0)
-        listed("kernel_shape", spatial_rank, 1)
-        auto_pad = attributes["auto_pad"]
-        require(auto_pad == "NOTSET" or not any(pads), "pads cannot be combined with auto_pad")
-        axes = tuple(
-            ConvAxis(strides[i], dilations[i], (pads[i], pads[spatial_rank + i]), auto_pad)
-            for i in range(spatial_rank)
-        )
         return cls(
-            axes,
+            sliding_axes(attributes, spatial_rank),
             attributes["kernel_shape"] or None,
             attributes["group"],
             bool(attributes["channels_last"]),

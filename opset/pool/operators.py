@@ -5,7 +5,7 @@ A NaN is the maximum of its window. The first maximum, in the order of memory, t
 
 import onnx_ir as ir
 
-from ortgrad.opset.conv.problem import SAME_MODES
+from ortgrad.opset.conv.problem import WINDOW_ATTRIBUTES
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape
 from ortgrad.opset.core.traits import Trait
@@ -15,10 +15,7 @@ from ortgrad.opset.pool.problem import pooled_shape
 _ATTRIBUTES = (
     Attribute.choice("kind", "max", "average"),
     Attribute("kernel_shape", ir.AttributeType.INTS, least=1, required=True),
-    Attribute("strides", ir.AttributeType.INTS, least=1),
-    Attribute("pads", ir.AttributeType.INTS, least=0),
-    Attribute.choice("auto_pad", "NOTSET", "VALID", *SAME_MODES),
-    Attribute("dilations", ir.AttributeType.INTS, least=1),
+    *WINDOW_ATTRIBUTES,
     Attribute.flag("ceil_mode"),
     Attribute.flag("count_include_pad"),
     Attribute.flag("channels_last"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ortgrad.opset.conv.problem import SAME_MODES, ConvAxis, count_windows
+from ortgrad.opset.conv.problem import SAME_MODES, ConvAxis, count_windows, sliding_axes
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.operator import Attributes
 from ortgrad.opset.core.shapes import Dim, Shape, show
@@ -52,29 +52,11 @@ def pool_axes(attributes: Attributes) -> list[PoolAxis]:
 
 def window_axes(attributes: Attributes) -> list[PoolAxis]:
     kernel, auto_pad = attributes["kernel_shape"], attributes["auto_pad"]
-    rank = len(kernel)
-    require(rank <= 3, f"kernel_shape {show(kernel)} must have 1 to 3 values")
-
-    def listed(name: str, count: int, default: int) -> tuple[int, ...]:
-        values: tuple[int, ...] = attributes[name] or (default,) * count
-        require(len(values) == count, f"{name} {show(values)} must have {count} values")
-        return values
-
-    strides, dilations = listed("strides", rank, 1), listed("dilations", rank, 1)
-    pads = listed("pads", 2 * rank, 0)
-    require(auto_pad == "NOTSET" or not any(pads), "pads cannot be combined with auto_pad")
+    require(len(kernel) <= 3, f"kernel_shape {show(kernel)} must have 1 to 3 values")
     first, ceil_mode = 1 if attributes["channels_last"] else 2, bool(attributes["ceil_mode"])
     axes = [
-        PoolAxis(
-            strides[i],
-            dilations[i],
-            (pads[i], pads[rank + i]),
-            auto_pad,
-            first + i,
-            taps,
-            ceil_mode,
-        )
-        for i, taps in enumerate(kernel)
+        PoolAxis(**vars(axis), index=first + i, kernel=kernel[i], ceil_mode=ceil_mode)
+        for i, axis in enumerate(sliding_axes(attributes, len(kernel)))
     ]
     for axis in axes:
         require(max(axis.pads) < axis.kernel, "pads must be smaller than kernel_shape")

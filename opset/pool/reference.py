@@ -3,6 +3,7 @@
 Pooling the last axis first makes "the first maximum" of each step the first of the whole window.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -10,8 +11,37 @@ import numpy as np
 from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.operator import Operands
 from ortgrad.opset.core.sums import roundoff_of_sums
-from ortgrad.opset.pool.problem import pool_axes
+from ortgrad.opset.pool.problem import PoolAxis, pool_axes
 from ortgrad.opset.resize import taps
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """The windows along one axis. Each table has a row for a window and a column for a tap."""
+
+    axis: int
+    size: int
+    cells: Array  # A tap in the padding repeats the nearest tap that is not.
+    inside: Array  # Whether the tap reads X.
+    counted: Array  # Whether it reads X or the padding. `ceil_mode` can reach beyond both.
+
+    @classmethod
+    def along(cls, axis: PoolAxis, size: int) -> "Windows":
+        count, (begin, end) = axis.windows(size), axis.padding(size, axis.kernel)
+        assert isinstance(count, int)
+        starts = np.arange(count)[:, None] * axis.stride - begin
+        cells = starts + np.arange(axis.kernel) * axis.dilation
+        inside = (cells >= 0) & (cells < size)
+        first = np.where(inside, cells, size).min(1, keepdims=True)
+        last = np.where(inside, cells, 0).max(1, keepdims=True)
+        return cls(axis.index, size, np.clip(cells, first, last), inside, cells < size + end)
+
+    def weighted(self, weights: Array) -> taps.Taps:
+        return taps.Taps(self.axis, self.size, self.cells, weights)
+
+    def averaged(self, counts_padding: bool) -> taps.Taps:
+        counted = self.counted if counts_padding else self.inside
+        return self.weighted(self.inside / counted.sum(1, keepdims=True))
 
 
 def forward(node: Operands[Array]) -> list[Array]:
@@ -39,21 +69,10 @@ def gradient_error(node: Operands[Array]) -> list[Array]:
 
 
 def _windows(node: Operands[Array]) -> list[taps.Taps]:
-    """A tap in the padding has no weight, and repeats the nearest tap that is not."""
-    axes = []
-    for axis in reversed(pool_axes(node.attributes)):
-        size = node["X"].shape[axis.index]
-        count, (begin, end) = axis.windows(size), axis.padding(size, axis.kernel)
-        assert isinstance(count, int)
-        starts = np.arange(count)[:, None] * axis.stride - begin
-        cells = starts + np.arange(axis.kernel) * axis.dilation
-        inside = (cells >= 0) & (cells < size)
-        counted = cells < size + end if node.attributes["count_include_pad"] else inside
-        first = np.where(inside, cells, size).min(1, keepdims=True)
-        last = np.where(inside, cells, 0).max(1, keepdims=True)
-        weights = inside / counted.sum(1, keepdims=True)
-        axes.append(taps.Taps(axis.index, size, np.clip(cells, first, last), weights))
-    return axes
+    """Returns an average's taps along each axis, the last first. A maximum uses their cells."""
+    shape, counts_padding = node["X"].shape, node.attributes["count_include_pad"]
+    axes = reversed(pool_axes(node.attributes))
+    return [Windows.along(axis, shape[axis.index]).averaged(counts_padding) for axis in axes]
 
 
 def _candidates(x: Array, windows: taps.Taps) -> list[Array]:

@@ -4,7 +4,6 @@ onnx.reference loops over the elements, drops NaN, counts cells beyond the paddi
 `ceil_mode`, and gives wrong indices at stride 1.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -15,25 +14,12 @@ from ortgrad.opset.conv.problem import SAME_MODES
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.pool.problem import PoolAxis
-from ortgrad.opset.resize.taps import Taps, weighted_sums
+from ortgrad.opset.pool.reference import Windows
+from ortgrad.opset.resize.taps import weighted_sums
 from ortgrad.opset.standard.call import Call
 
 
-@dataclasses.dataclass(frozen=True)
-class _Windows:
-    """The windows along one axis. Each table has a row for a window and a column for a tap."""
-
-    axis: int
-    size: int
-    cells: Array  # A tap in the padding repeats the nearest tap that is not.
-    inside: Array  # Whether the tap reads X.
-    counted: Array  # Whether it reads X or the padding. `ceil_mode` can reach beyond both.
-
-    def weighted(self, weights: Array) -> Taps:
-        return Taps(self.axis, self.size, self.cells, weights)
-
-
-def _windows(call: Call) -> list[_Windows]:
+def _windows(call: Call) -> list[Windows]:
     kernel, auto_pad = call.attributes["kernel_shape"], call.attributes["auto_pad"]
     rank, ceil_mode = len(kernel), bool(call.attributes.get("ceil_mode"))
     strides, dilations = call.listed("strides", rank, 1), call.listed("dilations", rank, 1)
@@ -46,23 +32,14 @@ def _windows(call: Call) -> list[_Windows]:
             # One spare cell still leaves the first window at the start, however half of it rounds.
             spare = (size - 1) % axis.stride + 1 - axis.reach(taps)
             require(spare <= 1, "ONNX does not say where windows lie if SAME padding is negative")
-        count, (begin, end) = axis.windows(size), axis.padding(size, taps)
-        assert isinstance(count, int)
-        cells = np.arange(count)[:, None] * axis.stride - begin + np.arange(taps) * axis.dilation
-        inside = (cells >= 0) & (cells < size)
-        require(bool(inside.any(1).all()), "a window covers nothing but padding")
-        first = np.where(inside, cells, size).min(1, keepdims=True)
-        last = np.where(inside, cells, 0).max(1, keepdims=True)
-        found.append(_Windows(2 + i, size, np.clip(cells, first, last), inside, cells < size + end))
+        found.append(Windows.along(axis, size))
+        require(bool(found[-1].inside.any(1).all()), "a window covers nothing but padding")
     return found
 
 
 def average(call: Call) -> list[Array]:
-    axes = []
-    for windows in _windows(call):
-        counted = windows.counted if call.attributes.get("count_include_pad") else windows.inside
-        axes.append(windows.weighted(windows.inside / counted.sum(1, keepdims=True)))
-    return [weighted_sums(axes, call.x)]
+    counts_padding = bool(call.attributes.get("count_include_pad"))
+    return [weighted_sums([each.averaged(counts_padding) for each in _windows(call)], call.x)]
 
 
 def norm(call: Call) -> list[Array]:
@@ -82,7 +59,7 @@ def largest(call: Call) -> list[Array]:
     return [y] if call.outputs == 1 else [y, _indices(call, axes, y.shape)]
 
 
-def _indices(call: Call, axes: list[_Windows], shape: tuple[int, ...]) -> Array:
+def _indices(call: Call, axes: list[Windows], shape: tuple[int, ...]) -> Array:
     """Returns the place in all of X of each window's first maximum.
 
     `storage_order` changes only how the spatial axes are numbered. ONNX is silent on NaN, so a
