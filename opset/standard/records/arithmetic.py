@@ -136,6 +136,10 @@ _stepwise = kind(
 _basic = kind(Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED, fast=as_step, bound=bounds.rounds(1))
 # Any other operation of our programs.
 _operation = kind(Trait.ELEMENTWISE, fast=as_step)
+# A function that our programs lack, and that ORT takes from a vector library.
+_function = kind(Trait.ELEMENTWISE, bound=bounds.library())
+# The largest or the smallest of any number of inputs.
+_extreme = kind(Trait.ELEMENTWISE | Trait.SELECTS, gradient=_extreme_gradient)
 
 RECORDS = (
     _basic("Add", fold=folds.ADD, gradient=_sum_gradient),
@@ -171,24 +175,9 @@ RECORDS = (
         reference=activations.erf,
         bound=bounds.library(),
     ),
-    Record(
-        "Sin",
-        Trait.ELEMENTWISE,
-        gradient=lambda op, node, dy: [dy * op("Cos", node.x)],
-        bound=bounds.library(),
-    ),
-    Record(
-        "Cos",
-        Trait.ELEMENTWISE,
-        gradient=lambda op, node, dy: [dy * -op("Sin", node.x)],
-        bound=bounds.library(),
-    ),
-    Record(
-        "Atan",
-        Trait.ELEMENTWISE,
-        gradient=lambda op, node, dy: [dy / (node.x * node.x + 1.0)],
-        bound=bounds.library(),
-    ),
+    _function("Sin", gradient=lambda op, node, dy: [dy * op("Cos", node.x)]),
+    _function("Cos", gradient=lambda op, node, dy: [dy * -op("Sin", node.x)]),
+    _function("Atan", gradient=lambda op, node, dy: [dy / (node.x * node.x + 1.0)]),
     # These have no rules, but their trait tells that they keep the examples of a batch apart.
     *(
         Record(name, Trait.ELEMENTWISE)
@@ -201,20 +190,8 @@ RECORDS = (
     Record("Mod", Trait.ELEMENTWISE, fold=folds.mod),
     _operation("Abs", Trait.SELECTS, gradient=lambda op, node, dy: [dy * op("Sign", node.x)]),
     _operation("Neg", Trait.SELECTS, fold=folds.NEG, gradient=lambda op, node, dy: [-dy]),
-    Record(
-        "Max",
-        Trait.ELEMENTWISE | Trait.SELECTS,
-        fold=folds.MAX,
-        gradient=_extreme_gradient,
-        fast=_as_steps("Max"),
-    ),
-    Record(
-        "Min",
-        Trait.ELEMENTWISE | Trait.SELECTS,
-        fold=folds.MIN,
-        gradient=_extreme_gradient,
-        fast=_as_steps("Min"),
-    ),
+    _extreme("Max", fold=folds.MAX, fast=_as_steps("Max")),
+    _extreme("Min", fold=folds.MIN, fast=_as_steps("Min")),
     _operation(
         "Where",
         Trait.SELECTS,

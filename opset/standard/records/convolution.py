@@ -2,22 +2,14 @@
 
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import shape_rules
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import kind
 from ortgrad.opset.standard.reference import convolution
 
+_layer = kind(Trait.CONTRACTS | Trait.WINDOWED, parameters={1: "weight", 2: "bias"})
+
 RECORDS = (
-    Record(
-        "Conv",
-        Trait.CONTRACTS | Trait.WINDOWED,
-        parameters={1: "weight", 2: "bias"},
-        shape_rule=shape_rules.conv,
-        reference=convolution.conv,
-    ),
-    Record(
-        "ConvTranspose",
-        Trait.CONTRACTS | Trait.WINDOWED,
-        parameters={1: "weight", 2: "bias"},
-        shape_rule=shape_rules.conv_transpose,
-        reference=convolution.conv_transpose,
+    _layer("Conv", shape_rule=shape_rules.conv, reference=convolution.conv),
+    _layer(
+        "ConvTranspose", shape_rule=shape_rules.conv_transpose, reference=convolution.conv_transpose
     ),
 )

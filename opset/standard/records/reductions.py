@@ -87,6 +87,10 @@ def _total(op: Builder, node: Node, terms: ir.Value) -> ir.Value:
     return _Reduction(op, node)("ReduceSum", terms)
 
 
+def _reduce_min(op: Builder, node: Node) -> ir.Value:
+    return -_Reduction(op, node)("ReduceMax", -node.x)
+
+
 def _log_sum_exp(op: Builder, node: Node) -> ir.Value:
     """The largest element is taken out first, unless it is infinite, so that no Exp overflows."""
     reduce = _Reduction(op, node)
@@ -120,6 +124,8 @@ def _terms(node: Evaluation) -> int:
 
 # A reduction that accumulates, and so needs float32's range.
 _sum_of = kind(Trait.REDUCES | Trait.STAYS_WIDE, data=1)
+# A reduction that picks one of its elements.
+_extreme = kind(Trait.REDUCES | Trait.SELECTS, data=1)
 
 RECORDS = (
     _sum_of(
@@ -147,19 +153,8 @@ RECORDS = (
         fast=_fast("mean"),
         bound=bounds.sums(_terms, mean=True),
     ),
-    Record(
-        "ReduceMax",
-        Trait.REDUCES | Trait.SELECTS,
-        data=1,
-        gradient=_max_gradient,
-        fast=_fast("max"),
-    ),
-    Record(
-        "ReduceMin",
-        Trait.REDUCES | Trait.SELECTS,
-        data=1,
-        decomposition=lambda op, node: -_Reduction(op, node)("ReduceMax", -node.x),
-    ),
+    _extreme("ReduceMax", gradient=_max_gradient, fast=_fast("max")),
+    _extreme("ReduceMin", decomposition=_reduce_min),
     Record("ArgMax", Trait.INSPECTS | Trait.REDUCES),
     Record("ArgMin", Trait.INSPECTS | Trait.REDUCES),
     Record(

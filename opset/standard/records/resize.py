@@ -14,7 +14,7 @@ from ortgrad.opset.standard.bounds import Bound, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import if_accepted
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import grid_sample, resize
 
 _FIRST_OPSET_WITH_COORDINATE_MODES = 11
@@ -97,29 +97,17 @@ def _is_plainly_linear(node: Node) -> bool:
     return node["mode"] == "linear" and not node["antialias"] and not cropped
 
 
-_BOUND = Bound(_error, bounds.of_data, _is_plainly_linear)
+_resizing = kind(
+    Trait.RESIZES,
+    data=1,
+    shape_rule=shape_rules.resize,
+    fast=_fast,
+    reference=resize.resize,
+    bound=Bound(_error, bounds.of_data, _is_plainly_linear),
+)
 
 RECORDS = (
-    Record(
-        "Resize",
-        Trait.RESIZES,
-        data=1,
-        shape_rule=shape_rules.resize,
-        gradient=_gradient,
-        bound=_BOUND,
-        fast=_fast,
-        reference=resize.resize,
-        example={"mode": "linear", "sizes": [2, 4, 5, 7]},
-    ),
-    Record(
-        "Upsample",
-        Trait.RESIZES,
-        data=1,
-        shape_rule=shape_rules.resize,
-        fast=_fast,
-        bound=_BOUND,
-        example={"mode": "linear", "scales": np.array([1, 1, 2, 2], np.float32)},
-        reference=resize.resize,
-    ),
+    _resizing("Resize", gradient=_gradient, example={"mode": "linear", "sizes": [2, 4, 5, 7]}),
+    _resizing("Upsample", example={"mode": "linear", "scales": np.array([1, 1, 2, 2], np.float32)}),
     Record("GridSample", reference=grid_sample.grid_sample, mixes=mixing.all_but_shared_batch),
 )
