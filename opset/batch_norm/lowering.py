@@ -15,7 +15,7 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     running = [mean, variance]
     if node.attributes["training_mode"]:
         batch_mean = channels.mean(x)
-        deviation = x - channels.spread(batch_mean)
+        deviation = x - channels.broadcast(batch_mean)
         batch_variance = channels.mean(deviation * deviation)
         kept = node.attributes["momentum"]
         running = [
@@ -27,9 +27,9 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
     inv_std = 1.0 / op("Sqrt", variance + epsilon)
     if node.attributes["training_mode"] or node.attributes["channels_last"]:
-        gain = channels.spread(node["scale"] * inv_std)
-        scaled = (x - channels.spread(mean)) * gain
-        y = scaled + channels.spread(node["B"])
+        gain = channels.broadcast(node["scale"] * inv_std)
+        scaled = (x - channels.broadcast(mean)) * gain
+        y = scaled + channels.broadcast(node["B"])
     else:
         y = op("BatchNormalization", x, node["scale"], node["B"], mean, variance, epsilon=epsilon)
     return [y, *running, mean, inv_std]
@@ -37,13 +37,13 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 def gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     dy, inv_std, channels = op.cast(node["dY"]), node["saved_inv_std"], _Channels(op, node)
-    deviation = op.cast(node["X"]) - channels.spread(node["saved_mean"])
-    normal = deviation * channels.spread(inv_std)
+    deviation = op.cast(node["X"]) - channels.broadcast(node["saved_mean"])
+    normal = deviation * channels.broadcast(inv_std)
     dscale, dbias = channels.sum(dy * normal), channels.sum(dy)
     if node.attributes["training_mode"]:
-        shared = normal * channels.spread(dscale) + channels.spread(dbias)
+        shared = normal * channels.broadcast(dscale) + channels.broadcast(dbias)
         dy = dy - shared / channels.count
-    return [dy * channels.spread(node["scale"] * inv_std), dscale, dbias]
+    return [dy * channels.broadcast(node["scale"] * inv_std), dscale, dbias]
 
 
 class _Channels:
@@ -62,7 +62,7 @@ class _Channels:
             self._axes = op.concat([0], op("Range", 2, op("Size", shape), 1))
         self.count = op.cast(op("ReduceProd", op("Gather", shape, self._axes), keepdims=0))
 
-    def spread(self, value: ir.Value) -> ir.Value:
+    def broadcast(self, value: ir.Value) -> ir.Value:
         return self._op("Unsqueeze", value, self._axes)
 
     def sum(self, value: ir.Value) -> ir.Value:

@@ -19,7 +19,7 @@ def _per_channel(*names: str, optional: bool = False) -> tuple[Port, ...]:
 
 
 def _channel_shape(node: Operands[ValueInfo]) -> Shape:
-    """The shape that every input but X and dY has."""
+    """Returns the shape that every input but X and dY must have, and checks that they do."""
     x, channels = node["X"].shape, None
     if x is not None:
         require(len(x) in RANKS, f"X {show(x)} must have rank 2 to 5")

@@ -11,7 +11,7 @@ from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.operator import Operands
 from ortgrad.opset.core.sums import roundoff_along
 
-# Roundings in one normalised value: add epsilon, root, divide, scale, subtract, multiply, add.
+# Normalising rounds seven times: add epsilon, root, divide, scale, subtract, multiply and add.
 _STEPS = 7 * UNIT_ROUNDOFF
 
 
@@ -49,8 +49,8 @@ def forward_error(node: Operands[Array]) -> list[Array]:
     floor = variance + node.attributes["epsilon"]
     inv_std = 1 / np.sqrt(floor)
     inv_std_change = variance_error / floor / 2
-    spread = np.abs(x - mean) * inv_std_change + mean_error + _STEPS * (np.abs(x) + np.abs(mean))
-    y_error = spread * inv_std * np.abs(widen(node["scale"])) + _STEPS * np.abs(widen(node["B"]))
+    shift = np.abs(x - mean) * inv_std_change + mean_error + _STEPS * (np.abs(x) + np.abs(mean))
+    y_error = shift * inv_std * np.abs(widen(node["scale"])) + _STEPS * np.abs(widen(node["B"]))
 
     def running_error(old: Array, new: Array, error: Array) -> Array:
         kept = abs(node.attributes["momentum"])

@@ -28,7 +28,7 @@ def data_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     sizes = op("Gather", node["x_shape"], conv.to_channels_first[2:])
     begin, _ = conv.padding(sizes, conv.spatial_shape(w))
     end = begin + sizes
-    # The gradient of the padded input, extended over the cells that no window reached.
+    # This is the gradient of the padded input. Cells that no window reached are added as zeros.
     reached = op("ConvTranspose", dy, w, **conv.attributes)
     missing = op("Max", end - conv.spatial_shape(reached), 0)
     padded = conv.pad(reached, [0] * len(conv.spatial_axes), missing)
@@ -40,7 +40,7 @@ def data_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 
 def weight_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
-    """dW is X convolved with dY, once batch and channels, and stride and dilation, change roles."""
+    """Convolves X with dY, after swapping batch with channels, and stride with dilation."""
     conv = _Lowering(op, node, node["X"], node["dY"])
     kernel, groups = list(node.attributes["kernel_shape"]), conv.problem.groups
     x, dy = conv.channels_first(node["X"]), conv.channels_first(node["dY"])
@@ -120,14 +120,17 @@ class _Lowering:
         return self.op("Pad", value, self.op.concat([0, 0], begin, [0, 0], end))
 
     def at_least_one_image(self, value: ir.Value) -> ir.Value:
-        """ORT's Conv refuses the zero channels that an empty batch would turn into."""
+        """Pads an empty batch with a blank image, or it would become channels that ORT refuses."""
         op = self.op
         missing = op("Max", [1] - op("Shape", value, end=1), 0)
         zeros = op("ConstantOfShape", op.concat(missing, op("Shape", value, start=1)))
         return op.concat(value, zeros)
 
     def padding(self, sizes: ir.Value, kernel: Operand) -> tuple[Operand, Operand]:
-        """SAME is worked out in the graph: ORT refuses it with dilation, and does not clamp it."""
+        """Returns the pads at the start and at the end of each spatial axis.
+
+        SAME is worked out in the graph, as ORT refuses it with dilation, and does not clamp it.
+        """
         op, axes = self.op, self.problem.axes
         if not self.pads_to_same:
             return [axis.pads[0] for axis in axes], [axis.pads[1] for axis in axes]

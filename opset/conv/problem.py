@@ -22,7 +22,7 @@ WINDOW_ATTRIBUTES = (
 
 @dataclasses.dataclass(frozen=True)
 class ConvAxis:
-    """Output `o` meets input `o * stride + tap * dilation - pad_begin`."""
+    """One spatial axis, on which output `o` reads input `o * stride + tap * dilation - pads[0]`."""
 
     stride: int
     dilation: int
@@ -99,11 +99,11 @@ class ConvProblem:
 
     @property
     def for_filter(self) -> "ConvProblem":
-        """The problem whose `split` and `join` follow the filter's layout."""
+        """Returns this problem with `split` and `join` following the filter's layout."""
         return dataclasses.replace(self, channels_last=self.filter_channels_last)
 
     def split(self, name: str, shape: Shape | None) -> tuple[Dim, Dim, Shape]:
-        """The leading, channel and spatial sizes of data or of a filter."""
+        """Splits the shape of data or of a filter into its leading, channel and spatial sizes."""
         shape = (None,) * self.rank if shape is None else shape
         require(len(shape) == self.rank, f"{name} {show(shape)} must have rank {self.rank}")
         if self.channels_last:
@@ -147,7 +147,7 @@ class ConvProblem:
 
 
 def spatial_rank(attributes: Attributes, *shapes: Sequence[object] | None) -> int | None:
-    """From the first shape whose rank is known, or else from the attributes."""
+    """Counts the spatial axes, from the first shape of known rank or else from the attributes."""
     for shape in shapes:
         if shape is not None:
             return len(shape) - 2

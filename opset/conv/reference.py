@@ -122,7 +122,7 @@ def _may_be_tiled(problem: ConvProblem, node: Operands[Array], w: Array) -> bool
 
 
 def _sizes_of_terms(reference: Reference, node: Operands[Array]) -> list[Array]:
-    """A linear operator, applied to the sizes of its inputs, sums the sizes of its terms."""
+    """Sums the sizes of each result's terms, by applying the operator to the inputs' sizes."""
     sizes = {port: np.abs(array) for port, array in node.inputs.items()}
     return reference(Operands(node.attributes, sizes))
 
@@ -175,7 +175,7 @@ def _ungrouped_filter(problem: ConvProblem, w: Array) -> Array:
 def _taps(
     problem: ConvProblem, x: Array, w: Array, y: Array
 ) -> Iterator[tuple[Index, Index, Index]]:
-    """For each tap: its place in the filter, and the inputs and outputs that it connects."""
+    """Yields each tap's place in the filter, and the inputs and outputs that it connects."""
     sizes = zip(problem.axes, x.shape[2:-1], w.shape[2:-1], y.shape[2:-1], strict=True)
     by_axis = [list(_axis_taps(*axis, problem.flips_filter)) for axis in sizes]
     for meeting in itertools.product(*by_axis):

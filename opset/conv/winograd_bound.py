@@ -32,7 +32,7 @@ Peaks = Callable[[Array, bool], Array]
 
 
 def may_be_tiled(problem: ConvProblem, kernel: Sequence[int], channels: Sequence[int]) -> bool:
-    """`channels` are a group's inputs and outputs."""
+    """Whether the kernels may choose Winograd. `channels` counts a group's inputs and outputs."""
     suits = (
         taps in _TAPS_BY_STRIDE.get(axis.stride, ()) and (taps == 1 or axis.dilation == 1)
         for axis, taps in zip(problem.axes, kernel, strict=True)
@@ -133,7 +133,7 @@ def _margin(taps: int) -> int:
 
 
 def _largest_between(sizes: Array, axis: int, first: Array, last: Array) -> Array:
-    """Cell i of the result is the largest of cells first[i] to last[i]. Those outside are zero.
+    """Returns for each i the largest of cells first[i] to last[i], with zeros beyond the axis.
 
     The widths differ by one at most, so two spans of the same power of two cover any of them.
     """

@@ -28,7 +28,7 @@ Operand = ir.Value | Sequence[int] | Array | int | float
 
 
 def as_attributes(given: Mapping[str, Any]) -> list[ir.Attr]:
-    """Leaves out each None. Lists of integers are common, and onnx-ir is slow to recognise them."""
+    """Converts each value but None. Integer lists get a shortcut, as onnx-ir is slow on them."""
     return [
         ir.AttrInt64s(name, value)
         if isinstance(value, list | tuple) and all(type(item) is int for item in value)
@@ -39,7 +39,7 @@ def as_attributes(given: Mapping[str, Any]) -> list[ir.Attr]:
 
 
 class Names:
-    """Every node and value name of a model, subgraphs included."""
+    """Hands out names that no node or value of a model has, even in its subgraphs."""
 
     def __init__(self, model: ir.Model) -> None:
         self._taken: set[str | None] = set()
@@ -155,11 +155,11 @@ class Builder:
         return self("Concat", *lists, axis=0)
 
     def sum(self, value: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
-        """Unlike ReduceSum, it takes an empty list for no axis."""
+        """Sums along `axes`. An empty list means no axis, where ReduceSum would take all."""
         return self("ReduceSum", value, list(axes), keepdims=keepdims) if axes else value
 
     def sizes(self, value: ir.Value) -> Shape:
-        """For a rule that cannot do without the value's rank."""
+        """Returns the shape of a value, or raises InputError if even its rank is unknown."""
         if (sizes := self.known(value).shape) is None:
             raise InputError(f"it needs the rank of {value.name!r}, which is unknown")
         return sizes
@@ -186,7 +186,7 @@ class Builder:
         return self.cast(self("ReduceProd", self.shape(value, axes), keepdims=0), self.float_type)
 
     def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
-        """For a shape that `is_spellable`, and that is sure to hold as many elements."""
+        """Reshapes a value. `shape` must pass `is_spellable`, and hold as many elements."""
         if self.known(value).shape == shape:
             return value
         return self("Reshape", value, [size if isinstance(size, int) else -1 for size in shape])

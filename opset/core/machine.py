@@ -12,19 +12,19 @@ CPUS = Path("/sys/devices/system/cpu")
 
 
 def usable_cpus() -> int:
-    """The number of logical CPUs that can be kept busy."""
+    """Returns the number of logical CPUs that the process can keep busy."""
     return min([len(os.sched_getaffinity(0)), *_cpu_quotas(PROCESS)])
 
 
 def default_threads() -> int:
-    """One for each physical core, as ORT chooses, but within the affinity mask and the quota."""
+    """Counts one thread for each physical core, as ORT does, within the affinity mask and quota."""
     cores = {_siblings(CPUS, cpu) for cpu in os.sched_getaffinity(0)}
     return min(len(cores), usable_cpus())
 
 
 @functools.cache
 def cgroup_memory_limits(process: Path) -> list[int]:
-    """In bytes. kernels/problem/memory.cc reads the same, for programs that have no Python."""
+    """Returns each limit in bytes. kernels/problem/memory.cc does so where Python is absent."""
     limits = []
     for folder in _cgroups(process, "memory"):
         # Version 1 also reports the limits of ancestors that a container cannot see.
@@ -36,7 +36,7 @@ def cgroup_memory_limits(process: Path) -> list[int]:
 
 @functools.cache
 def _cpu_quotas(process: Path) -> list[int]:
-    """In CPUs, rounded up so that all of a quota can be used. No quota reads as "max" or -1."""
+    """Returns each quota in CPUs, rounded up so that all of it is used. "max" and -1 mean none."""
     quotas = []
     for folder in _cgroups(process, "cpu"):
         version1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
@@ -47,7 +47,7 @@ def _cpu_quotas(process: Path) -> list[int]:
 
 @functools.cache
 def _siblings(cpus: Path, cpu: int) -> str:
-    """The same text for all the logical CPUs of one core."""
+    """Returns a text that is the same for all the logical CPUs of one core."""
     return _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
 
 
@@ -75,7 +75,7 @@ def _unescape(field: str) -> str:
 
 
 def _read(path: Path) -> str:
-    """A file that is absent or hidden sets no limit."""
+    """Returns a file's text, or nothing if it is absent or hidden, since it then sets no limit."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

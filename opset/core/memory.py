@@ -6,14 +6,14 @@ import resource
 from ortgrad.opset.core import machine
 from ortgrad.opset.core.errors import require
 
-# For each element of a node's tensors: the references hold up to about four float64 copies.
+# A reference needs this much for each element of a node's tensors: about four float64 copies.
 REFERENCE_BYTES = 32
 
 _PHYSICAL = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def machine_memory() -> int:
-    """The most bytes that this process may hold, without swap."""
+    """Returns the most bytes that this process may hold, without swap."""
     # Tensors are private mappings, which count against both `ulimit -v` and `ulimit -d`.
     ulimits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     finite = (limit for limit in ulimits if limit > 0)

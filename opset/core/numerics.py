@@ -25,15 +25,15 @@ DEVIATIONS = 8
 
 
 def sum_roundoff(terms: int) -> float:
-    """The error of a float32 sum of products in any order, relative to the sum of their sizes.
+    """Bounds the error of a float32 sum of products in any order, relative to their total size.
 
-    It takes the roundings to be independent. `opset.sums` also allows for terms that repeat.
+    It takes the roundings to be independent. `sums.py` also allows for terms that repeat.
     """
     return min(terms, DEVIATIONS * math.sqrt(terms)) * UNIT_ROUNDOFF
 
 
 def rounding_error(size: Array, dtype: np.dtype[Any]) -> Array:
-    """Half a unit in the last place of `dtype`, at this size."""
+    """Returns half a unit in the last place of `dtype`, for numbers of this size."""
     info = ml_dtypes.finfo(dtype)
     _, exponent = np.frexp(size)
     half_unit = np.where(size == 0, 0, np.ldexp(float(info.eps) / 4, exponent))

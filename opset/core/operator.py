@@ -16,7 +16,7 @@ from ortgrad.opset.core.shapes import Shape, ValueInfo, show
 from ortgrad.opset.core.traits import Trait
 
 DOMAIN = "ai.ortgrad"
-# Fused and supporting operators. A session makes them as it loads, and no file holds them.
+# This domain has the fused and supporting operators. A session makes them, and no file holds them.
 INTERNAL_DOMAIN = "ai.ortgrad.internal"
 DOMAINS = (DOMAIN, INTERNAL_DOMAIN)
 VERSION = 1
@@ -39,7 +39,7 @@ class Role(enum.Enum):
     RESULT = "what the attribute `types` says"
 
     def allowed(self, data_type: ir.DataType) -> tuple[ir.DataType, ...]:
-        """For an input."""
+        """Returns the types that an input with this role may have, given the type T."""
         if self is Role.ANY:
             return READABLE_TYPES
         if self is Role.INT64:
@@ -133,11 +133,11 @@ class Operator:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     attributes: tuple[Attribute, ...]
-    # Raises InputError for whatever it can already tell is wrong.
+    # Derives the output shapes, and raises InputError for whatever it can already tell is wrong.
     shape_rule: Callable[[Operands[ValueInfo]], Sequence[Shape | None]]
-    # Computes in float64, from inputs in their own types.
+    # Computes the outputs in float64, from inputs in their own types.
     reference_rule: Callable[[Operands[Array]], Sequence[Array]]
-    # How far float32 arithmetic may stray from the reference, before the output is rounded.
+    # Bounds how far float32 arithmetic strays from the reference, before the output is rounded.
     error_rule: Callable[[Operands[Array]], Sequence[Array]]
     # Emits standard operators that compute every output in float32.
     lowering_rule: Callable[[Builder, Operands[ir.Value]], Sequence[ir.Value]]
@@ -180,7 +180,7 @@ class Operator:
     def output_types(
         self, attributes: Attributes, data_type: ir.DataType | None
     ) -> list[ir.DataType | None]:
-        """The type of each output that a node can have, given that of its first input."""
+        """Returns the type of each output that a node can have, given that of its first input."""
         if self.outputs[0].role is Role.RESULT:
             return [ir.DataType(code) for code in attributes["types"]]
         return [data_type if port.role is Role.DATA else FLOAT32 for port in self.outputs]
@@ -198,7 +198,7 @@ class Operator:
         return [ValueInfo(dtype, shape) for dtype, shape in zip(types, shapes, strict=True)]
 
     def reference(self, attributes: Attributes, inputs: Sequence[Array | None]) -> list[Array]:
-        """Every output in float64, or as booleans. Float64 inputs are accepted too."""
+        """Computes every output in float64, or as booleans. It accepts float64 inputs too."""
         known = [None if array is None else ValueInfo.of_array(array) for array in inputs]
         self.shape_rule(self.bind(attributes, known))
         with np.errstate(all="ignore"):
@@ -213,7 +213,7 @@ class Operator:
     def bounds(
         self, attributes: Attributes, inputs: Sequence[Array | None], expected: Sequence[Array]
     ) -> list[Array]:
-        """How far each element of a correct result may lie from `expected`, the reference."""
+        """Returns how far each element of a correct result may lie from the reference's."""
         first = self.bind(attributes, inputs)[self.inputs[0].name]
         types = self.output_types(attributes, ValueInfo.of_array(first).dtype)
         bounds = []

@@ -22,7 +22,10 @@ LONGEST_LIST = 64
 
 @dataclasses.dataclass(frozen=True)
 class ValueInfo:
-    """`values` holds the elements of a short tensor in order. Each may be a `Size`, or None."""
+    """What is known of a tensor: its type, its shape and, if it is short, its elements.
+
+    `values` holds those in order. Each is a number, a `Size`, or None if it is unknown.
+    """
 
     dtype: ir.DataType | None = None
     shape: Shape | None = None
@@ -50,7 +53,7 @@ class ValueInfo:
         return np.array(self.values, object if dynamic else self.dtype.numpy()).reshape(shape)
 
     def as_list(self, name: str) -> tuple[Any, ...] | None:
-        """The items of a one-dimensional input: None for each unknown one, or for all."""
+        """Returns the items of a 1-D input, with None for an unknown item or an unknown length."""
         if self.shape is not None:
             flat = len(self.shape) == 1
             require(flat, f"{name} must be one-dimensional, but has shape {show(self.shape)}")
@@ -92,7 +95,7 @@ def agree(first: Dim, second: Dim) -> bool:
 
 
 def firmer(first: Dim, second: Dim) -> Dim:
-    """The better-known of two descriptions of one size."""
+    """Returns the better-known of two descriptions of one size."""
     return second if first is None or isinstance(second, int) else first
 
 

@@ -20,17 +20,17 @@ _HARMONICS = 3
 
 
 def roundoff_of_sums(values: Array, terms: int, total: Total) -> Array:
-    """For each sum that `total` takes of `values`. None has more than `terms` roundings."""
+    """Bounds each sum that `total` takes of `values`, if it rounds at most `terms` times."""
     return _roundoff(terms, _alike(values, terms, total))
 
 
 def roundoff_along(values: Array, axis: int, extra: int = 0) -> Array:
-    """For the sums along one axis, which the result lacks, with `extra` more roundings each."""
+    """Bounds the sums along one axis, which is dropped. Each may round `extra` more times."""
     return roundoff_of_sums(values, values.shape[axis] + extra, lambda array: array.sum(axis))
 
 
 def roundoff_of_products(a: Array, b: Array, extra: int = 0) -> Array:
-    """For the matrix product `a @ b`. Its terms are alike only where both of their factors are."""
+    """Bounds the matrix product `a @ b`. Its terms are alike only where both their factors are."""
     terms = a.shape[-1] + extra
     rows = _alike(a, terms, lambda array: array.sum(-1, keepdims=True))
     if not (rows > DEVIATIONS * math.sqrt(terms)).any():  # This spares a pass over the weights.

@@ -16,7 +16,7 @@ _BOOL = ir.DataType.BOOL
 def lower_program(
     op: Builder, program: Program, inputs: Mapping[int, ir.Value], scalars: ir.Value | None
 ) -> list[ir.Value]:
-    """The results in float32, in the broadcast shape."""
+    """Emits a program, and returns its results in float32 and in the broadcast shape."""
     values: list[ir.Value] = []
     sources: list[set[ir.Value]] = []
     for step in program.steps:

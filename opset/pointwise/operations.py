@@ -17,9 +17,9 @@ STEP = "ai.ortgrad.step"
 @dataclasses.dataclass(frozen=True)
 class Operation:
     arity: int
-    # On float64 arrays.
+    # Computes the operation on float64 arrays.
     reference: Callable[..., Array]
-    # How far any device, or stock ORT, may be from that, in units in the last place of `rounds_to`.
+    # Any device, or stock ORT, is within this many units in the last place of `rounds_to`.
     ulps: float = 0
     rounds_to: ir.DataType = FLOAT32
     # How many of the first operands ONNX wants as booleans, and whether it returns one.
@@ -69,7 +69,7 @@ OPERATIONS = {
     "IsNaN": _test(1, np.isnan),
     "IsInf": _test(1, np.isinf),
     "Where": Operation(3, np.where, conditions=1),
-    # A Cast to the type and back. As everywhere, the reference does not round.
+    # These cast to the narrow type and back. As everywhere, the reference does not round.
     "ToBFloat16": Operation(1, np.positive, 0.5, ir.DataType.BFLOAT16),
     "ToFloat16": Operation(1, np.positive, 0.5, ir.DataType.FLOAT16),
 }

@@ -34,7 +34,7 @@ _INPUTS = (
 def port_inputs(
     tensors: Sequence[Item], scalars: Item | None = None, shape: Item | None = None
 ) -> list[Item | None]:
-    """The inputs of a Pointwise or Reduce node, each at its port."""
+    """Lays out the inputs of a Pointwise or Reduce node, each at its port."""
     count = len(tensors)
     require(count <= MOST_INPUTS, f"a program has at most {MOST_INPUTS} inputs, not {count}")
     inputs = [*tensors, *[None] * (MOST_INPUTS - count), scalars, shape]

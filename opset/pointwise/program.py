@@ -39,7 +39,8 @@ class Step:
 
     op: str
     operands: tuple[int, ...] = ()
-    # Which Input or Scalar, or a Constant's bits: so NaN equals itself, and -0 differs from 0.
+    # This is the index of an Input or a Scalar, or the bits of a Constant. As bits, NaN equals
+    # itself and -0 differs from 0.
     literal: int = 0
 
     @classmethod
@@ -57,13 +58,13 @@ class Step:
 
     @property
     def value(self) -> float:
-        """Of a Constant."""
+        """Returns the number that a Constant holds."""
         return float(np.uint32(self.literal).view(np.float32))
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Output i is step `results[i]`, rounded to `types[i]`."""
+    """A checked list of steps. Output i is step `results[i]`, rounded to `types[i]`."""
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
@@ -102,7 +103,7 @@ class Program:
         return cls(tuple(steps), tuple(attributes["results"]), types)
 
     def attributes(self) -> dict[str, tuple[int, ...]]:
-        """In `steps`, each opcode is followed by its operands or its literal."""
+        """Encodes the program. In `steps`, an opcode is followed by its operands or literal."""
         numbers = (
             number
             for step in self.steps
@@ -112,12 +113,12 @@ class Program:
         return {"steps": tuple(numbers), "results": tuple(self.results), "types": types}
 
     def reads(self, leaf: str) -> set[int]:
-        """The indices that its steps of kind "Input" or "Scalar" read."""
+        """Returns the indices that its leaves of one kind, "Input" or "Scalar", read."""
         return {step.literal for step in self.steps if step.op == leaf}
 
 
 class ProgramBuilder:
-    """Each method returns the place of a step. Equal steps are made once."""
+    """Collects a program's steps, and returns the place of each. Equal steps are made once."""
 
     def __init__(self) -> None:
         self._places: dict[Step, int] = {}

@@ -21,24 +21,27 @@ class Bounded:
     error: Array
 
     def extremes(self) -> list[Array]:
-        """Every operation is monotonic on each side of zero, so it strays most at one of these."""
+        """Returns the ends of the range of values, and the value in it that is nearest to zero.
+
+        Every operation is monotonic on each side of zero, so it strays most at one of these.
+        """
         if not self.error.any():
             return [self.value]
         low, high = self.value - self.error, self.value + self.error
         return [low, high, np.clip(0, low, high)]
 
     def as_type(self, dtype: ir.DataType) -> "Bounded":
-        """The operator adds the rounding to a float type."""
+        """Converts it if `dtype` is boolean. `Operator.bounds` adds the rounding to a float."""
         return _propagate(lambda x: x != 0, [self]) if dtype == ir.DataType.BOOL else self
 
 
 def as_type(value: Array, dtype: ir.DataType) -> Array:
-    """A float type is not rounded to."""
+    """Converts a result if `dtype` is boolean. A float stays in float64, and is not rounded."""
     return np.asarray(value != 0) if dtype == ir.DataType.BOOL else value
 
 
 def run(program: Program, inputs: Mapping[int, Array], scalars: Array | None) -> list[Array]:
-    """The results, in the broadcast shape and before they take their types."""
+    """Returns a program's results in the broadcast shape, before they take their types."""
     values: list[Array] = []
     for step in program.steps:
         if step.operands:
@@ -46,13 +49,13 @@ def run(program: Program, inputs: Mapping[int, Array], scalars: Array | None) ->
             values.append(widen(OPERATIONS[step.op].reference(*operands)))
         else:
             values.append(_leaf(step, inputs, scalars))
-    return [_spread(values[place], inputs).copy() for place in program.results]
+    return [_broadcast(values[place], inputs).copy() for place in program.results]
 
 
 def run_bounded(
     program: Program, inputs: Mapping[int, Array], scalars: Array | None
 ) -> list[Bounded]:
-    """The same, with a running bound on the error."""
+    """Runs a program as `run` does, and carries an error bound along with each value."""
     values: list[Bounded] = []
     for step in program.steps:
         if step.operands:
@@ -61,7 +64,9 @@ def run_bounded(
             value = _leaf(step, inputs, scalars)
             values.append(Bounded(value, _distance(value.astype(np.float32), value)))
     results = (values[place] for place in program.results)
-    return [Bounded(_spread(each.value, inputs), _spread(each.error, inputs)) for each in results]
+    return [
+        Bounded(_broadcast(each.value, inputs), _broadcast(each.error, inputs)) for each in results
+    ]
 
 
 def _leaf(step: Step, inputs: Mapping[int, Array], scalars: Array | None) -> Array:
@@ -73,17 +78,20 @@ def _leaf(step: Step, inputs: Mapping[int, Array], scalars: Array | None) -> Arr
     return np.array(step.value)
 
 
-def _spread(value: Array, inputs: Mapping[int, Array]) -> Array:
+def _broadcast(value: Array, inputs: Mapping[int, Array]) -> Array:
     return np.broadcast_to(value, np.broadcast_shapes(*(each.shape for each in inputs.values())))
 
 
 def _distance(first: Array, second: Array) -> Array:
-    """Zero where it is not a number, as between equal infinities."""
+    """Returns the absolute difference, or zero where that is NaN, as between equal infinities."""
     return widen(np.fmax(np.abs(widen(first) - second), 0))
 
 
 def _propagate(function: Callable[..., Array], operands: Sequence[Bounded]) -> Bounded:
-    """Near a tie a test may go either way, and a Where may then take either branch."""
+    """Applies a function, and bounds its error by trying all the extremes of its operands.
+
+    So near a tie a test may go either way, and a Where may then take either branch.
+    """
     value = widen(function(*(each.value for each in operands)))
     error = np.zeros(value.shape)
     for corner in itertools.product(*(each.extremes() for each in operands)):
@@ -93,7 +101,7 @@ def _propagate(function: Callable[..., Array], operands: Sequence[Bounded]) -> B
 
 def _apply(op: str, operands: Sequence[Bounded]) -> Bounded:
     operation = OPERATIONS[op]
-    if op == "Equal":  # Monotonic on either side of a zero difference.
+    if op == "Equal":  # It is monotonic only in the difference, on either side of zero.
         first, second = operands
         gap = np.where(first.value == second.value, 0, first.value - second.value)
         return _propagate(np.logical_not, [Bounded(gap, widen(first.error + second.error))])

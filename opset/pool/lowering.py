@@ -56,7 +56,7 @@ class _Windows:
         self._cells = op("Unsqueeze", self._starts, [1]) + [
             tap * axis.dilation for tap in range(axis.kernel)
         ]
-        # The first and last cells of X that lie on the grid of each window's taps.
+        # A tap in the padding moves to the first or last cell of X on its window's grid of taps.
         final = self.size - 1
         self._first = op("Mod", self._starts, axis.dilation)
         last_cell = final - op("Mod", final - self._starts, axis.dilation)
@@ -72,7 +72,7 @@ class _Windows:
         return LoweredTaps(op, self._rank, self.axis.index, self.size, self._inside_cells, weights)
 
     def largest(self, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The maximum of each window, and the first cell that holds it."""
+        """Returns the maximum of each window, and the first cell that holds it."""
         op, index = self._op, self.axis.index
         candidates = op("Gather", x, self._inside_cells, axis=index)
         tap = op("ArgMax", candidates, axis=index + 1, keepdims=0)

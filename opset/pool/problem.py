@@ -11,7 +11,7 @@ from ortgrad.opset.core.sizes import Size
 
 @dataclasses.dataclass(frozen=True)
 class PoolAxis(ConvAxis):
-    index: int  # Among the axes of X.
+    index: int  # Its place among the axes of X.
     kernel: int
     ceil_mode: bool
 

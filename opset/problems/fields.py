@@ -13,13 +13,13 @@ _LONGEST_LIST = 16
 
 
 def join(values: Iterable[object]) -> str:
-    """Floats take the fewest digits that give the same float32."""
+    """Joins values with `x`. A float takes the fewest digits that give the same float32."""
     words = (str(np.float32(item) if isinstance(item, float) else item) for item in values)
     return "x".join(word.removesuffix(".0") for word in words)
 
 
 class Fields:
-    """Each field is taken once. Whatever `finish` finds left is an error."""
+    """Hands out each field of a problem string once. `finish` refuses any that is left."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._left: dict[str, str | None] = {}
@@ -41,7 +41,7 @@ class Fields:
         return present
 
     def word(self, words: Sequence[str]) -> str:
-        """The one of these bare words that is there, or else the first."""
+        """Takes the one of these bare words that is present, or else returns the first."""
         found = [word for word in words if self.flag(word)]
         require(len(found) <= 1, f"it cannot be both {' and '.join(found)}")
         return (found or words)[0]

@@ -17,7 +17,7 @@ _GRID_STEPS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`inputs` follows the operator's ports. Only sizes and scales have values."""
+    """An operator, its attributes and an input for each port. Only sizes and scales have values."""
 
     operator: Operator
     attributes: Attributes
@@ -25,12 +25,12 @@ class Problem:
     data: str = DATA_KINDS[0]
 
     def elements(self) -> int:
-        """Of all its inputs and outputs."""
+        """Counts the elements of all its inputs and outputs."""
         tensors = (*self.inputs, *self.operator.infer(self.attributes, self.inputs))
         return sum(math.prod(sizes_of(known)) for known in tensors if known is not None)
 
     def make_inputs(self, seed: int = 0) -> list[Array | None]:
-        """One array for each port. The same seed gives the same arrays."""
+        """Draws an array for each port. The same seed gives the same arrays."""
         random = np.random.default_rng(seed)
         arrays: dict[str, Array] = {}
         for port, known in zip(self.operator.inputs, self.inputs, strict=True):
@@ -54,7 +54,7 @@ class Problem:
         return np.abs(values) + 0.5 if port in ("var", "saved_inv_std") else values
 
     def _saved_statistic(self, port: str, x: Array) -> Array:
-        """What the forward would have saved, so that the result is a true gradient."""
+        """Returns what the forward pass would have saved, so that the result is a true gradient."""
         x = np.moveaxis(x, -1 if self.attributes.get("channels_last") else 1, -1)
         columns = x.reshape(math.prod(x.shape[:-1]), -1)
         saved: Array = columns.mean(0) if port == "saved_mean" else (columns.var(0) + 1e-5) ** -0.5
@@ -62,5 +62,5 @@ class Problem:
 
 
 def sizes_of(known: ValueInfo) -> tuple[int, ...]:
-    """A problem's shapes are fully known."""
+    """Returns a shape as integers. That drops nothing, as a problem's shapes are fully known."""
     return tuple(size for size in known.shape or () if isinstance(size, int))

@@ -22,7 +22,7 @@ from ortgrad.opset.problems.fields import Fields, join
 from ortgrad.opset.problems.problem import DATA_KINDS, Problem, sizes_of
 from ortgrad.opset.resize.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
 
-# Elements in one tensor: 16 GiB of float32.
+# A tensor may have this many elements, which are 16 GiB of float32.
 LARGEST_TENSOR = 2**32
 
 _LAYOUTS = ("nchw", "nhwc")
@@ -42,7 +42,7 @@ _PLAIN_FIELDS = {
 
 
 def parse_problem(text: str, default_data: str = DATA_KINDS[0]) -> Problem:
-    """Raises InputError unless the operator accepts the problem."""
+    """Parses a problem string. Raises InputError unless the operator accepts the problem."""
     with blame(f"problem {text!r}"):
         word, *rest = text.split(":")
         require(word in _FORMS, f"it must start with one of {', '.join(_FORMS)}, not {word!r}")
@@ -67,7 +67,7 @@ def parse_problem(text: str, default_data: str = DATA_KINDS[0]) -> Problem:
 def format_problem(
     operator: Operator, attributes: Attributes, inputs: Sequence[Array | None]
 ) -> str:
-    """The string for a node that received these inputs. Defaults are left out."""
+    """Returns the problem string of a node that received these inputs, without the defaults."""
     known = tuple(None if array is None else ValueInfo.of_array(array) for array in inputs)
     return problem_string(Problem(operator, attributes, known))
 
@@ -156,7 +156,7 @@ def _read_conv(
 
 
 def _per_axis(fields: Fields, key: str, *counts: int) -> tuple[int, ...] | None:
-    """Values repeat up to the last count: one serves every axis, and one pad serves both ends."""
+    """Reads a list and repeats it to the last count, so one value serves all axes or both ends."""
     values = fields.integers(key)
     if values is None:
         return None

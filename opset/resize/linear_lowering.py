@@ -36,7 +36,7 @@ def gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 
 def _listed(value: ir.Value | None) -> Shape | None:
-    """What is known of the items of a list."""
+    """Returns what is known of the items of a list, or None if even its length is unknown."""
     if value is None:
         return None
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
@@ -52,7 +52,7 @@ def _listed(value: ir.Value | None) -> Shape | None:
 def _resized_axes(
     node: Operands[ir.Value], data: Shape | None, sizes: ir.Value | None
 ) -> list[tuple[int, int]]:
-    """Each axis that is not known to be copied, with the rank."""
+    """Returns each axis that may be resized, paired with the rank of the data."""
     scales = unless_empty(node.get("scales"))
     lists = [data, _listed(sizes), _listed(scales)]
     rank = max(len(items or ()) for items in lists)

@@ -121,7 +121,7 @@ def _lower_forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 
 def _lower_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
-    """Resizing the flat index of every input tells where each dY goes, by ORT's own rule."""
+    """Scatters each dY to its source, found by resizing the inputs' flat indices in ORT."""
     dy, x_shape, scales = op.cast(node["dY"]), node["x_shape"], unless_empty(node.get("scales"))
     count = op("ReduceProd", x_shape)
     ramp = op.cast(op("Range", 0, op("Squeeze", count), 1), ir.DataType.INT32)

@@ -54,9 +54,9 @@ def scaled_size(size: int, scale: float) -> int:
 def source_coordinates(
     attributes: Attributes, x_shape: Sequence[int], y_shape: Sequence[int], scales: Array | None
 ) -> list[Array | None]:
-    """For each axis, where in the input each output lies, or None if the axis is copied.
+    """Returns for each axis where in the input each output lies, or None if the axis is copied.
 
-    Without scales, the shapes give them.
+    If no scales are given, they follow from the two shapes.
     """
     coordinate = COORDINATE_MODES[attributes["coordinate_transformation_mode"]]
     tables = []
@@ -71,7 +71,7 @@ def source_coordinates(
 def source_indices(
     attributes: Attributes, x_shape: Sequence[int], y_shape: Sequence[int], scales: Array | None
 ) -> list[Array]:
-    """For each axis, the input index of each output index."""
+    """Returns for each axis the index of the input that each output reads."""
     rounded = ROUNDING_MODES[attributes["nearest_mode"]]
     coordinates = source_coordinates(attributes, x_shape, y_shape, scales)
     return [

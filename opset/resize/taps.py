@@ -23,7 +23,7 @@ _ROUNDINGS = 2
 @dataclasses.dataclass(frozen=True)
 class Taps:
     axis: int
-    size: int  # Of the input.
+    size: int  # The length of the input along the axis.
     indices: Array
     weights: Array
 
@@ -78,7 +78,7 @@ def _sums_error(
 
 @dataclasses.dataclass(frozen=True)
 class LoweredTaps:
-    """One axis of float32 tensors of rank `rank`. `size` is a list of one integer."""
+    """Emits the sums along one axis of a float32 tensor. `size` is a list of one integer."""
 
     op: Builder
     rank: int

@@ -15,7 +15,7 @@ from ortgrad.opset.standard.call import Arguments, Node
 # No standard fixes the accuracy of exp, tanh or erf. Vector libraries stay well within 16 ulp.
 LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
 
-# By input index. An input that is not listed is exact.
+# Maps the index of an input to its error. An input that is not listed is exact.
 Errors = Mapping[int, Array]
 
 
@@ -39,9 +39,9 @@ def without(errors: Errors, *indices: int) -> Errors:
 
 
 def by_corners(node: Evaluation, errors: Errors) -> list[Array]:
-    """Where every output moves furthest when all of an input is off in one direction.
+    """Spreads errors by moving all of each input up by its error, and then down.
 
-    That holds for elementwise operators, data movement, pooling and sums of positive weights.
+    Those are the worst cases of elementwise operators, moves, pools and sums of positive weights.
     """
     total = [np.zeros(()) for _ in node.outputs]
     for index, error in errors.items():
@@ -52,7 +52,7 @@ def by_corners(node: Evaluation, errors: Errors) -> list[Array]:
 
 
 def by_products(node: Evaluation, errors: Errors) -> list[Array]:
-    """For sums of products of the first two inputs, where independent errors partly cancel."""
+    """Spreads errors through sums of products of the first two inputs, where they partly cancel."""
     no_bias: dict[int, Array | None] = {
         index: None for index, array in enumerate(node.inputs) if index > 1 and _is_bias(array)
     }
@@ -75,7 +75,7 @@ def _is_bias(array: Array | None) -> bool:
 
 
 def _gap(moved: Array, value: Array) -> Array:
-    """A corner outside the function's domain could give anything."""
+    """Returns how far a result moved. Outside the function's domain, that is taken as infinite."""
     gap = np.abs(np.asarray(moved, np.float64) - value)
     return np.where(moved == value, 0, np.where(np.isnan(gap), np.inf, gap))
 
@@ -87,7 +87,10 @@ def of_data(node: Evaluation, errors: Errors) -> list[Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """Without `arithmetic` the operator is exact. Without `spread` its inputs must be."""
+    """Bounds the error that an operator makes itself, and how those of its inputs spread.
+
+    Without `arithmetic` the operator is exact. Without `spread` its inputs must be.
+    """
 
     arithmetic: Callable[[Evaluation], Sequence[Array]] | None = None
     spread: Callable[[Evaluation, Errors], Sequence[Array]] | None = by_corners
@@ -114,7 +117,7 @@ def library(size: Callable[[Array, Array], Array | float] = lambda x, y: 1) -> B
 
 
 def sizes(node: Evaluation) -> Array:
-    """A linear operator, applied to the sizes of its inputs, sums the sizes of its terms."""
+    """Sums the sizes of each result's terms, by applying a linear operator to the inputs' sizes."""
     floats = {
         index: np.abs(array)
         for index, array in enumerate(node.inputs)

@@ -77,7 +77,7 @@ class Call(Arguments[Array]):
         return list(self.attributes.get(name) or [default] * count)
 
 
-# One for each input, as far as the last that has any. None stands for zero.
+# A rule returns a gradient for each input, up to the last that has one. None stands for zero.
 Gradients = Sequence[ir.Value | None]
 # Returns at least the outputs that are asked for. Raises InputError for a form that has no answer.
 Reference = Callable[[Call], Sequence[Array]]
@@ -85,7 +85,10 @@ Reference = Callable[[Call], Sequence[Array]]
 
 @functools.cache
 def defaults(op_type: str, opset: int) -> Mapping[str, Any]:
-    """ORT runs LayerNormalization in opsets that lack it, with the defaults that it got later."""
+    """Returns the default of each attribute, from the newest opset if this one lacks the operator.
+
+    ORT runs LayerNormalization in opsets that lack it, with the defaults that it got later.
+    """
     version = opset if onnx.defs.has(op_type, opset) else onnx.defs.onnx_opset_version()
     listed = onnx.defs.get_schema(op_type, version).attributes.items()
     return {

@@ -49,7 +49,7 @@ class Elementwise:
 
 
 def _divide(a: Array, b: Array) -> Array:
-    """Integers are rounded towards zero."""
+    """Divides as ONNX does, which rounds a quotient of integers towards zero."""
     if a.dtype.kind == "f":
         return np.asarray(a / b)
     if not b.all():

@@ -11,7 +11,7 @@ from ortgrad.opset.pointwise.program import Program
 
 
 class GradientBuilder(Builder):
-    """`__call__`, `several` and `sum_to` are public, since users' rules get this builder too."""
+    """The builder of gradient rules, users' too. `__call__`, `several` and `sum_to` are public."""
 
     result: ir.Value  # The first output of the node that is being differentiated.
 
@@ -23,7 +23,7 @@ class GradientBuilder(Builder):
         return self.unbroadcast(gradient, self.known(self.result).shape, like)
 
     def unbroadcast(self, gradient: ir.Value, full: Shape | None, like: ir.Value) -> ir.Value:
-        """Does the same for a gradient of the shape `full`."""
+        """Sums a gradient of the shape `full` to the shape of `like`."""
         sizes = self.known(like).shape
         if sizes is not None and all(size == 1 for size in sizes) and sizes != full:
             return self(
@@ -42,7 +42,7 @@ class GradientBuilder(Builder):
         return self("Squeeze", total, list(range(added))) if added else total
 
     def _sum_to_shape(self, gradient: ir.Value, shape: ir.Value) -> ir.Value:
-        """For a broadcast that only the run decides. Our Reduce has no float64."""
+        """Undoes a broadcast that only the run decides, with our Reduce unless it is in float64."""
         if self.float_type != FLOAT32:
             return reduce_to_shape(self, "ReduceSum", gradient, shape)
         inputs = port_inputs([gradient], shape=shape)

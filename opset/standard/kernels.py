@@ -13,7 +13,10 @@ from ortgrad.opset.standard.call import Node
 
 
 def require_float32(values: Iterable[ir.Value | None]) -> None:
-    """Narrow operands have been widened by now. Integers and float64 need their own arithmetic."""
+    """Declines integers and float64, which need their own arithmetic.
+
+    Operands in bf16 or fp16 have been widened by now.
+    """
     decline_if(any(value and value.dtype != FLOAT32 for value in values), "it is not float32")
 
 

@@ -37,14 +37,14 @@ def one_axis(default: int) -> MixingRule:
 
 
 def gathered_elements(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
-    """The data and the indices are paired by position, so both must hold the same axis."""
+    """Mixes the data's `axis`, and any other on which data and indices cannot pair by position."""
     pairs = enumerate(zip(inputs[0].shape, inputs[1].shape, strict=True))
     axis = _from(0, inputs, 0)[attributes.get("axis", 0)]
     return [at for at, (data, indices) in pairs if (index == 0 if at == axis else data != indices)]
 
 
 def quantized(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
-    """A scale can differ along `axis`, or from block to block along all axes."""
+    """Mixes the axes along which the scale can differ: `axis`, or all if it varies by block."""
     if index or len(inputs[1].shape) > 1:
         return _from(0, inputs, index)
     return [attributes.get("axis", 1)] if inputs[1].shape else ()
@@ -81,7 +81,7 @@ def cumulative(attributes: Attributes, inputs: Inputs, index: int) -> Collection
 
 
 def sliced(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
-    """A backward slice can reverse a whole axis."""
+    """Mixes each axis whose step is not 1, since a backward slice can reverse a whole axis."""
     _, _, axes, steps = slice_settings(attributes, inputs)
     if index or axes is None or None in axes:
         return _from(0, inputs, index)
@@ -89,7 +89,7 @@ def sliced(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int
 
 
 def padded(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
-    """Pads of opposite signs shift an axis."""
+    """Mixes each axis that is padded at its start, since pads of opposite signs shift it."""
     pads, every = listed(attributes, "pads", inputs, 1), _from(0, inputs, index)
     axes = listed(attributes, "axes", inputs, 3)
     if index or pads is None or axes is None or None in axes:

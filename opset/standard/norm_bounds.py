@@ -27,7 +27,7 @@ def batch_norm_spread(node: Evaluation, errors: Errors) -> list[Array]:
 
 
 class GroupedNorm:
-    """Normalises the trailing axes, as LayerNormalization does, or else groups of channels."""
+    """Bounds a normalisation of the trailing axes, as in layer norm, or of groups of channels."""
 
     def __init__(self, *, trailing: bool) -> None:
         self._trailing, self.bound = trailing, Bound(self.arithmetic, self.spread)
@@ -39,7 +39,7 @@ class GroupedNorm:
         inputs = [rows[None], one, zero, zero, one]
         normal, _, _, mean, inv_std = BATCH_NORM_MIXED.arithmetic_errors(attributes, inputs)
         y, *others = self._outputs(node, normal, mean, inv_std)
-        bias = self._spread_out(node, 2) if node.optional(2) is not None else 0
+        bias = self._parameter_size(node, 2) if node.optional(2) is not None else 0
         return [y + 3 * UNIT_ROUNDOFF * (np.abs(node.outputs[0]) + bias), *others]
 
     def spread(self, node: Evaluation, errors: Errors) -> list[Array]:
@@ -58,15 +58,15 @@ class GroupedNorm:
             groups = shape[0] * node.attributes.get("num_groups", shape[1])
         return np.broadcast_to(array, shape).reshape(groups, -1)
 
-    def _spread_out(self, node: Evaluation, index: int) -> Array:
-        """The size of the scale or the bias, broadcastable to X."""
+    def _parameter_size(self, node: Evaluation, index: int) -> Array:
+        """Returns the size of the scale or the bias, in a shape that broadcasts to X."""
         values, shape = np.abs(node.input(index)), node.input(0).shape
         if self._trailing:
             return values
         return np.repeat(values, shape[1] // values.size).reshape(-1, *[1] * (len(shape) - 2))
 
     def _outputs(self, node: Evaluation, normal: Array, mean: Array, inv_std: Array) -> list[Array]:
-        y = normal.reshape(node.input(0).shape) * self._spread_out(node, 1)
+        y = normal.reshape(node.input(0).shape) * self._parameter_size(node, 1)
         pairs = zip((mean, inv_std), node.outputs[1:], strict=False)
         return [y, *(np.resize(error, output.shape) for error, output in pairs)]
 
@@ -76,7 +76,7 @@ def _epsilon(node: Evaluation) -> float:
 
 
 def _spread(node: Evaluation, rows: Array, error: Array) -> tuple[Array, Array, Array, Array]:
-    """To first order: the errors of the normalised values, mean, variance and inverse deviation."""
+    """Returns first-order errors of the normalised values, mean, variance and inverse deviation."""
     rows = np.asarray(rows, np.float64)
     deviation = np.abs(rows - rows.mean(1, keepdims=True))
     inv_std = 1 / np.sqrt(rows.var(1) + _epsilon(node))

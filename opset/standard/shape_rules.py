@@ -119,7 +119,7 @@ def flatten(attributes: Attributes, inputs: Inputs) -> Shapes:
 
 
 def squeeze(attributes: Attributes, inputs: Inputs) -> Shapes:
-    """ORT reads an empty list of axes as all that have size 1, where ONNX infers none."""
+    """Drops the listed axes. As in ORT and unlike ONNX, an empty list means all of size 1."""
     x, axes = inputs[0].shape, listed(attributes, "axes", inputs, 1)
     if axes is None or not all(isinstance(each, int) for each in axes or x):
         return [(None,) * (len(x) - len(axes)) if axes else None]
@@ -128,7 +128,10 @@ def squeeze(attributes: Attributes, inputs: Inputs) -> Shapes:
 
 
 def concat(attributes: Attributes, inputs: Inputs) -> Shapes:
-    """The other axes must agree. Of a U-Net's `H` and `2 * (H // 2)`, the simpler is kept."""
+    """Adds up the sizes along `axis`, and keeps the simplest formula for each other axis.
+
+    Those must agree in any run, as a U-Net's `H` and `2 * (H // 2)` must.
+    """
     columns = list(zip(*(each.shape for each in inputs), strict=True))
     result = [min(sizes, key=complexity) for sizes in columns]
     result[attributes["axis"]] = sum(columns[attributes["axis"]])
@@ -224,7 +227,7 @@ def space_to_depth(attributes: Attributes, inputs: Inputs) -> Shapes:
 
 
 def resize(attributes: Attributes, inputs: Inputs) -> Shapes:
-    """Upsample, and Resize at opset 10, have their scales where later ones have a region."""
+    """Applies the sizes or the scales. Before opset 11, the scales are the second input."""
     x = inputs[0].shape
     axes = attributes.get("axes") or range(len(x))
     scales = listed(attributes, "scales", inputs, 1 if len(inputs) < 3 else 2)

@@ -19,12 +19,12 @@ from ortgrad.opset.standard.reference import activations
 
 _GELU_CUBIC = 0.044715
 _GELU_GAIN = math.sqrt(2 / math.pi)
-# For x times a gate, whose error is relative to 1.
+# This bounds x times a factor between 0 and 1, whose own error is relative to 1.
 _GATED = bounds.library(lambda x, y: np.abs(x))
 
 
 def _relu_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """It reads the output, so that the input need not be kept."""
+    """Masks dY by the output, so that the input need not be kept."""
     return [op("Where", op("Greater", node.y, 0.0), dy, 0.0)]
 
 
@@ -83,7 +83,7 @@ def _thresholded_relu(op: Builder, node: Node) -> ir.Value:
 
 
 def _elu(op: Builder, node: Node) -> ir.Value:
-    """Exp gets no positive input, whose overflow would turn the gradient into NaN."""
+    """Decomposes Elu. Exp gets no positive input, whose overflow would make the gradient NaN."""
     positive = op("Greater", node.x, 0.0)
     below = (op("Exp", op("Where", positive, 0.0, node.x)) - 1.0) * node["alpha"]
     return op("Where", positive, node.x, below)
@@ -116,7 +116,10 @@ def _hard_swish_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradi
 
 
 def _softplus(op: Builder, node: Node) -> ir.Value:
-    """log(1 + t) is corrected by the rounding of 1 + t, so that a small result keeps its digits."""
+    """Computes max(x, 0) + log(1 + t), where t is exp(-|x|).
+
+    What the rounding of 1 + t loses is added back, so that a small result keeps its digits.
+    """
     tail = op("Exp", -op("Abs", node.x))
     total = tail + 1.0
     lost = (tail - (total - 1.0)) / total
@@ -124,7 +127,7 @@ def _softplus(op: Builder, node: Node) -> ir.Value:
 
 
 def _softsign_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """The quotient rule would cancel for a large x."""
+    """Divides dY by (1 + |x|)², since the terms of the quotient rule would cancel for a large x."""
     divisor = op("Abs", node.x) + 1.0
     return [dy / (divisor * divisor)]
 

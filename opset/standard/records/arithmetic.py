@@ -50,7 +50,7 @@ def _div_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 
 
 def _pow_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """As in PyTorch, a zero exponent or base gives zero where the formula would give NaN."""
+    """Differentiates both inputs. As in PyTorch, a zero exponent or base gives zero, not NaN."""
     base, exponent = node.x, op.cast(node.input(1), op.float_type)
     fixed = op.contents(node.input(1))
     if fixed is not None and fixed.ndim == 0 and fixed != 0:
@@ -65,7 +65,7 @@ def _pow_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 
 
 def _extreme_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """Inputs that tie share the gradient. The result is computed again: Y may have been rounded."""
+    """Shares dY among the inputs that win. It finds them anew, since Y may have been rounded."""
     best = op(node.source.op_type, *node.operands())
     wins = [op("Equal", value, best) for value in node.operands()]
     counts = [op("Where", win, 1.0, 0.0) for win in wins]
@@ -82,7 +82,10 @@ def _where_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 
 
 def _cast_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """Rounding to a narrow type is left to the walk, which knows whether X is a weight."""
+    """Passes dY on, and casts it only to or from float64.
+
+    Rounding to a narrow type is left to the backward pass, which knows whether X is a weight.
+    """
     if ir.DataType.DOUBLE not in (node.x.dtype, node.y.dtype):
         return [dy]
     return [op.cast(dy, node.x.dtype or op.float_type)]
@@ -120,7 +123,7 @@ def _sum_error(node: Evaluation) -> list[Array]:
 
 
 def _where_spread(node: Evaluation, errors: Errors) -> list[Array]:
-    """Where the condition is in doubt, the result may be the other operand, with its error."""
+    """Takes the chosen operand's error. If the condition is in doubt, it allows for either one."""
     condition, yes, no = map(node.input, range(3))
     unsure, yes_error, no_error = (errors.get(index, np.zeros(())) for index in range(3))
     either = np.abs(np.subtract(yes, no, dtype=np.float64)) + yes_error + no_error

@@ -21,7 +21,7 @@ _END = 2**63 - 1
 def _scatter_back(
     op: GradientBuilder, node: Node, dy: ir.Value, *, fills: bool = False
 ) -> Gradients:
-    """Run on the numbers of the elements, the node itself tells where each dY goes.
+    """Scatters each dY to its source, which it finds by running the node on the elements' numbers.
 
     They start at 1. With `fills`, the node's third input is a filler, which gets number 0.
     """
@@ -38,7 +38,7 @@ def _scatter_back(
 
 
 def _gather_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """The scatter is as large as dY, however large the table."""
+    """Adds each slice of dY to its source. The scatter is as large as dY, however large X is."""
     indices, rank = node.input(1), op.rank(node.x)
     axis = node.attributes.get("axis", 0) % rank
     before, after = op.shape(node.x, range(axis)), op.shape(node.x, range(axis + 1, rank))
@@ -106,7 +106,7 @@ def _add_mirrors(
     after: int,
     size: ir.Value,
 ) -> ir.Value:
-    """Each border is reversed, and lands one cell in from its end."""
+    """Adds the gradient of each reflected border, reversed and one cell in from its end."""
     if before:
         border = op("Slice", dy, [before - 1], [-_END], [axis], [-1])
         pads = op.concat([1], size - (before + 1))
@@ -119,7 +119,7 @@ def _add_mirrors(
 
 
 def _scatter_error(node: Evaluation) -> list[Array]:
-    """Scattering ones counts the terms of each element."""
+    """Bounds each element as a sum, whose terms it counts by scattering ones."""
 
     def total(updates: Array) -> Array:
         return node.run_with({0: np.zeros(node.input(0).shape), 2: widen(updates)})[0]

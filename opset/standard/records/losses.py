@@ -47,13 +47,13 @@ def _log_softmax_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Grad
 
 
 def _has_one_axis(node: Node) -> bool:
-    """Before opset 13, a row is `axis` and all the axes after it."""
+    """Whether a row lies along one axis. Before opset 13, it spans `axis` and all after it."""
     last = -1 if node.y.shape is None else len(node.y.shape) - 1
     return node.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS or node["axis"] in (-1, last)
 
 
 def _row_roundoff(node: Evaluation, probabilities: Array) -> Array:
-    """Before opset 13 the default axis is another, but then only the last axis has a bound."""
+    """Bounds each row's sum. Before opset 13, `_has_one_axis` ensures that -1 is the right axis."""
     axis = node.attributes.get("axis", -1)
     return roundoff_of_sums(
         probabilities, probabilities.shape[axis], lambda each: each.sum(axis, keepdims=True)
@@ -61,7 +61,7 @@ def _row_roundoff(node: Evaluation, probabilities: Array) -> Array:
 
 
 def _in_row(node: Evaluation, errors: Errors) -> Array:
-    """The largest error among the inputs that share an element's sum."""
+    """Returns the largest error among the inputs that share an element's sum."""
     error = np.broadcast_to(errors[0], node.input(0).shape)
     return np.asarray(error.max(node.attributes.get("axis", -1), keepdims=True, initial=0))
 
@@ -86,7 +86,7 @@ def _log_softmax_spread(node: Evaluation, errors: Errors) -> list[Array]:
 
 
 def _likelihood(op: Builder, node: Node, logs: ir.Value) -> ir.Value:
-    """Gathering by label makes the run refuse a label that is out of range."""
+    """Emits the negative log likelihood. It gathers by label, so a run refuses one out of range."""
     labels, ignored = op.cast(node.input(1), ir.DataType.INT64), node.attributes.get("ignore_index")
     skipped = None if ignored is None else op("Equal", labels, ignored)
     labels = op("Where", skipped, 0, labels) if skipped else labels

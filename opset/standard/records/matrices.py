@@ -49,13 +49,13 @@ def _matmul_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients
     a, b = node.x, node.input(1)
     a_sizes, b_sizes = op.sizes(a), op.sizes(b)
     if len(b_sizes) == 1:
-        spread = op("Unsqueeze", dy, [-1])
-        db = op.sum(spread * a, range(len(a_sizes) - 1), keepdims=0)
-        return [spread * b, db]
+        expanded = op("Unsqueeze", dy, [-1])
+        db = op.sum(expanded * a, range(len(a_sizes) - 1), keepdims=0)
+        return [expanded * b, db]
     if len(a_sizes) == 1:
-        spread, rank = op("Unsqueeze", dy, [-2]), len(b_sizes)
-        da = op.sum(spread * b, [*range(rank - 2), rank - 1], keepdims=0)
-        return [da, spread * op("Unsqueeze", a, [1])]
+        expanded, rank = op("Unsqueeze", dy, [-2]), len(b_sizes)
+        da = op.sum(expanded * b, [*range(rank - 2), rank - 1], keepdims=0)
+        return [da, expanded * op("Unsqueeze", a, [1])]
     if len(a_sizes) == len(b_sizes) == 2:
         return _gemm_gradient(op, node, dy)
     da = op("MatMul", dy, _transposed(op, b, len(b_sizes)))
@@ -142,7 +142,7 @@ def _fast_gemm(op: Builder, node: Node) -> ir.Value:
 
 
 def product_roundoff(node: Evaluation) -> Array:
-    """For Gemm and MatMul, relative to the sizes of the terms. Alpha and beta round too."""
+    """Bounds Gemm or MatMul, relative to the sizes of the terms. Alpha and beta round too."""
     a, b = node.input(0), node.input(1)
     a = a.T if node.attributes.get("transA") else np.atleast_2d(a)
     b = b.T if node.attributes.get("transB") else b[:, None] if b.ndim == 1 else b
@@ -151,7 +151,7 @@ def product_roundoff(node: Evaluation) -> Array:
 
 
 def _product_error(node: Evaluation) -> list[Array]:
-    """Its terms are taken apart, because a negative alpha or beta would cancel them."""
+    """Bounds the product and C apart, because a negative alpha or beta would cancel their sizes."""
     a, b = np.abs(node.input(0)), np.abs(node.input(1))
     sizes = np.abs(node.run([a, b])[0])
     if node.optional(2) is not None:

@@ -59,7 +59,7 @@ def _tile_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 
 
 def _depth_to_space_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """SpaceToDepth undoes only the order DCR, so both are spelt out."""
+    """Moves dY back with Reshape and Transpose, because SpaceToDepth undoes only the mode DCR."""
     block = node.attributes["blocksize"]
     cells = op.concat(
         op.shape(node.y, [0, 1]), op.shape(node.x, [2]), [block], op.shape(node.x, [3]), [block]

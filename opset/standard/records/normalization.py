@@ -39,7 +39,7 @@ def _rms_norm(op: Builder, node: Node) -> ir.Value:
 
 
 def _mean_variance_norm(op: Builder, node: Node) -> ir.Value:
-    """ONNX adds its fixed epsilon to the standard deviation, and not to the variance."""
+    """Standardizes X. ONNX adds its fixed epsilon to the deviation, and not to the variance."""
     axes = list(node["axes"])
     deviation = node.x - op("ReduceMean", node.x, axes)
     return deviation / (op("Sqrt", op("ReduceMean", deviation * deviation, axes)) + 1e-9)
@@ -54,7 +54,7 @@ def _instance_norm(op: Builder, node: Node) -> ir.Value:
 
 
 def _group_norm(op: Builder, node: Node) -> ir.Value:
-    """Before opset 21, a parameter has a value for each group, and not for each channel."""
+    """Standardizes each group of channels. Before opset 21, the parameters are by group too."""
     shape, groups = op.sizes(node.x), node["num_groups"]
     if not shape[1:] or not isinstance(shape[1], int) or not 0 < groups <= shape[1]:
         raise Declined("its channels are not fixed, or fewer than its groups")
@@ -101,7 +101,7 @@ class _Standardized:
 def _by_channel(
     op: GradientBuilder, node: Node, x: ir.Value, dy: ir.Value, rank: int
 ) -> list[ir.Value]:
-    """Each index of axis 1 has its own statistics, scale and bias."""
+    """Returns the gradients of a norm whose statistics, scale and bias differ along axis 1."""
     normal, others = _Standardized(op, node, x, range(2, rank)), [0, *range(2, rank)]
     dx = normal.backward(dy * op("Unsqueeze", node.input(1), others))
     return [dx, *(op.sum(each, others, keepdims=0) for each in (dy * normal.value, dy))]

@@ -70,7 +70,7 @@ def _mean_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 
 
 def _max_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """Elements that tie share the gradient."""
+    """Shares dY equally among the elements that tie for the maximum."""
     reduce = _Reduction(op, node)
     wins = op("Equal", node.x, reduce("ReduceMax", node.x, keepdims=1))
     winners = reduce("ReduceSum", op("Where", wins, 1.0, 0.0), keepdims=1)
@@ -78,7 +78,7 @@ def _max_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 
 
 def _l2_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    """A norm of zero passes no gradient, where the square root's would give NaN."""
+    """Scales X by dY / Y. A norm of zero passes no gradient, where Sqrt's rule would give NaN."""
     share = op("Where", op("Equal", node.y, 0.0), 0.0, dy / node.y)
     return [_Reduction(op, node).restore(share) * node.x]
 
@@ -92,7 +92,7 @@ def _reduce_min(op: Builder, node: Node) -> ir.Value:
 
 
 def _log_sum_exp(op: Builder, node: Node) -> ir.Value:
-    """The largest element is taken out first, unless it is infinite, so that no Exp overflows."""
+    """Subtracts the largest element first, unless it is infinite, so that no Exp overflows."""
     reduce = _Reduction(op, node)
     largest = reduce("ReduceMax", node.x)
     shift = op("Where", op("Less", op("Abs", largest), math.inf), largest, 0.0)

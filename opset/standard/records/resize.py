@@ -82,7 +82,7 @@ def _for_all_axes(
 
 
 def _error(node: Evaluation) -> list[Array]:
-    """A float32 coordinate is off by roundings of the axis' length, which shifts the weights."""
+    """Bounds the weighted sum, and the shift in its weights as float32 coordinates are rounded."""
     x, y = node.input(0), node.outputs[0]
     resized = [size for size, out in zip(x.shape, y.shape, strict=True) if size != out]
     largest = np.abs(x[np.isfinite(x)]).max(initial=0)
@@ -92,7 +92,7 @@ def _error(node: Evaluation) -> list[Array]:
 
 
 def _is_plainly_linear(node: Node) -> bool:
-    """The other forms have negative weights, or coordinates that runtimes disagree on."""
+    """Whether the bound holds. Other forms have negative weights, or disputed coordinates."""
     cropped = node["coordinate_transformation_mode"] == "tf_crop_and_resize"
     return node["mode"] == "linear" and not node["antialias"] and not cropped
 

@@ -48,7 +48,7 @@ def batch_norm(call: Call) -> list[Array]:
 
 
 def group_norm(call: Call) -> list[Array]:
-    """A parameter has a value for each channel or, before opset 21, for each group."""
+    """Normalises groups of channels. Parameters are by channel or, before opset 21, by group."""
     x, channels = call.x, call.x.shape[1]
     groups = int(call.attributes.get("num_groups") or channels)
     rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
@@ -103,7 +103,7 @@ def hardmax(x: Array, axis: int) -> Array:
 
 
 def along_axis(function: Callable[[Array, int], Array]) -> Reference:
-    """Before opset 13, `axis` and all the axes after it count as one."""
+    """Applies a function to each row. Before opset 13, a row spans `axis` and all axes after it."""
 
     def reference(call: Call) -> list[Array]:
         x, axis = call.x, call.attributes["axis"]

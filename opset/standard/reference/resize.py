@@ -91,13 +91,13 @@ def _coordinates(axis: _Axis, transformation: str) -> Array:
 
 
 def _nearest(call: Call, axis: _Axis, at: Array) -> Array:
-    """Before there was `nearest_mode`, an axis that shrinks was rounded up."""
+    """Rounds coordinates to cells. Before `nearest_mode`, an axis that shrinks was rounded up."""
     mode = call.attributes.get("nearest_mode", "ceil" if axis.scale < 1 else "floor")
     return np.clip(ROUNDING_MODES[mode](at).astype(np.int64), 0, axis.size - 1)
 
 
 def _taps(call: Call, axis: _Axis, at: Array) -> Taps:
-    """A tap beyond the border reads the border's cell, unless `exclude_outside` drops it."""
+    """Returns the filter's taps. Without `exclude_outside`, one beyond the border reads it."""
     is_cubic = call.attributes["mode"] == "cubic"
     stretch = max(1 / float(axis.scale), 1) if call.attributes.get("antialias") else 1
     reach = math.ceil((2 if is_cubic else 1) * stretch)
