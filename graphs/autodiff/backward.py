@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.autodiff.builder import BackwardBuilder
 from ortgrad.graphs.autodiff.rules import downstream, has_users_rule, is_discrete, rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import captured, omit_unused_outputs, remove_dead
+from ortgrad.graphs.ir.editing import captured, fed_inputs, omit_unused_outputs, remove_dead
 from ortgrad.graphs.ir.onnx_tools import check_attributes
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import InputError, blame, require
@@ -67,7 +67,7 @@ class _Walk:
         analysis = infer_shapes(model, variables=wrt)
         self._forward = list(model.graph)
         self._op = BackwardBuilder(model, Names(model), analysis)
-        data = {v for v in model.graph.inputs if not v.is_initializer() and not is_discrete(v)}
+        data = {value for value in fed_inputs(model.graph) if not is_discrete(value)}
         # A layer gives activations even if its data comes from integers, such as a uint8 picture.
         layers = (node for node in self._forward if operator_of(node) and has_trait(node, _LAYERS))
         data.update(node.outputs[0] for node in layers)

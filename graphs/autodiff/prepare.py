@@ -8,7 +8,14 @@ import onnx_ir as ir
 from ortgrad.graphs.convert.lower import LOWERED_OPSET
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import is_standard, optional, substitute
+from ortgrad.graphs.ir.editing import (
+    is_standard,
+    is_used,
+    operand,
+    optional,
+    set_attributes,
+    substitute,
+)
 from ortgrad.graphs.ir.onnx_tools import raise_opset
 from ortgrad.graphs.ir.parameters import origin
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
@@ -37,10 +44,10 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
         _say_what_ort_runs(node, analysis, names)
         if operator_of(node) is BATCH_NORM_MIXED:
             if batch_norm != "file":
-                node.attributes.add(ir.AttrInt64("training_mode", int(batch_norm == "batch")))
+                set_attributes(node, training_mode=int(batch_norm == "batch"))
             _output(node, 3, "saved_mean", FLOAT32, names)
             _output(node, 4, "saved_inv_std", FLOAT32, names)
-        elif _is_dropout(node) and node.inputs[2:] and node.inputs[2] is not None:
+        elif is_standard(node, "Dropout") and optional(node, 2) is not None:
             _output(node, 1, "mask", ir.DataType.BOOL, names)
     infer_shapes(model)
     return model
@@ -98,14 +105,13 @@ def running_statistics(model: ir.Model) -> dict[ir.Value, ir.Value]:
 
 def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
     """Draw the masks of the Dropouts in training mode from `noise`. Without it, drop nothing."""
-    dropouts = [node for node in model.graph if _is_dropout(node)]
+    dropouts = [node for node in model.graph if is_standard(node, "Dropout")]
     if not dropouts:
         return
     names, analysis = Names(model), ShapeAnalysis(model)
     for number, node in enumerate(dropouts):
         op = Builder(node, names)
-        x, ratio, training = (*node.inputs, None, None)[:3]
-        assert x is not None
+        x, ratio, training = operand(node, 0), optional(node, 1), optional(node, 2)
         fixed = training and analysis.constant(training)
         if noise is None or training is None or (fixed is not None and not fixed):
             results = [op("Identity", x), op("Expand", np.array(True), op("Shape", x))]
@@ -119,10 +125,6 @@ def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
         substitute(node, results, op.nodes)
 
 
-def _is_dropout(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == ("", "Dropout")
-
-
 def _output(node: ir.Node, index: int, label: str, dtype: ir.DataType, names: Names) -> ir.Value:
     present = len(node.outputs)
     node.resize_outputs(max(present, index + 1))
@@ -130,6 +132,6 @@ def _output(node: ir.Node, index: int, label: str, dtype: ir.DataType, names: Na
         value.name = ""
     value = node.outputs[index]
     value.name = value.name or names.fresh(f"{node.name}/{label}")
-    if not value.uses() and not value.is_graph_output():
+    if not is_used(value):
         value.type = ir.TensorType(dtype)
     return value

@@ -12,6 +12,7 @@ from ortgrad.graphs.convert.precision import set_precision
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import set_attributes
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
 from ortgrad.opset.conv.operators import MATH
 from ortgrad.opset.core.errors import ConversionWarning, require
@@ -119,7 +120,7 @@ def _set_math(model: ir.Model, math: str) -> None:
     for node in model.graph.all_nodes():
         operator = operator_of(node)
         if operator is not None and MATH in operator.attributes:
-            node.attributes.add(ir.AttrString(MATH.name, math))
+            set_attributes(node, math=math)
 
 
 def _has_standard_bf16(model: ir.Model) -> bool:

@@ -7,6 +7,7 @@ it rewrites fp16 nodes as it likes, so a standard node widens its inputs and rou
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import is_used, set_attributes
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.operator import Operator
@@ -41,7 +42,7 @@ class Caster:
         computed = node.outputs[index]
         if not computed.name or computed.dtype == dtype:
             return
-        if computed.dtype is not None and (computed.uses() or computed.is_graph_output()):
+        if computed.dtype is not None and is_used(computed):
             wished = ir.Value(
                 name=computed.name,
                 type=computed.type,
@@ -115,14 +116,14 @@ def _retarget(node: ir.Node) -> None:
     if dtype in DATA_TYPES and (node.op_type == "Cast" or like is None or like.dtype != dtype):
         node.op_type = "Cast"
         node.resize_inputs(1)
-        node.attributes.add(ir.AttrInt64("to", int(dtype)))
+        set_attributes(node, to=int(dtype))
 
 
 def _widen_attributes(node: ir.Node) -> None:
     for name in _TYPE_ATTRIBUTES:
         if name in node.attributes and node.attributes[name].value in NARROW_TYPES:
-            node.attributes.add(ir.AttrInt64(name, int(FLOAT32)))
+            set_attributes(node, **{name: int(FLOAT32)})
     if node.op_type == "ConstantOfShape" and "value" in node.attributes:
         fill = node.attributes["value"].as_tensor()
         if fill.dtype in NARROW_TYPES:
-            node.attributes.add(ir.AttrTensor("value", ir.tensor(fill.numpy().astype(np.float32))))
+            set_attributes(node, value=ir.tensor(fill.numpy().astype(np.float32)))

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ortgrad.graphs.convert.casts import Caster, is_opaque, is_tensor
+from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32
 from ortgrad.opset.core.operator import Operator, Role
 from ortgrad.opset.core.shapes import shape_of
@@ -68,8 +69,7 @@ def _candidates(model: ir.Model, nodes: list[ir.Node], target: ir.DataType) -> s
     result that is only ever used rounded may be narrow at once: that is where a gradient narrows.
     """
     rounded_anyway = _rounded_anyway(nodes)
-    inputs = (value for graph in model.graphs() for value in _floats(graph.inputs))
-    activations = {value for value in inputs if not value.is_initializer()}
+    activations = {value for graph in model.graphs() for value in _floats(fed_inputs(graph))}
     found = {value for value in activations if value.dtype == target}
     for node in nodes:
         fed = [value for value in _floats(node.inputs) if value in activations]

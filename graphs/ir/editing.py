@@ -51,6 +51,11 @@ def _inner_nodes(node: ir.Node) -> list[ir.Node]:
     return [inner for graph in subgraphs_of(node) for inner in graph.all_nodes()]
 
 
+def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Returns the inputs that have no default, so that every run must feed them."""
+    return [value for value in graph.inputs if not value.is_initializer()]
+
+
 def is_constant(value: ir.Value) -> bool:
     """Whether the value is an initializer that no feed can replace."""
     return value.is_initializer() and not value.is_graph_input()

@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import initializers, malformed, tensor_array
+from ortgrad.graphs.ir.editing import is_used, set_attributes
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.operator import DOMAINS
 from ortgrad.opset.core.table import attributes_of, describe, record_of
@@ -70,7 +71,7 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     if standard_opset(model) < _FIRST_OPSET_WITH_BOOLEAN_MASK:
         for node in model.graph.all_nodes():
             for mask in node.outputs[1:] if node.op_type == "Dropout" else ():
-                if not mask.uses() and not mask.is_graph_output():
+                if not is_used(mask):
                     mask.type = mask.shape = None
     weights = [value.const_value for value in initializers(model)]
     for node in model.graph.all_nodes():
@@ -98,8 +99,7 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
         if node.domain in DOMAINS:
             node.op_type = node.op_type.removeprefix(_HIDDEN)
         elif node.op_type == "Resize" and node.outputs[0].name in old_resizes:
-            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+            set_attributes(node, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return raise_ir_version(raised)
 
 

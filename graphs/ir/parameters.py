@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
-from ortgrad.graphs.ir.editing import discard
+from ortgrad.graphs.ir.editing import discard, fed_inputs
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.table import has_trait, parameter_roles, read_inputs, record_of
@@ -125,7 +125,7 @@ def _uses(model: ir.Model) -> dict[ir.Value, list[_Use]]:
 
 def _computed_weights(model: ir.Model) -> set[ir.Value | None]:
     """The values on the way from an initializer to a layer that standardises its weight first."""
-    fed: set[ir.Value | None] = {v for v in model.graph.inputs if not v.is_initializer()}
+    fed: set[ir.Value | None] = set(fed_inputs(model.graph))
     for node in model.graph:
         if not fed.isdisjoint(node.inputs):
             fed.update(node.outputs)

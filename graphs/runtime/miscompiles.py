@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import optional
+from ortgrad.graphs.ir.editing import is_standard, optional
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.kernels.library import onnxruntime_version
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.shapes import shape_of
-from ortgrad.opset.core.table import has_trait
+from ortgrad.opset.core.table import attributes_of, has_trait
 from ortgrad.opset.core.traits import Trait
 
 _LAYER_NORM = ("LayerNormFusionL1", "LayerNormFusionL2")
@@ -69,7 +69,7 @@ def _false_normalization(div: ir.Node) -> Iterator[str]:
     mean = _fed_by(centring, "ReduceMean")
     exponent = _constant(optional(power, 1))
     genuine = (
-        all(_attribute(each, "keepdims", 1) for each in (variance, mean) if each is not None)
+        all(attributes_of(each).get("keepdims", 1) for each in (variance, mean) if each is not None)
         and exponent is not None
         and exponent.size == 1
         and exponent.item() == 2
@@ -125,7 +125,7 @@ def _may_be_vector(value: ir.Value | None) -> bool:
 
 def _cannot_resize_before(resize: ir.Node, perm: tuple[int, ...]) -> bool:
     """ORT moves a Resize above a change of layout, although its kernels take only some axes."""
-    mode = _attribute(resize, "mode", "nearest")
+    mode = attributes_of(resize).get("mode", "nearest")
     if mode == "nearest" or perm not in ((0, 2, 3, 1), (0, 3, 1, 2)):
         return False
     if mode != "linear" or "axes" in resize.attributes:
@@ -159,7 +159,7 @@ def _carry_transposes(node: ir.Node, transposes: _Transposes) -> None:
 
 def _perm(transpose: ir.Node) -> tuple[int, ...]:
     """Returns the order of the axes, which is empty if an unknown number of them is reversed."""
-    perm = _attribute(transpose, "perm", None)
+    perm = attributes_of(transpose).get("perm")
     if isinstance(perm, list | tuple):
         return tuple(perm)
     return tuple(reversed(range(len(_shape(transpose.inputs[0]) or ()))))
@@ -174,7 +174,7 @@ def _fed_by(node: ir.Node | None, op_type: str) -> ir.Node | None:
 def _made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
     source = _source(value)
     node = None if source is None else source.producer()
-    return node if node and node.inputs and (node.domain, node.op_type) == ("", op_type) else None
+    return node if node and node.inputs and is_standard(node, op_type) else None
 
 
 def _source(value: ir.Value | None) -> ir.Value | None:
@@ -190,10 +190,6 @@ def _passes_through(node: ir.Node) -> bool:
 def _constant(value: ir.Value | None) -> Array | None:
     source = _source(value)
     return None if source is None else fold_value(source)
-
-
-def _attribute(node: ir.Node, name: str, default: object) -> object:
-    return node.attributes[name].value if name in node.attributes else default
 
 
 def _shape(value: ir.Value | None) -> tuple[object, ...] | None:

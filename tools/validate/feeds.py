@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.runtime.arrays import native_array
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.memory import require_memory
@@ -20,7 +21,7 @@ _PLACEHOLDERS = (None, "", "?", "-1")
 
 
 def required_inputs(graph: ir.Graph) -> list[str]:
-    return [value.name or "" for value in graph.inputs if not value.is_initializer()]
+    return [value.name or "" for value in fed_inputs(graph)]
 
 
 def complete_feeds(

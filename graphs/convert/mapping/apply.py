@@ -43,7 +43,7 @@ def map_operators(model: ir.Model, *, for_gradient: bool = False) -> list[LeftTo
     for node in list(model.graph.all_nodes()):
         if node.domain != "" or node.op_type not in RULES:
             continue
-        source = Source(node, attributes_of(node), standard_opset(model), for_gradient)
+        source = Source(attributes_of(node), node.inputs, node, standard_opset(model), for_gradient)
         try:
             with blame(describe(node)):
                 decline_if(source.opset < OLDEST_OPSET, f"opset {source.opset} is too old")

@@ -1,6 +1,7 @@
 """BatchNormalization becomes BatchNormMixed."""
 
 from ortgrad.graphs.convert.mapping.rule import Replacement, Source
+from ortgrad.graphs.ir.editing import is_used
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED, RANKS
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import decline_if
@@ -15,7 +16,7 @@ def map_batch_norm(op: Builder, source: Source) -> Replacement:
         decline_if(len(shape) not in RANKS, f"its input has rank {len(shape)}")
     attributes = source.pick("epsilon", "momentum", "training_mode")
     if source.opset < _FIRST_OPSET_WITH_TRAINING_MODE:
-        used = [bool(value.uses()) or value.is_graph_output() for value in node.outputs]
-        decline_if(any(used[4:]), "its saved_var is used, and runtimes disagree on what that holds")
+        used = any(map(is_used, node.outputs[4:]))
+        decline_if(used, "its saved_var is used, and runtimes disagree on what that holds")
         attributes["training_mode"] = int(any(value.name for value in node.outputs[1:]))
     return Replacement(BATCH_NORM_MIXED, node.inputs, attributes)

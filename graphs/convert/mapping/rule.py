@@ -7,27 +7,15 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
-from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.operator import Operator
+from ortgrad.opset.standard.call import Arguments
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Source(Arguments[ir.Value]):
     node: ir.Node
-    attributes: dict[str, Any]
     opset: int
-    for_gradient: bool = False  # A node that is declined would then have no gradient.
-
-    def optional(self, index: int) -> ir.Value | None:
-        return self.node.inputs[index] if index < len(self.node.inputs) else None
-
-    def input(self, index: int) -> ir.Value:
-        if (value := self.optional(index)) is None:
-            raise InputError(f"input {index} is missing")
-        return value
-
-    def pick(self, *names: str) -> dict[str, Any]:
-        return {name: self.attributes[name] for name in names if name in self.attributes}
+    for_gradient: bool  # A node that is declined would then have no gradient.
 
 
 @dataclasses.dataclass(frozen=True)

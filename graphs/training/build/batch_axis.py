@@ -12,6 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
+from ortgrad.graphs.ir.editing import captured, fed_inputs
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, declarable, element_count, shape_of
@@ -23,7 +24,6 @@ from ortgrad.opset.core.table import (
     parameter_roles,
     read_inputs,
     record_of,
-    subgraphs_of,
 )
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import mixing
@@ -58,7 +58,7 @@ class _Place(NamedTuple):
 
 def fixed_batch(model: ir.Model) -> int | None:
     """Returns the size that every input has on its first axis, if that is one number."""
-    shapes = [shape_of(value) for value in _data_inputs(model)]
+    shapes = [shape_of(value) for value in fed_inputs(model.graph)]
     sizes = {shape[0] if shape and len(shape) > 1 else None for shape in shapes}
     size = sizes.pop() if len(sizes) == 1 else None
     return size if isinstance(size, int) and size > 0 else None
@@ -76,10 +76,6 @@ def free_batch(model: ir.Model) -> bool:
     return True
 
 
-def _data_inputs(model: ir.Model) -> list[ir.Value]:
-    return [value for value in model.graph.inputs if not value.is_initializer()]
-
-
 def _require(condition: object) -> None:
     if not condition:
         raise _ExamplesMixError
@@ -90,7 +86,7 @@ class _Lifter:
         self._graph, self._names = model.graph, Names(model)
         self._size, self._batch = fixed_batch(model) or 1, Size.of_input()
         self._fixed, self._free = ShapeAnalysis(model), ShapeAnalysis(model)
-        self._places = dict.fromkeys(_data_inputs(model), _Place(0))
+        self._places = dict.fromkeys(fed_inputs(model.graph), _Place(0))
         self._split_an_axis = False
         for node in model.graph:
             self._fixed.infer(node)
@@ -111,12 +107,9 @@ class _Lifter:
         return places
 
     def _visit(self, node: ir.Node) -> None:
-        for body in subgraphs_of(node):
-            captured = [
-                *body.outputs,
-                *(each for inner in body.all_nodes() for each in inner.inputs),
-            ]
-            _require(not any(each in self._places or self._counts_batch(each) for each in captured))
+        _require(
+            not any(each in self._places or self._counts_batch(each) for each in captured(node))
+        )
         carriers = [each for each in node.inputs if each and each in self._places]
         counters = [each for each in read_inputs(node) if each and self._counts_batch(each)]
         if carriers and has_trait(node, Trait.RESHAPES) and node.inputs[0] in self._places:
@@ -252,8 +245,8 @@ class _Lifter:
                 freed = op("ScatterElements", value, [len(sizes) + axis], _size_of(op, x, axis))
                 node.replace_input_with(index, freed)
 
-    def _counts_batch(self, value: ir.Value | None) -> bool:
-        sizes = self._free.info(value).values if value else None
+    def _counts_batch(self, value: ir.Value) -> bool:
+        sizes = self._free.info(value).values
         return any(depends_on(size, self._batch) for size in sizes or ())
 
     def _is_shape_arithmetic(self, value: ir.Value) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.training.build.losses import Objective, target_input
 from ortgrad.graphs.training.build.writer import StepWriter
 from ortgrad.graphs.training.run.targets import Contract, TensorInfo
@@ -23,7 +24,7 @@ class CustomLoss:
 
     def __init__(self, loss: ir.Model, outputs: Mapping[str, ir.Value], default: str) -> None:
         self._loss = loss
-        inputs = [value for value in loss.graph.inputs if not value.is_initializer()]
+        inputs = fed_inputs(loss.graph)
         require(bool(inputs and loss.graph.outputs), "the loss needs an input and an output")
         for value in (*inputs, loss.graph.outputs[0]):
             typed = isinstance(value.type, ir.TensorType)

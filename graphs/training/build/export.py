@@ -7,7 +7,14 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert.lower import lower_model
 from ortgrad.graphs.files.models import initializers, tensor_array
-from ortgrad.graphs.ir.editing import discard, operands, remove_unused_constants
+from ortgrad.graphs.ir.editing import (
+    discard,
+    is_standard,
+    is_used,
+    operands,
+    remove_unused_constants,
+    set_attributes,
+)
 from ortgrad.graphs.training.build.weightless_model import Weights, make_masters
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.operator import DOMAINS
@@ -19,7 +26,7 @@ def switch_to_inference(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if "mean" in parameter_roles(node).values():
             _use_running_statistics(node)
-        elif node.op_type == "Dropout" and node.domain == "" and len(node.inputs) > 2:
+        elif is_standard(node, "Dropout") and len(node.inputs) > 2:
             mode = operands(node)[-1]
             node.resize_inputs(1 if node.inputs[1] is None else 2)
             discard(mode.producer())
@@ -44,9 +51,9 @@ def widen(model: ir.Model, names: Collection[str], weights: Weights) -> None:
     for node in nodes:
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR:
-                node.attributes.add(ir.AttrTensor(name, _wide(attribute.as_tensor())))
+                set_attributes(node, **{name: _wide(attribute.as_tensor())})
             elif name in ("to", "dtype") and attribute.value in NARROW_TYPES:
-                node.attributes.add(ir.AttrInt64(name, int(FLOAT32)))
+                set_attributes(node, **{name: int(FLOAT32)})
 
 
 def _wide(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -57,12 +64,12 @@ def _wide(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def _use_running_statistics(node: ir.Node) -> None:
     if node.attributes.get_int("training_mode"):
-        node.attributes.add(ir.AttrInt64("training_mode", 0))
+        set_attributes(node, training_mode=0)
     if node.op_type != "BatchNormalization":
         return
     # In inference the standard operator has one output, and the statistics stay as they are.
     for value, source in zip(node.outputs[1:], [*node.inputs[3:5]] * 2, strict=False):
-        if value.uses() or value.is_graph_output():
+        if is_used(value):
             copy = ir.Value(name=value.name, type=value.type, shape=value.shape)
             value.replace_all_uses_with(copy, replace_graph_outputs=True)
             node.append(ir.node("Identity", [source], outputs=[copy]))

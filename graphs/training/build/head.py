@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import optional
 from ortgrad.opset.conv.operators import CONV_FPROP
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import InputError, require
@@ -39,7 +40,7 @@ def replace_head(model: ir.Model, output: ir.Value, classes: int, seed: int) -> 
     analysis.info(output)
     layer, behind, biases = _find_layer(output)
     weight, fan_in = _layer_weight(layer)
-    if len(layer.inputs) > 2 and layer.inputs[2] is not None:
+    if optional(layer, 2) is not None:
         biases.append(_traced(layer, 2, -1))
     old = _shape(weight.value)[weight.axis]
     before = shape_of(output)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.editing import operand
 from ortgrad.graphs.training.build.writer import StepWriter
 from ortgrad.graphs.training.run.targets import Contract, Labels, TensorInfo
 from ortgrad.opset.core.builder import Builder
@@ -148,8 +149,7 @@ class BuiltinLoss:
             self._threshold = 0.5
         else:
             self._class_axis = _class_axis(node, behind[::-1], len(self._shape))
-        logits = node.inputs[0]
-        assert logits is not None
+        logits = operand(node, 0)
         if not behind:
             return logits
         behind[-1].replace_input_with(0, logits)

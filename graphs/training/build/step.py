@@ -14,7 +14,7 @@ from ortgrad.graphs.convert.api import convert_additions, map_model
 from ortgrad.graphs.convert.casts import is_tensor
 from ortgrad.graphs.convert.lower import LOWERED_OPSET
 from ortgrad.graphs.convert.precision import set_precision
-from ortgrad.graphs.ir.editing import remove_dead
+from ortgrad.graphs.ir.editing import remove_dead, set_attributes
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
 from ortgrad.graphs.ir.parameters import origin
 from ortgrad.graphs.training.build.custom_loss import CustomLoss, describe_tensor
@@ -131,7 +131,7 @@ def _freeze_statistics(model: ir.Model, frozen: Collection[str]) -> None:
         if operator_of(node) is BATCH_NORM_MIXED:
             sources = (value and origin(value) for value in node.inputs[3:])
             if any(source and source.name in frozen for source in sources):
-                node.attributes.add(ir.AttrInt64("training_mode", 0))
+                set_attributes(node, training_mode=0)
 
 
 def _seed_dropout(writer: StepWriter) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ortgrad.graphs.files.models import read_model, to_proto
+from ortgrad.graphs.ir.editing import is_used
 from ortgrad.graphs.ir.parameters import Kind, classify, trainable, untie
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array, type_name
@@ -78,7 +79,7 @@ def make_inputs(model: ir.Model, names: Collection[str]) -> None:
     for name in names:
         value = model.graph.initializers.pop(name)
         value.const_value = None
-        if value.uses() or value.is_graph_output():
+        if is_used(value):
             model.graph.inputs.append(value)
 
 
