@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.tools.text import mismatch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,9 +57,9 @@ def compare(
     if judged is not None:
         ratios = np.where(judged, ratios, 0)
     worst = np.unravel_index(ratios.argmax(), ratios.shape)
-    place = [int(index) for index in worst]
-    detail = f"is {values[worst]:.9g} at {place}, not {expected[worst]:.9g} ± {bounds[worst]:.2g}"
-    element = tuple(place), float(values[worst]), float(expected[worst]), float(bounds[worst])
+    place = tuple(map(int, worst))
+    element = place, float(values[worst]), float(expected[worst]), float(bounds[worst])
+    detail = mismatch(*element[1:], place)
     ratio = float(ratios[worst])
     return Comparison(ratio, detail, element, None if ratio <= 1 else ratios)
 

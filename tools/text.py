@@ -30,6 +30,12 @@ def some(items: Sequence[str], most: int) -> str:
     return listed if len(items) <= most else f"{listed} and {len(items) - most:,} more"
 
 
+def mismatch(got: float, expected: float, bound: float, index: Sequence[int] | None = None) -> str:
+    """Says how an element differs from its reference, as the rest of a sentence."""
+    place = "" if index is None else f" at {list(index)}"
+    return f"is {got:.9g}{place}, not {expected:.9g} ± {bound:.2g}"
+
+
 def shell_line(words: Iterable[str]) -> str:
     """Joins words into a command that can be pasted into a shell."""
     return " ".join(map(_quote, words))

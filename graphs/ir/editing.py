@@ -1,8 +1,8 @@
 """Reads and changes the structure of a graph, and removes the code that a change leaves dead."""
 
 import collections
-from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -13,6 +13,7 @@ from ortgrad.opset.core.table import operator_of, subgraphs_of
 
 _NOTED_USES = "ortgrad.noted_uses"
 _FEW_USES = 32
+_Item = TypeVar("_Item", ir.Node, ir.Value)
 
 
 def is_standard(node: ir.Node | None, op_type: str) -> bool:
@@ -42,8 +43,21 @@ def captured(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """Returns the node's inputs, and whatever its subgraphs read."""
-    return [*operands(node), *captured(node)]
+    """Returns the node's inputs, and whatever its subgraphs read from outside."""
+    inner = {each for graph in subgraphs_of(node) for each in (graph, *graph.subgraphs())}
+    return [*operands(node), *(value for value in captured(node) if value.graph not in inner)]
+
+
+def reachable(
+    starts: Iterable[_Item | None], step: Callable[[_Item], Iterable[_Item | None]]
+) -> set[_Item]:
+    """Returns `starts`, and all that any number of steps lead to from them."""
+    found = set(pending := list(filter(None, starts)))
+    while pending:
+        new = set(filter(None, step(pending.pop()))) - found
+        found |= new
+        pending += new
+    return found
 
 
 def _inner_nodes(node: ir.Node) -> list[ir.Node]:
@@ -96,7 +110,7 @@ def _count_uses(value: ir.Value, enough: int) -> int:
     return len(uses)
 
 
-def set_attributes(node: ir.Node, **attributes: Any) -> None:
+def set_attributes(node: ir.Node, /, **attributes: Any) -> None:
     for attribute in as_attributes(attributes):
         node.attributes.add(attribute)
 

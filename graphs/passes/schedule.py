@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import operands
+from ortgrad.graphs.ir.editing import operands, reachable
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.core.operator import Role
 from ortgrad.opset.core.table import operator_of
@@ -29,7 +29,7 @@ class Scheduling(Pass):
             for source in sources[node]:
                 users[source].append(node)
 
-        later = _leading_to_activations(sources)
+        later = reachable((node for node in nodes if _makes_activation(node)), sources.__getitem__)
         keys = {node: (node in later, place) for place, node in enumerate(nodes)}
         ready = sorted(keys[node] for node in nodes if not sources[node])
         while ready:
@@ -44,16 +44,6 @@ class Scheduling(Pass):
 
     def rewrite(self, node: ir.Node) -> None:
         self.editor.graph.append(node)
-
-
-def _leading_to_activations(sources: dict[ir.Node, set[ir.Node]]) -> set[ir.Node]:
-    pending = [node for node in sources if _makes_activation(node)]
-    found = set(pending)
-    while pending:
-        new = sources[pending.pop()] - found
-        found |= new
-        pending += new
-    return found
 
 
 def _makes_activation(node: ir.Node) -> bool:

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import onnx
@@ -23,6 +23,7 @@ from ortgrad.opset.core.table import attributes_of, describe, has_trait, operato
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.call import Call, Reference, defaults
 
+_Input = TypeVar("_Input")
 Scope = MutableMapping[ir.Value, Array]
 
 
@@ -96,8 +97,7 @@ class Evaluator:
                 return _rounded_like(inputs, _run_reference(reference, node, self.opset, inputs))
         elif has_trait(node, Trait.CONTRACTS | Trait.REDUCES | Trait.SUMS):
             # onnx.reference sums in the type of its inputs, which would spend the bound.
-            wide = [widen(each) if _is_float_array(each) else each for each in inputs]
-            results = self._run_standard(node, wide)
+            results = self._run_standard(node, list(map(widened, inputs)))
             if (
                 node.op_type == "ReduceMean"
                 and first is not None
@@ -154,7 +154,7 @@ def _run_reference(
     reference: Reference, node: ir.Node, opset: int, inputs: Sequence[Array | None]
 ) -> list[Array]:
     """Returns an array for each output of a standard node. It is empty for an omitted one."""
-    wide = [widen(each) if _is_float_array(each) else each for each in inputs]
+    wide = list(map(widened, inputs))
     wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
     attributes = {**defaults(node.op_type, opset), **attributes_of(node)}
     with np.errstate(all="ignore"):
@@ -179,19 +179,22 @@ def declare(name: str, array: object) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, dtype, array.shape)
 
 
-def _is_float_array(array: object) -> TypeGuard[Array]:
+def is_float_array(array: object) -> TypeGuard[Array]:
     return isinstance(array, np.ndarray) and is_float(array.dtype)
 
 
+def widened(array: _Input) -> _Input | Array:
+    """Returns a float array in float64, and anything else as it is."""
+    return widen(array) if is_float_array(array) else array
+
+
 def _all_float32(inputs: Sequence[Array | None]) -> bool:
-    return all(array.itemsize == 4 for array in inputs if _is_float_array(array))
+    return all(array.itemsize == 4 for array in inputs if is_float_array(array))
 
 
 def _promoted(inputs: list[Array | None]) -> list[Array | None]:
     """Every float input in float64, unless all of them are float32."""
-    if _all_float32(inputs):
-        return inputs
-    return [widen(array) if _is_float_array(array) else array for array in inputs]
+    return inputs if _all_float32(inputs) else list(map(widened, inputs))
 
 
 def _rounded_like(inputs: Sequence[Array | None], results: Sequence[Array]) -> Sequence[Array]:
@@ -199,4 +202,4 @@ def _rounded_like(inputs: Sequence[Array | None], results: Sequence[Array]) -> S
     if not _all_float32(inputs):
         return results
     with np.errstate(over="ignore"):
-        return [each.astype(np.float32) if _is_float_array(each) else each for each in results]
+        return [each.astype(np.float32) if is_float_array(each) else each for each in results]

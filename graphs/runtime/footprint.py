@@ -1,7 +1,7 @@
 """The least memory that a graph needs, as far as its shapes are known before it runs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -24,10 +24,10 @@ def check_fits(graph: ir.Graph, element_bytes: int | None = None) -> None:
     require_memory("holding all inputs and outputs", _bytes(edges, None))
 
 
-def last_uses(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
+def last_uses(nodes: Sequence[ir.Node]) -> dict[ir.Node, list[ir.Value]]:
     """For each node, the values that it reads or writes, and that no later node reads."""
-    last = {value: node for node in graph for value in (*reads(node), *node.outputs)}
-    dying: dict[ir.Node, list[ir.Value]] = {node: [] for node in graph}
+    last = {value: node for node in nodes for value in (*reads(node), *node.outputs)}
+    dying: dict[ir.Node, list[ir.Value]] = {node: [] for node in nodes}
     for value, node in last.items():
         dying[node].append(value)
     return dying

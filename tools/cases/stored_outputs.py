@@ -17,6 +17,7 @@ from ortgrad.tools.cases.files import MODEL_FILE, VERSION_KEY, DataSet
 from ortgrad.tools.compare import compare, is_numeric
 from ortgrad.tools.report import Element, Evidence, NodeResult, OutputResult, Report, Verdict
 from ortgrad.tools.report.wording import failed_node
+from ortgrad.tools.text import mismatch
 from ortgrad.tools.validate.api import validate
 from ortgrad.tools.validate.backends.foreign import foreign_rounding
 from ortgrad.tools.validate.replay.rounding import Rounding
@@ -150,8 +151,7 @@ def _against_derived_bound(
 
 
 def _describe(worst: Element) -> str:
-    place = show(worst.index)
-    return f"is {worst.got:.9g} at {place}, not {worst.expected:.9g} ± {worst.bound:.2g}"
+    return mismatch(worst.got, worst.expected, worst.bound, worst.index)
 
 
 def _whole_run(path: Path, data: DataSet, is_foreign: bool) -> WholeRun:

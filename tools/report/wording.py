@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from ortgrad.tools.report import Element, NodeResult, OutputResult, Report
-from ortgrad.tools.text import clip, count, some
+from ortgrad.tools.text import clip, count, mismatch, some
 
 _ODD_ONE_OUT = {
     "subject": "{subject}; the reference and ORT's kernel agree",
@@ -98,7 +98,7 @@ def _element_text(worst: Element | None, name_width: int) -> str:
     if worst is None:
         return ""
     place = f"'{clip(worst.tensor, name_width)}' at {list(worst.index)}"
-    return f"{place} is {worst.got:.9g}, not {worst.expected:.9g} ± {worst.bound:.2g}"
+    return f"{place} {mismatch(worst.got, worst.expected, worst.bound)}"
 
 
 def whole_run(report: Report) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.backward import AppliedRule
-from ortgrad.graphs.reference.evaluate import NoReference
+from ortgrad.graphs.reference.evaluate import NoReference, widened
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, is_float
 from ortgrad.tools.validate.gradient_check.differences import (
     EPSILON,
@@ -31,7 +31,6 @@ from ortgrad.tools.validate.gradient_check.unrounded import (
     settings,
     sweep,
     unflat,
-    widened,
 )
 
 # Up to this many inputs, which is what batch norm has, are probed one by one. A Concat or Sum of

@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
-from ortgrad.graphs.ir.editing import captured
-from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.graphs.ir.editing import reachable, reads
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_array, widened
+from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.errors import InputError
-from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.table import attributes_of, describe, float_settings, has_trait
 from ortgrad.opset.core.traits import Trait
 
@@ -66,35 +67,23 @@ def sweep(
 
     A node's initializers are put into `scope` just before it, so that few are held in float64.
     """
-    last = {value: node for node in nodes for value in (*node.outputs, *reads(node))}
+    dying, kept = last_uses(nodes), set(kept)
     for value in kept:
-        last.pop(value, None)
         _load(value, scope)
     for node in nodes:
         for value in reads(node):
             _load(value, scope)
         yield node
-        for value in (*node.outputs, *reads(node)):
-            if last.get(value) is node:
+        for value in dying[node]:
+            if value not in kept:
                 scope.pop(value, None)
-
-
-def reads(node: ir.Node) -> list[ir.Value]:
-    """Returns the values of the node's own graph that it or its subgraphs use."""
-    outer = (value for value in captured(node) if value.graph is node.graph)
-    return [*filter(None, node.inputs), *outer]
 
 
 def ancestors(
     values: Iterable[ir.Value], passes: Callable[[ir.Value], bool] = lambda value: True
 ) -> set[ir.Value]:
     """Returns the values and all that they are computed from, going only through what `passes`."""
-    found = set(pending := list(values))
-    while pending:
-        if passes(value := pending.pop()) and (node := value.producer()) is not None:
-            pending += (fresh := set(reads(node)) - found)
-            found |= fresh
-    return found
+    return reachable(values, lambda v: reads(node) if passes(v) and (node := v.producer()) else ())
 
 
 def settings(node: ir.Node) -> list[ir.Value]:
@@ -104,10 +93,6 @@ def settings(node: ir.Node) -> list[ir.Value]:
 def by_value(values: Iterable[ir.Value], feeds: Mapping[str, Array]) -> Tensors:
     """Returns the arrays that `feeds` has for these values, with floats in float64."""
     return {value: widened(feeds[value.name or ""]) for value in values if value.name in feeds}
-
-
-def widened(array: Array) -> Array:
-    return widen(array) if isinstance(array, np.ndarray) and is_float(array.dtype) else array
 
 
 def flat(arrays: Iterable[Array]) -> Array:
@@ -129,7 +114,7 @@ def _load(value: ir.Value, scope: Tensors) -> None:
 
 
 def _is_narrow(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and is_float(array.dtype) and array.itemsize < 4
+    return is_float_array(array) and array.itemsize < 4
 
 
 def _casts_between_floats(node: ir.Node, inputs: list[Array | None]) -> bool:

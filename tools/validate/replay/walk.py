@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
-from ortgrad.graphs.ir.editing import reads
+from ortgrad.graphs.ir.editing import operands, reachable, reads
 from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
 from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
@@ -198,17 +198,19 @@ class Walk:
 
     def _span(self, last: ir.Node) -> list[ir.Node]:
         """Returns `last` and the unrecorded nodes that it depends on, in graph order."""
-        found, pending = {last}, [last]
-        while pending:
-            node = pending.pop()
-            inner = (value for graph in subgraphs_of(node) for value in graph.outputs)
-            for value in (*filter(None, node.inputs), *inner):
-                producer = value.producer()
-                missing = producer in self._estimated and self._recorded_value(value) is None
-                if producer is not None and missing and producer not in found:
-                    found.add(producer)
-                    pending.append(producer)
+
+        def unrecorded_sources(node: ir.Node) -> Iterator[ir.Node | None]:
+            for value in computed_from(node):
+                if value.producer() in self._estimated and self._recorded_value(value) is None:
+                    yield value.producer()
+
+        found = reachable([last], unrecorded_sources)
         return [*sorted(found - {last}, key=self._order.__getitem__), last]
+
+
+def computed_from(node: ir.Node) -> list[ir.Value]:
+    """Returns the node's inputs, and the results of its subgraphs."""
+    return [*operands(node), *(value for graph in subgraphs_of(node) for value in graph.outputs)]
 
 
 def activations(graph: ir.Graph) -> set[ir.Value]:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import operands
+from ortgrad.graphs.ir.editing import operands, reachable
 from ortgrad.opset.core.numerics import DATA_TYPES
-from ortgrad.opset.core.table import float_settings, has_trait, record_of, subgraphs_of
+from ortgrad.opset.core.table import float_settings, has_trait, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.tools.validate.replay.rewrites import is_frozen_norm
-from ortgrad.tools.validate.replay.walk import activations
+from ortgrad.tools.validate.replay.walk import activations, computed_from
 
 _STEPS = Trait.COMPARES | Trait.STEPWISE
 _FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)
@@ -60,12 +60,8 @@ def _neighbours(
     start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node | None]]
 ) -> set[ir.Node]:
     """Returns the next nodes in one direction, also beyond those that only pass data on."""
-    pending, found = [start], set[ir.Node]()
-    while pending:
-        new = set(filter(None, step(pending.pop()))) - found
-        found |= new
-        pending += (node for node in new if has_trait(node, Trait.CASTS | Trait.MOVES_DATA))
-    return found
+    passes_on = Trait.CASTS | Trait.MOVES_DATA
+    return reachable(step(start), lambda node: step(node) if has_trait(node, passes_on) else ())
 
 
 def _makes_integers(node: ir.Node) -> bool:
@@ -76,15 +72,9 @@ def _upstream(
     graph: ir.Graph, starts: Callable[[ir.Node], Iterable[ir.Value | None]]
 ) -> set[ir.Value]:
     """Returns the values that `starts` gives for any node, and all that they are computed from."""
-    pending = [value for node in graph.all_nodes() for value in starts(node)]
-    found: set[ir.Value] = set()
-    while pending:
-        value = pending.pop()
-        if value is None or value in found:
-            continue
-        found.add(value)
+
+    def sources(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
-        if node is not None and record_of(node).reads != 0:
-            pending += node.inputs
-            pending += (result for inner in subgraphs_of(node) for result in inner.outputs)
-    return found
+        return [] if node is None or record_of(node).reads == 0 else computed_from(node)
+
+    return reachable((value for node in graph.all_nodes() for value in starts(node)), sources)

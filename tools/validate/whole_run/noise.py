@@ -1,17 +1,17 @@
 """Models the rounding errors that a correct kernel may make, and draws them at random."""
 
 import math
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.reference.evaluate import is_float_array
 from ortgrad.opset.core.numerics import (
     DEVIATIONS,
     TF32_ROUNDOFF,
     UNIT_ROUNDOFF,
     Array,
-    is_float,
     rounding_error,
     sum_roundoff,
 )
@@ -84,10 +84,6 @@ def counts(node: ir.Node, evaluation: Evaluation) -> bool:
         return False
     sizes = evaluation.run_with({index: np.abs(array) for index, array in floats.items()})
     return all((np.abs(each) <= 1 / UNIT_ROUNDOFF).all() for each in sizes)
-
-
-def is_float_array(array: object) -> TypeGuard[Array]:
-    return isinstance(array, np.ndarray) and is_float(array.dtype)
 
 
 def _of_products(node: ir.Node, evaluation: Evaluation) -> list[Array | None]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.editing import reads
-from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, Scope
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, Scope, is_float_array
 from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
@@ -20,7 +20,7 @@ from ortgrad.tools.validate.replay.bounds import bound_for
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.replay.taint import reached_by_nan
 from ortgrad.tools.validate.whole_run import dataflow
-from ortgrad.tools.validate.whole_run.noise import Noise, counts, deviations, is_float_array
+from ortgrad.tools.validate.whole_run.noise import Noise, counts, deviations
 
 _FLOAT32 = np.dtype(np.float32)
 # With random errors, a Loop that runs until it converges may never end. It gets this many times the
