@@ -7,7 +7,7 @@ it rewrites fp16 nodes as it likes, so a standard node widens its inputs and rou
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_used, set_attributes
+from ortgrad.graphs.ir.editing import hand_over, is_used, set_attributes
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.operator import Operator
@@ -43,13 +43,7 @@ class Caster:
         if not computed.name or computed.dtype == dtype:
             return
         if computed.dtype is not None and is_used(computed):
-            wished = ir.Value(
-                name=computed.name,
-                type=computed.type,
-                shape=computed.shape,
-                doc_string=computed.doc_string,
-            )
-            computed.replace_all_uses_with(wished, replace_graph_outputs=True)
+            hand_over(computed, wished := ir.Value(doc_string=computed.doc_string))
             computed.name = self._names.fresh(f"{wished.name}/{dtype.short_name()}")
             name = self._names.fresh(f"{node.name}/Cast")
             to = {"to": int(computed.dtype)}

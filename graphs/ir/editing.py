@@ -124,14 +124,19 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
         discard(old.producer())
 
 
+def hand_over(old: ir.Value, new: ir.Value) -> None:
+    """Gives `new` the name, type, shape and users of `old`, and any place among the outputs."""
+    new.name, new.type, new.shape = old.name, old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
 def substitute(node: ir.Node, results: Iterable[ir.Value], helpers: Sequence[ir.Node] = ()) -> None:
     """Removes a node. Each result takes the name, type, shape and users of a named output.
 
     `helpers` are the nodes that were built for the results. Those that nothing needs go too.
     """
     for output, result in zip([each for each in node.outputs if each.name], results, strict=False):
-        result.name, result.type, result.shape = output.name, output.type, output.shape
-        output.replace_all_uses_with(result, replace_graph_outputs=True)
+        hand_over(output, result)
     remove_dead([*helpers, node])
 
 

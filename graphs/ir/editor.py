@@ -83,9 +83,7 @@ class Editor:
         return value
 
     def add_initializer(self, tensor: ir.TensorProtocol, stem: str) -> ir.Value:
-        name, dtype = self.names.fresh(stem), ir.TensorType(tensor.dtype)
-        shape = ir.Shape(tensor.shape.numpy())
-        value = ir.Value(name=name, type=dtype, shape=shape, const_value=tensor)
+        value = ir.val(self.names.fresh(stem), const_value=tensor)
         self.graph.register_initializer(value)
         self.analysis.info(value)
         self.on_host.add(value)

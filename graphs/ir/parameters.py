@@ -201,8 +201,7 @@ def _give_copy(initializer: ir.Value, uses: list[_Use], names: Names) -> str:
     graph, tensor = initializer.graph, initializer.const_value
     assert graph is not None and tensor is not None
     name = names.fresh(f"{initializer.name}.{uses[0].role}")
-    own = ir.Tensor(tensor_array(tensor).copy(), tensor.dtype, name=name)
-    copy = ir.Value(name=name, type=ir.TensorType(own.dtype), shape=own.shape, const_value=own)
+    copy = ir.val(name, const_value=ir.Tensor(tensor_array(tensor).copy(), tensor.dtype, name=name))
     aliases = [_reroute(use, copy, names) for use in uses]
     if (alias := aliases[0]) is not None and not alias.is_graph_output() and _only_use(alias, copy):
         _take_name(copy, alias)

@@ -9,6 +9,7 @@ from ortgrad.graphs.convert.lower import lower_model
 from ortgrad.graphs.files.models import initializers, tensor_array
 from ortgrad.graphs.ir.editing import (
     discard,
+    hand_over,
     is_standard,
     is_used,
     operands,
@@ -70,7 +71,6 @@ def _use_running_statistics(node: ir.Node) -> None:
     # In inference the standard operator has one output, and the statistics stay as they are.
     for value, source in zip(node.outputs[1:], [*node.inputs[3:5]] * 2, strict=False):
         if is_used(value):
-            copy = ir.Value(name=value.name, type=value.type, shape=value.shape)
-            value.replace_all_uses_with(copy, replace_graph_outputs=True)
+            hand_over(value, copy := ir.Value())
             node.append(ir.node("Identity", [source], outputs=[copy]))
     node.resize_outputs(1)
