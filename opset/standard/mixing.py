@@ -68,11 +68,25 @@ def gemm(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
 
 
 def einsum(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
-    terms, _, result = attributes["equation"].replace(" ", "").partition("->")
-    term = terms.split(",")[index]
+    """An axis is mixed if it is summed or diagonal, or is paired with an axis of another size."""
+    equation, _, result = attributes["equation"].replace(" ", "").partition("->")
+    terms = [
+        list(zip(_labels(term, len(each.shape)), each.shape, strict=True))
+        for term, each in zip(equation.split(","), inputs, strict=True)
+    ]
+    own = [label for label, _ in terms[index]]
+    return [
+        axis
+        for axis, (label, size) in enumerate(terms[index])
+        if (isinstance(label, str) and (label not in result or own.count(label) > 1))
+        or any(name == label and other not in (1, size) for term in terms for name, other in term)
+    ]
+
+
+def _labels(term: str, rank: int) -> list[str | int]:
+    """Returns the letter of each axis. Those of an ellipsis are numbered from its end."""
     before, _, after = term.partition("...")
-    letters = [*enumerate(before), *enumerate(after, -len(after))]
-    return [axis for axis, letter in letters if letter not in result or term.count(letter) > 1]
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
 def cumulative(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:

@@ -49,9 +49,9 @@ def assert_lifted(model, batch, freeze=()):
     return trainer, x, expected
 
 
-def assert_stays(model):
+def assert_stays(model, freeze=()):
     x = normal((2, 3, 4))
-    trainer = Trainer(model, loss="mse", threads=1)
+    trainer = Trainer(model, loss="mse", threads=1, freeze=freeze)
     assert trainer.inputs[0].shape == (2, 3, 4)
     assert_close(trainer.evaluate(x)[0], run_stock(model, {"x": x})[0], ROUNDING)
 
@@ -141,3 +141,11 @@ def test_it_is_lifted_past_an_operand_that_all_examples_share(layer):
 )
 def test_it_stays_where_an_operand_has_a_row_for_each_example(layer):
     assert_stays(model_with("f = Gather<axis=1>(a, first) " + layer, 2))
+
+
+@pytest.mark.parametrize("equation", ["bij,bkj->bik", "...ij,...kj->...ik"])
+def test_an_einsum_is_lifted_only_if_its_constant_serves_all_examples(equation):
+    body = f'e = Einsum<equation="{equation}">(x, token) y = Mul(e, a)'
+    assert_lifted(model_with(body, 2), 2, freeze="token")
+    body = f'e = Einsum<equation="{equation}">(x, own) y = MatMul(e, a)'
+    assert_stays(model_with(body, 2), freeze="own")
