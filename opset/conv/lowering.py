@@ -7,7 +7,7 @@ from ortgrad.opset.core.builder import Builder, Operand
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import FLOAT32
 from ortgrad.opset.core.operator import Operands
-from ortgrad.opset.core.shapes import ValueInfo, shape_of
+from ortgrad.opset.core.shapes import ValueInfo, shape_of, to_first, to_last
 
 _BEFORE_FIRST = -(2**63)
 
@@ -65,13 +65,11 @@ def weight_gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
 
 
 def _to_channels_first(problem: ConvProblem) -> list[int]:
-    last = problem.rank - 1
-    return [0, last, *range(1, last)] if problem.channels_last else list(range(problem.rank))
+    return to_first(problem.rank) if problem.channels_last else list(range(problem.rank))
 
 
 def _from_channels_first(problem: ConvProblem) -> list[int]:
-    order = _to_channels_first(problem)
-    return [order.index(axis) for axis in range(problem.rank)]
+    return to_last(problem.rank) if problem.channels_last else list(range(problem.rank))
 
 
 class _Lowering:

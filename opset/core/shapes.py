@@ -144,6 +144,16 @@ def is_single(shape: Shape | None) -> bool:
     return shape is not None and all(size == 1 for size in shape)
 
 
+def to_last(rank: int) -> list[int]:
+    """Returns the order of axes that transposes channels-first data to channels-last."""
+    return [0, *range(2, rank), 1]
+
+
+def to_first(rank: int) -> list[int]:
+    """Returns the inverse of `to_last`, which also tells where each axis has gone."""
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
 def moves_nothing(shape: Shape, order: Iterable[int]) -> bool:
     """Whether a Transpose leaves every element where it is in memory."""
     moved = [axis for axis in order if shape[axis] != 1]

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from ortgrad.opset.conv.problem import SAME_MODES
 from ortgrad.opset.core.builder import Builder, Operand
 from ortgrad.opset.core.operator import Operands
+from ortgrad.opset.core.shapes import to_first, to_last
 from ortgrad.opset.pool.problem import PoolAxis, window_axes
 from ortgrad.opset.resize.taps import LoweredTaps, along, scatter_add
 
@@ -16,12 +17,10 @@ def forward(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:
     attributes = {name: given[name] for name in names if given[name]}
     if given["kind"] == "average":
         attributes["count_include_pad"] = given["count_include_pad"]
-    order = list(range(len(given["kernel_shape"]) + 2))
-    if given["channels_last"]:
-        order.insert(1, order.pop())
-    x = op.transpose(op.cast(node["X"]), order)
+    x, rank = op.cast(node["X"]), len(given["kernel_shape"]) + 2
+    x = op.transpose(x, to_first(rank)) if given["channels_last"] else x
     y = op("MaxPool" if given["kind"] == "max" else "AveragePool", x, **attributes)
-    return [op.transpose(y, [order.index(axis) for axis in range(len(order))])]
+    return [op.transpose(y, to_last(rank)) if given["channels_last"] else y]
 
 
 def gradient(op: Builder, node: Operands[ir.Value]) -> list[ir.Value]:

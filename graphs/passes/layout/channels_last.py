@@ -12,10 +12,10 @@ from ortgrad.graphs.ir.provenance import Original, original, set_original, set_o
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.fused_forms import make_fused
-from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank, to_first, to_last
+from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank
 from ortgrad.opset.core.builder import is_spellable
 from ortgrad.opset.core.errors import Declined
-from ortgrad.opset.core.shapes import Shape, ValueInfo, moves_nothing
+from ortgrad.opset.core.shapes import Shape, ValueInfo, moves_nothing, to_first, to_last
 from ortgrad.opset.core.table import attributes_of
 
 # In the other layout, a kernel transposes each of its operands piece by piece and in cache. That

@@ -10,7 +10,7 @@ from ortgrad.graphs.ir.editing import constant, is_standard, operand, optional
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.steps import SHAPE_PORT
 from ortgrad.opset.core.operator import Operator, Role
-from ortgrad.opset.core.shapes import is_single
+from ortgrad.opset.core.shapes import is_single, to_first, to_last
 from ortgrad.opset.core.table import attributes_of, has_trait, operator_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operations import STEP
@@ -31,15 +31,6 @@ class Change:
     constants: Mapping[int, list[int]] = dataclasses.field(default_factory=dict)
     # Whether the node itself is faster for it.
     gains: bool = False
-
-
-def to_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def to_first(rank: int) -> list[int]:
-    """Returns the inverse of `to_last`, which also tells where each axis has gone."""
-    return [0, rank - 1, *range(1, rank - 1)]
 
 
 def data_rank(editor: Editor, node: ir.Node) -> int:
