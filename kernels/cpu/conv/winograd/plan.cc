@@ -23,8 +23,8 @@ std::optional<Plan> search(const Request& request) {
     ranked.emplace(CostModel(request, tiles).least_cycles(), tiles);
   }
   std::optional<Plan> best;
-  const double direct = direct_cycles(request);
-  const double limit = direct / kLeastGain - screening_cycles(request);
+  const double direct = direct_cycles(request), screening = screening_cycles(request);
+  const double limit = direct / kLeastGain - screening;
   double least = std::numeric_limits<double>::infinity();
   int tried = 0;
   for (const auto& entry : ranked) {
@@ -36,7 +36,7 @@ std::optional<Plan> search(const Request& request) {
       const double with_waiting = cycles * (1 + kIdleTasks / blocking.tasks());
       if (cycles >= limit || with_waiting >= least) return;
       least = with_waiting;
-      best = Plan{tiles, blocking, 1 - cycles / direct};
+      best = Plan{tiles, blocking, 1 - (cycles + screening) / direct};
     });
   }
   return best;
