@@ -4,21 +4,18 @@ They use only pointwise operators and reductions over fixed axes, so they fuse o
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import operand
 from ortgrad.graphs.training.build.writer import StepWriter
+from ortgrad.graphs.training.head.logits import take_logits
 from ortgrad.graphs.training.run.targets import Contract, Labels, TensorInfo
 from ortgrad.opset.core.builder import Builder
-from ortgrad.opset.core.errors import InputError, TrainingWarning, require
+from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import FLOAT32
 from ortgrad.opset.core.shapes import Shape, shape_of, show
-from ortgrad.opset.core.table import has_trait, record_of
-from ortgrad.opset.core.traits import Trait
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +60,18 @@ _TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy")
 class BuiltinLoss:
     """Making one takes the loss's own activation off the end of the model, if it is there."""
 
-    def __init__(self, kind: str, name: str, output: ir.Value, ignored: int) -> None:
+    def __init__(
+        self, model: ir.Model, kind: str, name: str, output: ir.Value, ignored: int
+    ) -> None:
         shape = shape_of(output)
         if shape is None:
             raise InputError(f"the rank of output {name!r} is unknown; declare its shape")
         self._kind, self._name, self._shape, self._ignored = kind, name, shape, ignored
         self._class_axis, self._threshold = 1, 0.0
-        self.predictions = {name: self._logits(output) if kind in _TAKE_LOGITS else output}
+        if kind in _TAKE_LOGITS:
+            logits = take_logits(model, output, kind)
+            output, self._class_axis, self._threshold = logits.value, logits.axis, logits.threshold
+        self.predictions = {name: output}
 
     def write(self, writer: StepWriter, op: Builder, scale: ir.Value | float) -> Objective:
         prediction = self.predictions[self._name]
@@ -130,31 +132,6 @@ class BuiltinLoss:
             for axis, size in enumerate(self._shape)
         )
 
-    def _logits(self, output: ir.Value) -> ir.Value:
-        behind, node = list[ir.Node](), output.producer()
-        while (
-            node is not None and has_trait(node, Trait.CASTS | Trait.REARRANGES) and node.inputs[0]
-        ):
-            behind.append(node)
-            node = node.inputs[0].producer()
-        if node is None or not (made_for := record_of(node).loss):
-            return output
-        if made_for != self._kind:
-            message = (
-                f"the model ends in {node.op_type}, but {self._kind} takes its output as logits"
-            )
-            warnings.warn(message, TrainingWarning, stacklevel=2)
-            return output
-        if node.op_type == "Sigmoid":
-            self._threshold = 0.5
-        else:
-            self._class_axis = _class_axis(node, behind[::-1], len(self._shape))
-        logits = operand(node, 0)
-        if not behind:
-            return logits
-        behind[-1].replace_input_with(0, logits)
-        return output
-
 
 def total(op: Builder, value: ir.Value, rank: int) -> ir.Value:
     return op("ReduceSum", value, list(range(rank)), keepdims=0) if rank else value
@@ -162,17 +139,3 @@ def total(op: Builder, value: ir.Value, rank: int) -> ir.Value:
 
 def _without(shape: Shape, axis: int) -> Shape:
     return shape[:axis] + shape[axis + 1 :]
-
-
-def _class_axis(softmax: ir.Node, behind: list[ir.Node], rank: int) -> int:
-    """Where the Softmax's axis is after the nodes behind it, or 1 if a Reshape hides that."""
-    axis = softmax.attributes.get_int("axis", -1) or 0
-    for node in behind:
-        before, after = (shape_of(v) or () for v in (node.inputs[0], node.outputs[0]) if v)
-        if node.op_type == "Transpose":
-            order = node.attributes.get_ints("perm") or range(len(before))[::-1]
-            axis = next((i for i, old in enumerate(order) if old == axis % len(order)), 1)
-        elif has_trait(node, Trait.RESHAPES) and node.op_type != "Identity":
-            is_last = bool(before) and axis in (-1, len(before) - 1)
-            axis = -1 if is_last and before[-1:] == after[-1:] else 1
-    return axis % max(rank, 1)

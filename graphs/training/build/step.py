@@ -153,7 +153,7 @@ def _choose_loss(
     if custom is None:
         assert isinstance(settings.loss, str)
         name = settings.output
-        return BuiltinLoss(settings.loss, name, outputs[name], settings.ignore_index)
+        return BuiltinLoss(model, settings.loss, name, outputs[name], settings.ignore_index)
     custom = prepare(raise_opset(custom, standard_opset(model)))
     return CustomLoss(custom, outputs, settings.output)
 
