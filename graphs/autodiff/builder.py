@@ -12,6 +12,7 @@ from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import has_trait
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
+from ortgrad.opset.standard.schemas import MICROSOFT
 from ortgrad.opset.standard.table import STANDARD
 
 
@@ -50,11 +51,12 @@ class BackwardBuilder(GradientBuilder):
         values = [None if item is None else self.value(item) for item in inputs]
         record = None if domain else STANDARD.get(op_type)
         moves = record and record.data == 1 and Trait.RUNS_NARROW in record.traits
-        if not (domain or moves or op_type == "Cast" or (record and record.reads == 0)):
+        ours = domain not in ("", MICROSOFT)
+        if not (ours or moves or op_type == "Cast" or (record and record.reads == 0)):
             values = [value and self.widen(value) for value in values]
         outputs = super().several(count, op_type, *values, domain=domain, **attributes)
         if values and values[0] and values[0].dtype in NARROW_TYPES:
-            for output in outputs if moves else outputs[:1] if domain else []:
+            for output in outputs if moves else outputs[:1] if ours else []:
                 output.dtype = values[0].dtype
         self._model.opset_imports.setdefault(domain, 1)
         return outputs

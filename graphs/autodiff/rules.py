@@ -15,7 +15,7 @@ from ortgrad.opset.core.table import read_inputs
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import GradientRule, Record
-from ortgrad.opset.standard.table import STANDARD
+from ortgrad.opset.standard.table import CONTRIB, STANDARD
 
 
 def _through_parts(
@@ -69,8 +69,8 @@ def _no_rule(node: ir.Node) -> GradientRule:
 RULES: dict[tuple[str, str], GradientRule] = {
     (DOMAIN, name): rule for name, rule in OWN_RULES.items()
 } | {
-    ("", name): record.gradient or functools.partial(_through_parts, record)
-    for name, record in STANDARD.items()
+    (record.domain, record.name): record.gradient or functools.partial(_through_parts, record)
+    for record in (*STANDARD.values(), *CONTRIB.values())
     if record.gradient or record.decomposition
 }
 _BUILT_IN = dict(RULES)

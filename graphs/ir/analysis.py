@@ -20,7 +20,14 @@ from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array
 from ortgrad.opset.core.operator import Attributes, Operator, Role
 from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, element_count, is_short, shape_of
 from ortgrad.opset.core.sizes import Size, as_extent, is_nonnegative
-from ortgrad.opset.core.table import attributes_of, describe, operator_of, record_of, subgraphs_of
+from ortgrad.opset.core.table import (
+    attributes_of,
+    describe,
+    has_record,
+    operator_of,
+    record_of,
+    subgraphs_of,
+)
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.standard.call import Node
@@ -92,7 +99,7 @@ class ShapeAnalysis:
             found = self._by_rule(node, Record(node.op_type, Trait.ELEMENTWISE), {}, inputs)
         elif attributes and (bodies := subgraphs_of(node)):
             found = self._control_flow(node, bodies, inputs)
-        elif node.domain == "" and node.outputs:
+        elif node.outputs and (node.domain == "" or has_record(node)):
             found = self._standard(node, record, attributes, inputs)
         elif node.outputs:
             found = self._onnx.infer(node, inputs)
@@ -207,7 +214,9 @@ class ShapeAnalysis:
         given = [
             ir.val(f"input_{at}", each.dtype) if each else None for at, each in enumerate(inputs)
         ]
-        copy = ir.Node("", node.op_type, given, node.attributes, num_outputs=len(node.outputs))
+        copy = ir.Node(
+            node.domain, node.op_type, given, node.attributes, num_outputs=len(node.outputs)
+        )
         parts = ShapeAnalysis(model)
         parts.known |= {
             value: each for value, each in zip(given, inputs, strict=True) if value and each

@@ -108,9 +108,10 @@ def _take_types_from_users(nodes: Iterable[ir.Node], opset: int) -> bool:
     found = False
     for node in nodes:
         values = [*node.inputs, *node.outputs]
-        if node.domain != "" or all(value.type or not value.name for value in values if value):
+        if all(value.type or not value.name for value in values if value):
             continue
-        for group in type_variables(node.op_type, opset, len(node.inputs), len(node.outputs)):
+        counts = len(node.inputs), len(node.outputs)
+        for group in type_variables(node.op_type, opset, node.domain, *counts):
             tied = [value for index in group if (value := values[index]) and value.name]
             known = next((value.type for value in tied if value.type), None)
             for value in tied:

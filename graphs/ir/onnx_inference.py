@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.shapes import Dim, ValueInfo
+from ortgrad.opset.standard.schemas import schema_of
 
 _ERRORS = (
     onnx.checker.ValidationError,
@@ -21,11 +22,12 @@ _ERRORS = (
 
 
 @functools.lru_cache(maxsize=1024)
-def type_variables(op_type: str, opset: int, inputs: int, outputs: int) -> list[list[int]]:
+def type_variables(
+    op_type: str, opset: int, domain: str, inputs: int, outputs: int
+) -> list[list[int]]:
     """Returns the groups of ports that share a type. Outputs are numbered after the inputs."""
-    if not onnx.defs.has(op_type, opset):
+    if (schema := schema_of(op_type, opset, domain)) is None:
         return []
-    schema = onnx.defs.get_schema(op_type, opset)
     groups = collections.defaultdict(list)
     # Later outputs are left to inference: Dropout's mask changes its type with the opset.
     for ports, first, count in ((schema.inputs, 0, inputs), (schema.outputs, inputs, outputs > 0)):
@@ -38,7 +40,7 @@ def type_variables(op_type: str, opset: int, inputs: int, outputs: int) -> list[
 
 def tied_type(node: ir.Node, opset: int, inputs: Sequence[ValueInfo | None]) -> ir.DataType | None:
     """Returns the type of the first output, if the schema makes it that of an input."""
-    for group in type_variables(node.op_type, opset, len(inputs), len(node.outputs)):
+    for group in type_variables(node.op_type, opset, node.domain, len(inputs), len(node.outputs)):
         if group[-1] == len(inputs):
             tied = (inputs[index] for index in group[:-1])
             return next((each.dtype for each in tied if each and each.dtype), None)

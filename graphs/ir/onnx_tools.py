@@ -11,12 +11,13 @@ from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.operator import DOMAINS
 from ortgrad.opset.core.table import attributes_of, describe, record_of
 from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard.schemas import schema_of
 
 # Before it, every initializer had to be listed as an input, though no feed could replace it.
 FIRST_MODERN_IR_VERSION = 4
 
-# The converter infers shapes, and would check our nodes before they have their Casts.
-_HIDDEN = "Hidden"
+# The converter skips the nodes of this domain, which carry their own in front of their operator.
+_HIDDEN = "hidden"
 _LARGEST_KEPT = 1024  # Bytes. Sizes, axes and scales are smaller.
 _FIRST_OPSET_WITH_BOOLEAN_MASK = 10
 _ONNX_ERRORS = (
@@ -40,11 +41,12 @@ def check_attributes(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> N
 
 
 def is_well_formed(node: ir.Node, opset: int) -> bool:
-    """Whether a standard node has the ports and attributes that its schema asks for."""
+    """Whether a node of ONNX or of ORT has the ports and attributes that its schema asks for."""
+    if (schema := schema_of(node.op_type, opset, node.domain)) is None:
+        return False
     try:
-        schema = onnx.defs.get_schema(node.op_type, opset)
         check_attributes(node, schema, opset)
-    except (InputError, onnx.defs.SchemaError):
+    except InputError:
         return False
     ports, optional = schema.inputs, onnx.defs.OpSchema.FormalParameterOption.Optional
     return (
@@ -75,7 +77,9 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
                     mask.type = mask.shape = None
     weights = [value.const_value for value in initializers(model)]
     for node in model.graph.all_nodes():
-        node.op_type = _HIDDEN + node.op_type if node.domain in DOMAINS else node.op_type
+        if _confuses_converter(node, standard_opset(model)):
+            node.domain, node.op_type = _HIDDEN, f"{node.domain}:{node.op_type}"
+    model.opset_imports[_HIDDEN] = 1
     try:
         proto = onnx.version_converter.convert_version(_skeleton(model), version)
     except (*_ONNX_ERRORS, onnx.version_converter.ConvertError) as error:
@@ -83,6 +87,7 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
         raise InputError(f"the model cannot be raised to opset {version}: {cause}") from error
 
     raised = ir.serde.deserialize_model(proto)
+    del raised.opset_imports[_HIDDEN]
     raised.metadata_props.update(model.metadata_props)
     defaults = {value.name: value.const_value for value in _overridable(model)}
     for value in initializers(raised):
@@ -96,8 +101,8 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     for value, original in zip(raised.graph.outputs, model.graph.outputs, strict=True):
         value.shape = original.shape  # ONNX's inference is wrong in places.
     for node in raised.graph.all_nodes():
-        if node.domain in DOMAINS:
-            node.op_type = node.op_type.removeprefix(_HIDDEN)
+        if node.domain == _HIDDEN:
+            node.domain, _, node.op_type = node.op_type.rpartition(":")
         elif node.op_type == "Resize" and node.outputs[0].name in old_resizes:
             set_attributes(node, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return raise_ir_version(raised)
@@ -113,6 +118,13 @@ def raise_ir_version(model: ir.Model) -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
     model.ir_version = max(model.ir_version, needed, FIRST_MODERN_IR_VERSION)
     return model
+
+
+def _confuses_converter(node: ir.Node, opset: int) -> bool:
+    """It would check our nodes before they have their Casts, and refuse those that ORT adds."""
+    known_to_onnx = onnx.defs.has(node.op_type, opset, node.domain)
+    is_orts = not known_to_onnx and schema_of(node.op_type, opset, node.domain) is not None
+    return is_orts or node.domain in DOMAINS
 
 
 def _old_resizes(model: ir.Model) -> set[str | None]:

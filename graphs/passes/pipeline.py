@@ -39,7 +39,7 @@ from ortgrad.graphs.passes.layout.channels_last import LayoutAssignment
 from ortgrad.graphs.passes.schedule import Scheduling
 from ortgrad.graphs.passes.select.selection import KernelSelection
 from ortgrad.opset.core.operator import DOMAINS, VERSION
-from ortgrad.opset.core.table import operator_of
+from ortgrad.opset.core.table import has_record, operator_of
 
 
 def pipeline(*, everything: bool) -> list[Callable[[Editor], Pass]]:
@@ -87,7 +87,8 @@ def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
     everything, opset = gpu or training, standard_opset(model)
     has_work = opset >= OLDEST_OPSET and (everything or any(map(operator_of, model.graph)))
     # A malformed node is left as it is, and ORT will say what is wrong with it.
-    if not has_work or not all(is_well_formed(n, opset) for n in model.graph if n.domain == ""):
+    described = (node for node in model.graph if node.domain == "" or has_record(node))
+    if not has_work or not all(is_well_formed(node, opset) for node in described):
         mark_originals(model.graph)
         return model
     model = raise_opset(model, opset)

@@ -82,7 +82,7 @@ class Evaluator:
             raise NoReference(f"{describe(node)} has no reference")
 
         inputs = _promoted(inputs)
-        if node.domain != "":
+        if node.domain != "" and not record_of(node).reference:
             return self._run_standard(node, inputs)
         first = inputs[0] if inputs else None
         if node.op_type == "Cast" and first is not None and attributes["to"] in DATA_TYPES:
@@ -156,7 +156,7 @@ def _run_reference(
     """Returns an array for each output of a standard node. It is empty for an omitted one."""
     wide = list(map(widened, inputs))
     wanted = max((index + 1 for index, value in enumerate(node.outputs) if value.name), default=1)
-    attributes = {**defaults(node.op_type, opset), **attributes_of(node)}
+    attributes = {**defaults(node.op_type, opset, node.domain), **attributes_of(node)}
     with np.errstate(all="ignore"):
         results = reference(Call(attributes, wide, opset, wanted))
     return [np.asarray(results[i]) if i < wanted else np.empty(0) for i in range(len(node.outputs))]

@@ -18,7 +18,7 @@ from ortgrad.opset.pool import operators as pool
 from ortgrad.opset.resize import linear
 from ortgrad.opset.resize.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
 from ortgrad.opset.standard.record import Record
-from ortgrad.opset.standard.table import STANDARD
+from ortgrad.opset.standard.table import CONTRIB, STANDARD
 
 OPERATORS = {
     operator.name: operator
@@ -60,8 +60,13 @@ def operator_of(node: ir.Node) -> Operator | None:
 
 
 def record_of(node: ir.Node) -> Record:
-    """Returns the record of a standard node. Any other node gets a blank one."""
-    return STANDARD.get(node.op_type, _UNKNOWN) if node.domain == "" else _UNKNOWN
+    """Returns the record of a node of ONNX or of ORT. Any other node gets a blank one."""
+    standard = STANDARD.get(node.op_type) if node.domain == "" else None
+    return standard or CONTRIB.get((node.domain, node.op_type), _UNKNOWN)
+
+
+def has_record(node: ir.Node) -> bool:
+    return record_of(node) is not _UNKNOWN
 
 
 def has_trait(node: ir.Node | None, traits: Trait) -> bool:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.standard.schemas import schema_of
 
 _Item = TypeVar("_Item")
 
@@ -63,7 +64,8 @@ class Node(Arguments[ir.Value]):
         return self.outputs[0]
 
     def __getitem__(self, name: str) -> Any:
-        return self.attributes.get(name, defaults(self.source.op_type, self.opset).get(name))
+        fallback = defaults(self.source.op_type, self.opset, self.source.domain)
+        return self.attributes.get(name, fallback.get(name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +86,11 @@ Reference = Callable[[Call], Sequence[Array]]
 
 
 @functools.cache
-def defaults(op_type: str, opset: int) -> Mapping[str, Any]:
-    """Returns the default of each attribute, from the newest opset if this one lacks the operator.
-
-    ORT runs LayerNormalization in opsets that lack it, with the defaults that it got later.
-    """
-    version = opset if onnx.defs.has(op_type, opset) else onnx.defs.onnx_opset_version()
-    listed = onnx.defs.get_schema(op_type, version).attributes.items()
+def defaults(op_type: str, opset: int, domain: str = "") -> Mapping[str, Any]:
+    """Returns each attribute's default, from the newest opset if this one lacks the operator."""
+    newest = onnx.defs.onnx_opset_version()
+    schema = schema_of(op_type, opset, domain) or schema_of(op_type, newest, domain)
+    listed = schema.attributes.items() if schema else ()
     return {
         name: ir.serde.deserialize_attribute(each.default_value).value
         for name, each in listed

@@ -26,6 +26,7 @@ class Record:
     name: str
     traits: Trait = Trait.NONE
     _: dataclasses.KW_ONLY
+    domain: str = ""
     # The role of each input that holds a layer's parameter or running statistic, by its index.
     parameters: Mapping[int, str] = dataclasses.field(default_factory=dict)
     # How many of the first inputs are data. The rest are settings, such as axes. None means all.

@@ -1,5 +1,6 @@
-"""The table of standard operators."""
+"""The tables of ONNX's operators, and of those that ONNX Runtime adds."""
 
+from ortgrad.opset.standard.contrib import activations as fused_activations
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.records import (
     activations,
@@ -35,4 +36,13 @@ _FAMILIES = (
 
 STANDARD: dict[str, Record] = {
     record.name: record for family in _FAMILIES for record in family.RECORDS
+}
+
+_CONTRIB_FAMILIES = (fused_activations,)
+
+# By domain and name. A few of them are in the default domain, though ONNX does not know them.
+CONTRIB: dict[tuple[str, str], Record] = {
+    (record.domain, record.name): record
+    for family in _CONTRIB_FAMILIES
+    for record in family.RECORDS
 }

@@ -11,7 +11,7 @@ from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.core.errors import decline_if
 from ortgrad.opset.core.numerics import NARROW_TYPES
-from ortgrad.opset.core.table import has_trait, operator_of, record_of
+from ortgrad.opset.core.table import has_record, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.standard.call import Node
@@ -31,7 +31,7 @@ class KernelSelection(Pass):
         self._moved_data: set[ir.Value] = set()
 
     def matches(self, node: ir.Node) -> bool:
-        if node.domain != "" or node.outputs[0] in self.editor.on_host:
+        if not (node.domain == "" or has_record(node)) or node.outputs[0] in self.editor.on_host:
             return False
         if has_trait(node, Trait.KEEPS_AXES) and self._continues_ours(node):
             self._moved_data.update(node.outputs)

@@ -1,0 +1,1 @@
+"""The records of the operators that ONNX Runtime adds to ONNX, a file for each family."""
