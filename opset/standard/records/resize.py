@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
-from ortgrad.opset.core.errors import Declined, decline_if, require
+from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, sum_roundoff
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN
 from ortgrad.opset.core.traits import Trait
@@ -15,6 +15,7 @@ from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import if_accepted
 from ortgrad.opset.standard.record import Record, kind
+from ortgrad.opset.standard.records.spatial import separable
 from ortgrad.opset.standard.reference import grid_sample, resize
 
 _FIRST_OPSET_WITH_COORDINATE_MODES = 11
@@ -27,22 +28,69 @@ def given_scales(op: GradientBuilder, node: Node, index: int) -> ir.Value | None
 
 
 def _gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    attributes, scales = node.attributes, given_scales(op, node, 2)
-    mode = attributes.get("mode", "nearest")
-    require(
-        mode != "nearest", "it has no gradient, as it is left to ONNX Runtime; `convert` says why"
-    )
-    require(mode == "linear", f"its mode is {mode}; only nearest and linear have a gradient")
-    require(not attributes.get("antialias"), "it has no gradient with antialias")
-    cropped = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    require(not cropped, "it has no gradient with tf_crop_and_resize")
-    policy = attributes.get("keep_aspect_ratio_policy", "stretch")
-    require(policy == "stretch" or scales is not None, f"it has no gradient with {policy}")
-    if scales is not None and (axes := attributes.get("axes")):
+    scales = given_scales(op, node, 2)
+    keeps_aspect = scales is None and node["keep_aspect_ratio_policy"] != "stretch"
+    crops = node["coordinate_transformation_mode"] == resize.CROP
+    if node["mode"] != "linear" or node["antialias"] or crops or keeps_aspect:
+        return [_transposed(op, node, dy)]
+    if scales is not None and (axes := node["axes"]):
         scales = op("ScatterElements", np.ones(op.rank(node.x), np.float32), axes, scales)
     coordinates = node.pick("coordinate_transformation_mode")
     operands = (dy, op.shape(node.x), scales)
     return [op("LinearInterpGrad", *operands, domain=INTERNAL_DOMAIN, **coordinates)]
+
+
+def _transposed(op: GradientBuilder, node: Node, dy: ir.Value) -> ir.Value:
+    """Returns the gradient of any form, with one matrix product for each axis that may change."""
+    rank = op.rank(node.x)
+    axes = [axis % rank for axis in node["axes"] or range(rank)]
+    for place, axis in enumerate(axes):
+        if not _is_copied(op, node, axes, place):
+            dy = separable.transposed_along(op, dy, _weights(op, node, axes, place), axis, rank)
+    return dy
+
+
+def _is_copied(op: GradientBuilder, node: Node, axes: list[int], place: int) -> bool:
+    if node["coordinate_transformation_mode"] == resize.CROP:
+        region = op.contents(node.input(1))
+        if region is None or region[place :: len(axes)].tolist() != [0, 1]:
+            return False
+    if (scales := given_scales(op, node, 2)) is not None:
+        return (op.known(scales).values or [None] * len(axes))[place] == 1
+    stretches, axis = node["keep_aspect_ratio_policy"] == "stretch", axes[place]
+    return stretches and op.sizes(node.x)[axis] == op.sizes(node.y)[axis]
+
+
+def _weights(op: GradientBuilder, node: Node, axes: list[int], place: int) -> ir.Value:
+    """Returns the weights along one axis, by resizing a picture for each row of an identity matrix.
+
+    The pictures are constant down their height, which stands in for the node's other axes.
+    """
+    size, out = (op.shape(value, [axes[place]]) for value in (node.x, node.y))
+    height, scales, sizes, region = op.value([1]), given_scales(op, node, 2), None, None
+    if scales is not None:
+        # A runtime copies a tensor whose shape stays, whatever the scales. So the height grows
+        # exactly if the node's shape changes.
+        change = op("ReduceMax", op("Abs", op.shape(node.x) - op.shape(node.y)))
+        scales = op.concat(op.cast(op("Sign", change) + 1), op("Gather", scales, [place]))
+    elif (policy := node["keep_aspect_ratio_policy"]) == "stretch":
+        sizes = op.concat(height, out)
+    else:  # The height is that of the axis which sets the scale for all.
+        lengths, wanted = op.shape(node.x, axes), node.input(3)
+        ratios = op.cast(wanted) / op.cast(lengths)
+        decisive = op("ArgMin" if policy == "not_larger" else "ArgMax", ratios)
+        height = op("Gather", lengths, decisive)
+        sizes = op("Gather", wanted, op.concat(decisive, [place]))
+    if node["coordinate_transformation_mode"] == resize.CROP:
+        start, end = (op("Gather", node.input(1), [at]) for at in (place, place + len(axes)))
+        region = op.concat(
+            np.zeros(1, np.float32), op.cast(start), np.ones(1, np.float32), op.cast(end)
+        )
+    rows = op("Unsqueeze", separable.identity(op, size), [0, 2])
+    pictures = op("Expand", rows, op.concat(height, [1]))
+    attributes = node.attributes | {"axes": [2, 3], "extrapolation_value": 0.0}
+    resized = op("Resize", pictures, region, scales, sizes, **attributes)
+    return op("Squeeze", op("Gather", resized, 0, axis=2), [0])
 
 
 def _fast(op: Builder, node: Node) -> ir.Value:

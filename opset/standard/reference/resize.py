@@ -17,7 +17,7 @@ from ortgrad.opset.standard.call import Call
 from ortgrad.opset.standard.reference.interpolation import cubic, triangle
 
 _FIRST_OPSET_WITH_COORDINATE_MODES = 11
-_CROP = "tf_crop_and_resize"
+CROP = "tf_crop_and_resize"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ def resize(call: Call) -> list[Array]:
     y, axes, nearest = call.x, _axes(call), call.attributes["mode"] == "nearest"
     require(nearest or y.dtype.kind == "f", "ONNX does not say how it rounds to integers")
     transformation = call.attributes.get("coordinate_transformation_mode", "asymmetric")
-    if transformation != _CROP and all(axis.out == axis.size for axis in axes):
+    if transformation != CROP and all(axis.out == axis.size for axis in axes):
         return [y]
     outside = np.zeros([1] * y.ndim, bool)
     for axis in axes:
@@ -47,7 +47,7 @@ def resize(call: Call) -> list[Array]:
             if nearest
             else _taps(call, axis, at).apply(y)
         )
-        if transformation == _CROP:
+        if transformation == CROP:
             beyond = (at < 0) | (at > axis.size - 1)
             outside = outside | beyond.reshape(-1, *[1] * (y.ndim - 1 - axis.index))
     if outside.any():
@@ -61,7 +61,7 @@ def _axes(call: Call) -> list[_Axis]:
     sizes = [shape[index] for index in indices]
     outs, scales = _outputs_and_scales(call, sizes)
     regions = np.array([[0, 1]] * len(indices), np.float32)
-    if call.attributes.get("coordinate_transformation_mode") == _CROP:
+    if call.attributes.get("coordinate_transformation_mode") == CROP:
         regions = call.input(1).astype(np.float32).reshape(2, -1).T
     return [_Axis(*each) for each in zip(indices, sizes, outs, scales, regions, strict=True)]
 
@@ -82,7 +82,7 @@ def _outputs_and_scales(call: Call, sizes: list[int]) -> tuple[list[int], Array]
 
 def _coordinates(axis: _Axis, transformation: str) -> Array:
     j, size, out = np.arange(axis.out, dtype=np.float32), *map(np.float32, (axis.size, axis.out))
-    if transformation != _CROP:
+    if transformation != CROP:
         return COORDINATE_MODES[transformation](j, axis.scale, size, out)
     start, end = axis.region
     if axis.out > 1:

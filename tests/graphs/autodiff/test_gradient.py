@@ -212,7 +212,6 @@ def test_a_rule_that_answers_wrongly(own_rules, rule):
             {"wrt": ["x"]},
             "Squeeze node .* do not fit",
         ),
-        ('y = Resize<mode="cubic">(x, , , k)', {"wrt": ["x"]}, "its mode is cubic"),
     ],
 )
 def test_bad_requests(body, options, message):
