@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.files.models import tensor_array
 from ortgrad.opset.core.builder import as_attributes
 from ortgrad.opset.core.numerics import Array
-from ortgrad.opset.core.table import operator_of, subgraphs_of
+from ortgrad.opset.core.table import operator_of, read_inputs, subgraphs_of
 
 _NOTED_USES = "ortgrad.noted_uses"
 _FEW_USES = 32
@@ -68,6 +68,16 @@ def _inner_nodes(node: ir.Node) -> list[ir.Node]:
 def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
     """Returns the inputs that have no default, so that every run must feed them."""
     return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def input_dependent(graph: ir.Graph) -> set[ir.Value]:
+    """Returns the values that depend on the elements of a fed input, and not only on its shape."""
+    found = set(fed_inputs(graph))
+    found.update(*(body.inputs for body in graph.subgraphs()))
+    for node in graph.all_nodes():
+        if not found.isdisjoint([*read_inputs(node), *captured(node)]):
+            found.update(node.outputs)
+    return found
 
 
 def is_constant(value: ir.Value) -> bool:
