@@ -17,6 +17,8 @@ LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
 
 # Maps the index of an input to its error. An input that is not listed is exact.
 Errors = Mapping[int, Array]
+# Maps the index of an output to what the runtime gave. It lacks those that were not recorded.
+Observed = Mapping[int, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +47,21 @@ def by_corners(node: Evaluation, errors: Errors) -> list[Array]:
     """
     total = [np.zeros(()) for _ in node.outputs]
     for index, error in errors.items():
-        up, down = (node.run_with({index: node.input(index) + sign * error}) for sign in (1, -1))
+        up, down = (node.run_with({index: moved(node.input(index), by)}) for by in (error, -error))
         moves = zip(up, down, node.outputs, strict=True)
         total = add(total, [np.maximum(_gap(a, y), _gap(b, y)) for a, b, y in moves])
     return total
+
+
+def moved(array: Array, by: Array) -> Array:
+    """Adds an error to an array. Integers and booleans keep their type, and stay in its range."""
+    if array.dtype == bool:
+        return np.asarray(array + by > 0)
+    if array.dtype.kind not in "iu":
+        return np.asarray(widen(array) + by)
+    limits = np.iinfo(array.dtype)
+    clipped = np.clip(array + np.trunc(by), limits.min, np.nextafter(limits.max + 1.0, 0))
+    return np.where(by == 0, array, clipped.astype(array.dtype))
 
 
 def by_products(node: Evaluation, errors: Errors) -> list[Array]:
@@ -74,15 +87,23 @@ def _is_bias(array: Array | None) -> bool:
     return array is not None and array.dtype.kind != "i"
 
 
-def _gap(moved: Array, value: Array) -> Array:
+def _gap(result: Array, value: Array) -> Array:
     """Returns how far a result moved. Outside the function's domain, that is taken as infinite."""
-    gap = np.abs(np.asarray(moved, np.float64) - value)
-    return np.where(moved == value, 0, np.where(np.isnan(gap), np.inf, gap))
+    gap = np.abs(np.asarray(result, np.float64) - value)
+    return np.where(result == value, 0, np.where(np.isnan(gap), np.inf, gap))
 
 
 def of_data(node: Evaluation, errors: Errors) -> list[Array]:
     """Spreads only the first input's error. The others are settings, used as they are."""
     return by_corners(node, {0: errors[0]} if 0 in errors else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Holds what one output should be, and how far each element may lie from that."""
+
+    value: Array
+    error: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +117,11 @@ class Bound:
     spread: Callable[[Evaluation, Errors], Sequence[Array]] | None = by_corners
     # Whether it holds for a node, if the operator has forms for which it does not.
     holds: Callable[[Node], bool] | None = None
+    # For an operator whose results jump, as indices and rounded integers do, this takes the place
+    # of `arithmetic` and `spread`. It returns every output, with each tie settled as the runtime
+    # was observed to settle it. A tie that was not observed becomes an error of that output, or
+    # raises Declined if no error describes it, as for an index. `ties.py` has the common cases.
+    decide: Callable[[Evaluation, Errors, Observed], Sequence[Outcome]] | None = None
 
 
 EXACT = Bound()

@@ -17,6 +17,7 @@ from ortgrad.opset.standard.records import (
     resize,
     sources,
 )
+from ortgrad.opset.standard.records.algebra import ranking
 
 _FAMILIES = (
     activations,
@@ -29,6 +30,7 @@ _FAMILIES = (
     normalization,
     opaque,
     pooling,
+    ranking,
     reductions,
     resize,
     sources,

@@ -177,7 +177,6 @@ RECORDS = (
         gradient=_scatter_back,
         example={"condition": [True, False, True]},
     ),
-    Record("TopK", mixes=mixing.one_axis(-1)),
     Record("OneHot", mixes=mixing.nothing, reference=indexing.one_hot),
     Record("Scatter", reference=indexing.scatter_elements),
     Record(

@@ -155,8 +155,6 @@ RECORDS = (
     ),
     _extreme("ReduceMax", gradient=_max_gradient, fast=_fast("max")),
     _extreme("ReduceMin", decomposition=_reduce_min),
-    Record("ArgMax", Trait.INSPECTS | Trait.REDUCES),
-    Record("ArgMin", Trait.INSPECTS | Trait.REDUCES),
     Record(
         "GlobalAveragePool",
         Trait.POOLS | Trait.REDUCES,

@@ -1,5 +1,6 @@
 """Finds a node's error bound: its operator's own, or one that follows from its decomposition."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -7,22 +8,23 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_array
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined
-from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.numerics import DATA_TYPES, Array, is_float, widen
 from ortgrad.opset.core.operator import DOMAIN, Operator
 from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import bounds
-from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
+from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.norm_bounds import batch_norm_spread
-from ortgrad.tools.validate.replay.decisions import doubt
+from ortgrad.tools.validate.replay.decisions import outcomes
 
 _SPREADS = {Trait.CONTRACTS: bounds.by_products, Trait.RESIZES: bounds.of_data}
+_FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)
 
 
 def bound_for(node: ir.Node, opset: int) -> Bound | None:
@@ -41,8 +43,11 @@ def bound_for(node: ir.Node, opset: int) -> Bound | None:
     through_parts = functools.partial(_through_parts, Node.of(node, opset))
     # An elementwise operator is bounded at the corners of its inputs' error intervals. That is
     # tighter than going through its parts, whose errors are not independent.
-    elementwise = has_trait(node, Trait.ELEMENTWISE)
-    return Bound(through_parts, bounds.by_corners if elementwise else through_parts)
+    if has_trait(node, Trait.ELEMENTWISE):
+        return Bound(through_parts)
+    if all(value.dtype is None or value.dtype in _FLOATS for value in node.outputs):
+        return Bound(through_parts, through_parts)
+    return Bound(decide=functools.partial(_decided_by_parts, Node.of(node, opset)))
 
 
 def _own_arithmetic(operator: Operator, node: Evaluation) -> Sequence[Array]:
@@ -51,9 +56,22 @@ def _own_arithmetic(operator: Operator, node: Evaluation) -> Sequence[Array]:
 
 def _through_parts(node: Node, whole: Evaluation, errors: Errors | None = None) -> list[Array]:
     """Returns how far these errors spread or, without any, the error of the parts' arithmetic."""
-    op = _RunningError(rounds=errors is None)
+    return _running_errors(node, whole, errors or {}, rounds=errors is None)
+
+
+def _decided_by_parts(
+    node: Node, whole: Evaluation, errors: Errors, observed: Observed
+) -> list[Outcome]:
+    """Carries both kinds of error at once, since only their sum may reach a tie."""
+    if not errors and not any(map(is_float_array, whole.inputs)):
+        return list(map(Outcome, whole.outputs))
+    return list(map(Outcome, whole.outputs, _running_errors(node, whole, errors, rounds=True)))
+
+
+def _running_errors(node: Node, whole: Evaluation, errors: Errors, *, rounds: bool) -> list[Array]:
+    op = _RunningError(rounds=rounds)
     inputs = [
-        None if array is None else op.given(array, (errors or {}).get(index))
+        None if array is None else op.given(array, errors.get(index))
         for index, array in enumerate(whole.inputs)
     ]
     try:
@@ -100,21 +118,15 @@ class _RunningError(Builder):
         errors = {
             i: self.errors[value] for i, value in enumerate(node.inputs) if value in self.errors
         }
-        found = self._errors(node, part, errors)
-        for value, array, error in zip(node.outputs, part.outputs, found, strict=True):
-            self._note(value, array, error)
-
-    def _errors(self, node: ir.Node, part: Evaluation, errors: Errors) -> Sequence[Array | None]:
-        if has_trait(node, Trait.COMPARES | Trait.LOGICAL):
-            return [doubt(node, part, errors)]
-        if not is_float(part.outputs[0].dtype):
-            return [None] * len(part.outputs)
+        for value, array in zip(node.outputs, part.outputs, strict=True):
+            self._note(value, array, None)
         bound = bound_for(node, self._evaluator.opset)
-        if bound is None or bound.spread is None:
+        if any(map(is_float_array, part.outputs)) and (bound is None or bound.spread is None):
             raise NoReference(f"its part {node.op_type} has no error bound")
-        spread = bound.spread(part, errors) if errors else [np.zeros(())] * len(part.outputs)
-        own = bound.arithmetic(part) if self._rounds and bound.arithmetic else None
-        return spread if own is None else bounds.add(spread, own)
+        if bound is not None and not self._rounds:
+            bound = dataclasses.replace(bound, arithmetic=None)
+        for value, found in zip(node.outputs, outcomes(node, bound, part, errors), strict=False):
+            self._note(value, found.value, found.error)
 
     def _note(self, value: ir.Value, array: Array, error: Array | None) -> None:
         self._arrays[value], value.dtype = array, ir.DataType.from_numpy(array.dtype)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
+from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_array
 from ortgrad.opset.core.numerics import Array, is_float, widen
 from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
-from ortgrad.opset.standard.bounds import Bound, Evaluation
+from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.tools.validate.replay.bounds import bound_for
-from ortgrad.tools.validate.replay.decisions import doubt
+from ortgrad.tools.validate.replay.decisions import outcomes
 from ortgrad.tools.validate.replay.rewrites import Rewrites
 
 
@@ -35,8 +35,12 @@ def estimate_node(
     node: ir.Node,
     inputs: Sequence[Estimate | None],
     rewrites: Rewrites,
+    observed: Observed | None = None,
 ) -> list[Estimate]:
-    """Estimates a node's outputs before they are rounded to their type. Raises NoReference."""
+    """Estimates a node's outputs before they are rounded to their type. Raises NoReference.
+
+    Where several results are right, as at a tie, it takes the one that was `observed`.
+    """
     given = [item for item in inputs if item is not None]
     activation = record_of(node).reads != 0 and any(i.activation for i in given)
     values = [None if item is None else _working_value(node, item) for item in inputs]
@@ -49,15 +53,14 @@ def estimate_node(
         bound = bound_for(node, evaluator.opset)
         if reason := _why_unbounded(node, evaluation, inputs, bound):
             return [Estimate(value, None, activation, reason) for value in evaluation.outputs]
-        errors = _errors(node, evaluation, inputs, activation, bound)
+        errors = _input_errors(node, evaluation, inputs, bound)
+        found = outcomes(node, bound, evaluation, errors, observed)
         if (more := rewrites.error(node, evaluation)) is not None:
-            errors[0] = more if errors[0] is None else errors[0] + more
+            value, error = found[0].value, found[0].error
+            found[0] = Outcome(value, more if error is None else error + more)
     except (IndexError, ValueError) as error:  # A faulty node upstream may have given any shape.
         raise NoReference(f"its inputs do not fit: {error}") from error
-    return [
-        Estimate(value, error, activation)
-        for value, error in zip(evaluation.outputs, errors, strict=True)
-    ]
+    return [Estimate(each.value, each.error, activation) for each in found]
 
 
 def _working_value(node: ir.Node, item: Estimate) -> Array:
@@ -83,9 +86,7 @@ def _why_unbounded(
     given = [item for item in inputs if item is not None]
     reason = next((item.unbounded for item in given if item.unbounded), None)
     uncertain = reason is not None or any(item.error is not None for item in given)
-    floats = any(
-        isinstance(each, np.ndarray) and is_float(each.dtype) for each in evaluation.outputs
-    )
+    floats = any(map(is_float_array, evaluation.outputs))
     if floats and bound is None:
         reason = reason or f"{describe(node)} has no error bound"
     elif floats and bound is not None and bound.spread is None and uncertain:
@@ -95,40 +96,22 @@ def _why_unbounded(
     return reason
 
 
-def _errors(
-    node: ir.Node,
-    evaluation: Evaluation,
-    inputs: Sequence[Estimate | None],
-    activation: bool,
-    bound: Bound | None,
-) -> list[Array | None]:
-    """Bounds each output's error: the node's own arithmetic, plus what its inputs' errors cause."""
-    uncertain = {
-        index: item.error
-        for index, item in enumerate(inputs)
-        if item is not None and item.error is not None and record_of(node).reads != 0
-    }
-    floats = [
-        isinstance(array, np.ndarray) and is_float(array.dtype) for array in evaluation.outputs
-    ]
-    if not any(floats):
-        if uncertain and activation and has_trait(node, Trait.COMPARES | Trait.LOGICAL):
-            return [doubt(node, evaluation, uncertain)]
-        if uncertain and activation:
-            raise NoReference(f"{describe(node)} decides by values that were not recorded")
-        if (
-            activation
-            and not has_trait(node, Trait.CASTS | Trait.COMPARES | Trait.INSPECTS)
-            and any(i and i.is_float for i in inputs)
-        ):
-            raise NoReference(f"{describe(node)} decides by float arithmetic that has no bound")
-        return [None] * len(floats)
+def _input_errors(
+    node: ir.Node, evaluation: Evaluation, inputs: Sequence[Estimate | None], bound: Bound | None
+) -> Errors:
+    """Returns the errors of the inputs that count.
 
-    assert bound is not None
-    parts = [] if bound.arithmetic is None else [bound.arithmetic(evaluation)]
-    if uncertain and bound.spread is not None:
-        parts.append(bound.spread(evaluation, uncertain))
-    return [
-        sum((part[index] for part in parts), np.zeros(())) if parts and is_real else None
-        for index, is_real in enumerate(floats)
-    ]
+    Sizes that are computed from constants and shapes have none, since all runtimes round alike.
+    """
+    if record_of(node).reads == 0:
+        return {}
+    given = {index: item for index, item in enumerate(inputs) if item is not None}
+    errors = {index: item.error for index, item in given.items() if item.error is not None}
+    if any(map(is_float_array, evaluation.outputs)) or (bound is not None and bound.decide):
+        return errors
+    if not any(item.activation for item in given.values()):
+        return {index: error for index, error in errors.items() if not given[index].is_float}
+    exact = has_trait(node, Trait.CASTS | Trait.COMPARES | Trait.INSPECTS)
+    if not exact and any(item.is_float for item in given.values()):
+        raise NoReference(f"{describe(node)} decides by float arithmetic that has no bound")
+    return errors

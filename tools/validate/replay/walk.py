@@ -151,7 +151,7 @@ class Walk:
         except NoReference as reason:
             self._estimates.update(dict.fromkeys(node.outputs, str(reason)))
 
-    def _compute(self, node: ir.Node, inputs: Inputs) -> Sequence[Estimate]:
+    def _compute(self, node: ir.Node, inputs: Inputs, got: Mapping[int, Array] | None = None) -> Sequence[Estimate]:
         if node.domain == "" and node.op_type == "If" and inputs[0] is not None:
             branch = attributes_of(node)["then_branch" if inputs[0].value else "else_branch"]
             for inner in branch:
@@ -159,13 +159,13 @@ class Walk:
             return [estimate for estimate in map(self._lookup, branch.outputs) if estimate]
         if subgraphs_of(node):
             raise NoReference(f"{describe(node)} repeats tensors that were not recorded")
-        return estimate_node(self._evaluator, node, inputs, self._rounding.rewrites)
+        return estimate_node(self._evaluator, node, inputs, self._rounding.rewrites, got)
 
     def _judge(self, node: ir.Node) -> Finding:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))
         best = None
         for inputs in self._readings(node, given, got):
-            estimates = self._compute(node, inputs)
+            estimates = self._compute(node, inputs, got)
             values = [None if item is None else item.value for item in inputs]
             reached = reached_by_nan(self._evaluator, node, values)
             expectations = {

@@ -17,7 +17,7 @@ from ortgrad.opset.core.numerics import (
 )
 from ortgrad.opset.core.table import has_trait, operator_of
 from ortgrad.opset.core.traits import Trait
-from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Evaluation
+from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Evaluation, moved
 from ortgrad.opset.standard.records.matrices import product_roundoff
 
 # Errors are drawn this many times too large, so that a decision which real rounding can flip, such
@@ -43,6 +43,11 @@ class Noise:
         draws = draws + np.float32(self._random.standard_normal())
         scale = np.where(np.isfinite(deviation), deviation, 0) * (GAIN / math.sqrt(2))
         return np.asarray(value + scale * draws)
+
+    def stepped(self, value: Array, error: Array) -> Array:
+        """Moves each quantised element up or down by its error, or leaves it."""
+        steps = self._random.integers(-1, 2, value.shape) * np.where(np.isfinite(error), error, 0)
+        return moved(value, steps).astype(value.dtype)
 
     def rounded(self, value: Array, dtype: np.dtype[Any]) -> Array:
         """Rounds, at random, only the elements that `dtype` cannot hold exactly."""

@@ -15,8 +15,9 @@ from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
 from ortgrad.opset.core.table import attributes_of, operator_of
-from ortgrad.opset.standard.bounds import Evaluation
+from ortgrad.opset.standard.bounds import Bound, Evaluation, Outcome
 from ortgrad.tools.validate.replay.bounds import bound_for
+from ortgrad.tools.validate.replay.decisions import outcomes
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.replay.taint import reached_by_nan
 from ortgrad.tools.validate.whole_run import dataflow
@@ -98,6 +99,9 @@ class ExactRun(_Float64Run):
         self.visits[node] += 1
         inputs = self._widened(node, inputs)
         results = list(super().run_node(node, inputs))
+        bound = bound_for(node, self.opset)
+        if bound is not None and bound.decide and node.graph is self.model.graph:
+            results = self._with_ties_as_observed(node, bound, inputs, results)
         for index, reached in enumerate(reached_by_nan(self._plain, node, inputs) or ()):
             if is_float_array(result := results[index]):
                 results[index] = np.where(reached & np.isfinite(result), np.nan, result)
@@ -105,9 +109,21 @@ class ExactRun(_Float64Run):
             array = inputs[node.inputs.index(divisor)]
             if isinstance(array, np.ndarray):
                 self.divisors[node] = array.astype(_FLOAT32)
-        if bound_for(node, self.opset) is None and any(map(is_float_array, results)):
+        if bound is None and any(map(is_float_array, results)):
             self.unbounded.add(node)
         return results
+
+    def _with_ties_as_observed(
+        self, node: ir.Node, bound: Bound, inputs: list[Array | None], results: list[Array]
+    ) -> list[Array]:
+        """Settles the ties of this run as the trace has them, since either way is right."""
+        observed = {v.index() or 0: array for v, array in self.recorded(node.outputs).items()}
+        if not observed:
+            return results
+        evaluation = Evaluation(
+            attributes_of(node), inputs, results, lambda at: self._plain.run_node(node, list(at))
+        )
+        return [each.value for each in outcomes(node, bound, evaluation, {}, observed)]
 
 
 class RoundedRun(_Float64Run):
@@ -132,10 +148,14 @@ class RoundedRun(_Float64Run):
             return run(inputs)
         inputs = [self._as_read(node, index, array) for index, array in enumerate(inputs)]
         evaluation = Evaluation(attributes_of(node), inputs, run(inputs), run)
-        if not any(map(is_float_array, evaluation.outputs)):
+        bound = bound_for(node, self.opset)
+        if bound is not None and bound.decide:
+            results, found = self._with_ties_at_random(node, bound, evaluation)
+        elif any(map(is_float_array, evaluation.outputs)):
+            results, found = list(evaluation.outputs), self._deviations(node, bound, evaluation)
+        else:
             return evaluation.outputs
-        results = list(evaluation.outputs)
-        for index, deviation in enumerate(self._deviations(node, evaluation)[: len(node.outputs)]):
+        for index, deviation in enumerate(found[: len(node.outputs)]):
             if is_float_array(results[index]) and node.outputs[index].name:
                 result = widen(results[index])
                 if deviation is not None:
@@ -170,11 +190,29 @@ class RoundedRun(_Float64Run):
         anew = recorded.has_new_filter(node) if own else dataflow.may_fold_into_filter(node)
         return (self._noise.rounded_anew if anew else self._noise.rounded)(array, dtype)
 
-    def _deviations(self, node: ir.Node, evaluation: Evaluation) -> list[Array | None]:
+    def _with_ties_at_random(
+        self, node: ir.Node, bound: Bound, evaluation: Evaluation
+    ) -> tuple[list[Array], list[Array | None]]:
+        """Returns the outputs with the integers at a tie moved, and the deviations of the floats."""
+        try:
+            found = outcomes(node, bound, evaluation, {})
+        except NoReference:  # An index is in doubt, and this run's other errors have settled it.
+            found = list(map(Outcome, evaluation.outputs))
+        results = [
+            each.value
+            if each.error is None or is_float_array(each.value)
+            else self._noise.stepped(each.value, each.error)
+            for each in found
+        ]
+        return results, [None if each.error is None else each.error / DEVIATIONS for each in found]
+
+    def _deviations(
+        self, node: ir.Node, bound: Bound | None, evaluation: Evaluation
+    ) -> list[Array | None]:
         # A count that something is decided by must be exact, whatever the algorithm.
         if node.outputs[0] in self._decisive and counts(node, evaluation):
             return [None] * len(evaluation.outputs)
-        found = deviations(node, evaluation, bound_for(node, self.opset))
+        found = deviations(node, evaluation, bound)
         if node.outputs[0].dtype in NARROW_TYPES:
             parts = self._rounding.rewrites.partial_sum_error(node, evaluation)
             if parts is not None and found[0] is not None:

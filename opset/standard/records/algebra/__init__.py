@@ -1,0 +1,1 @@
+"""Records of selections, linear algebra, attention and signal processing."""
