@@ -5,12 +5,14 @@ docs/numerics.md gives the derivations. The final rounding to the output's type 
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import DEVIATIONS, UNIT_ROUNDOFF, Array, is_float, widen
 from ortgrad.opset.core.sums import roundoff_of_sums
-from ortgrad.opset.standard.call import Arguments, Node
+from ortgrad.opset.standard.call import Arguments, Call, Node, defaults
 
 # No standard fixes the accuracy of exp, tanh or erf. Vector libraries stay well within 16 ulp.
 LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
@@ -19,6 +21,7 @@ LIBRARY_ERROR = 32 * UNIT_ROUNDOFF
 Errors = Mapping[int, Array]
 # Maps the index of an output to what the runtime gave. It lacks those that were not recorded.
 Observed = Mapping[int, Array]
+Run = Callable[[Sequence[Array | None]], Sequence[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,25 @@ class Evaluation(Arguments[Array]):
     """One node on known values. `run` evaluates its reference on other inputs."""
 
     outputs: Sequence[Array]
-    run: Callable[[Sequence[Array | None]], Sequence[Array]]
+    run: Run
+    node: Node
+
+    @classmethod
+    def of(cls, source: ir.Node, opset: int, inputs: Sequence[Array | None], run: Run) -> Self:
+        node = Node.of(source, opset)
+        return cls(node.attributes, inputs, run(inputs), run, node)
+
+    def __getitem__(self, name: str) -> Any:
+        """Returns an attribute of a standard node, or ONNX's default for it."""
+        return self.node[name]
+
+    @property
+    def call(self) -> Call:
+        """Returns a standard node as its reference gets it, with defaults and in float64."""
+        source, opset = self.node.source, self.node.opset
+        attributes = {**defaults(source.op_type, opset, source.domain), **self.attributes}
+        wide = [a if a is None or not is_float(a.dtype) else widen(a) for a in self.inputs]
+        return Call(attributes, wide, opset, len(self.outputs))
 
     def run_with(self, changed: Mapping[int, Array | None]) -> Sequence[Array]:
         return self.run([changed.get(index, array) for index, array in enumerate(self.inputs)])

@@ -40,7 +40,7 @@ def ranked(
     *,
     ordered: bool = True,
 ) -> Array:
-    """Settles the indices of the largest scores along the last axis, if each may be off by `margin`.
+    """Settles the indices of the largest scores along the last axis, each within its `margin`.
 
     An observed row is right if some scores within those margins rank that way. Unless `ordered`,
     only its set of indices counts. Equal scores tie. Raises Declined for an unobserved row that

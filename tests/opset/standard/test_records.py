@@ -47,8 +47,11 @@ def draw(name, limits, opset):
             feeds[names[-1]] = array if "tensor(float)" in port.types else array > 0
     while not names[-1]:
         names.pop()
-    node = helper.make_node(name, names, ["y"], "example", **given)
-    return model_of(node, [declare(*each) for each in feeds.items()], opset, **constants), feeds
+    outputs = ["y", *(f"y{index}" for index in range(1, schema.min_output))]
+    node = helper.make_node(name, names, outputs, "example", **given)
+    model = model_of(node, [declare(*each) for each in feeds.items()], opset, **constants)
+    del model.graph.output[1:]
+    return model, feeds
 
 
 def opsets(name):

@@ -15,7 +15,7 @@ from ortgrad.opset.core.errors import Declined
 from ortgrad.opset.core.numerics import DATA_TYPES, Array, is_float, widen
 from ortgrad.opset.core.operator import DOMAIN, Operator
 from ortgrad.opset.core.shapes import ValueInfo
-from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.core.table import describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import bounds
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation, Observed, Outcome
@@ -114,7 +114,7 @@ class _RunningError(Builder):
             return self._evaluator.run_node(node, list(arrays))
 
         inputs = list(map(self._arrays.get, node.inputs))
-        part = Evaluation(attributes_of(node), inputs, run(inputs), run)
+        part = Evaluation.of(node, self._evaluator.opset, inputs, run)
         errors = {
             i: self.errors[value] for i, value in enumerate(node.inputs) if value in self.errors
         }

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_array
 from ortgrad.opset.core.numerics import Array, is_float, widen
-from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
+from ortgrad.opset.core.table import describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.tools.validate.replay.bounds import bound_for
@@ -49,7 +49,7 @@ def estimate_node(
         return evaluator.run_node(node, list(arrays))
 
     try:
-        evaluation = Evaluation(attributes_of(node), values, run(values), run)
+        evaluation = Evaluation.of(node, evaluator.opset, values, run)
         bound = bound_for(node, evaluator.opset)
         if reason := _why_unbounded(node, evaluation, inputs, bound):
             return [Estimate(value, None, activation, reason) for value in evaluation.outputs]

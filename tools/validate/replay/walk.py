@@ -151,7 +151,9 @@ class Walk:
         except NoReference as reason:
             self._estimates.update(dict.fromkeys(node.outputs, str(reason)))
 
-    def _compute(self, node: ir.Node, inputs: Inputs, got: Mapping[int, Array] | None = None) -> Sequence[Estimate]:
+    def _compute(
+        self, node: ir.Node, inputs: Inputs, got: Mapping[int, Array] | None = None
+    ) -> Sequence[Estimate]:
         if node.domain == "" and node.op_type == "If" and inputs[0] is not None:
             branch = attributes_of(node)["then_branch" if inputs[0].value else "else_branch"]
             for inner in branch:

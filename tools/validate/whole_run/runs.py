@@ -14,7 +14,7 @@ from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, Scope, is_
 from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
-from ortgrad.opset.core.table import attributes_of, operator_of
+from ortgrad.opset.core.table import operator_of
 from ortgrad.opset.standard.bounds import Bound, Evaluation, Outcome
 from ortgrad.tools.validate.replay.bounds import bound_for
 from ortgrad.tools.validate.replay.decisions import outcomes
@@ -98,10 +98,11 @@ class ExactRun(_Float64Run):
     def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
         self.visits[node] += 1
         inputs = self._widened(node, inputs)
-        results = list(super().run_node(node, inputs))
         bound = bound_for(node, self.opset)
         if bound is not None and bound.decide and node.graph is self.model.graph:
-            results = self._with_ties_as_observed(node, bound, inputs, results)
+            results = self._with_ties_as_observed(node, bound, inputs)
+        else:
+            results = list(super().run_node(node, inputs))
         for index, reached in enumerate(reached_by_nan(self._plain, node, inputs) or ()):
             if is_float_array(result := results[index]):
                 results[index] = np.where(reached & np.isfinite(result), np.nan, result)
@@ -114,15 +115,15 @@ class ExactRun(_Float64Run):
         return results
 
     def _with_ties_as_observed(
-        self, node: ir.Node, bound: Bound, inputs: list[Array | None], results: list[Array]
+        self, node: ir.Node, bound: Bound, inputs: list[Array | None]
     ) -> list[Array]:
         """Settles the ties of this run as the trace has them, since either way is right."""
         observed = {v.index() or 0: array for v, array in self.recorded(node.outputs).items()}
-        if not observed:
-            return results
-        evaluation = Evaluation(
-            attributes_of(node), inputs, results, lambda at: self._plain.run_node(node, list(at))
+        evaluation = Evaluation.of(
+            node, self.opset, inputs, lambda arrays: self._plain.run_node(node, list(arrays))
         )
+        if not observed:
+            return list(evaluation.outputs)
         return [each.value for each in outcomes(node, bound, evaluation, {}, observed)]
 
 
@@ -147,7 +148,7 @@ class RoundedRun(_Float64Run):
         if node.outputs and self.settings.issuperset(node.outputs):
             return run(inputs)
         inputs = [self._as_read(node, index, array) for index, array in enumerate(inputs)]
-        evaluation = Evaluation(attributes_of(node), inputs, run(inputs), run)
+        evaluation = Evaluation.of(node, self.opset, inputs, run)
         bound = bound_for(node, self.opset)
         if bound is not None and bound.decide:
             results, found = self._with_ties_at_random(node, bound, evaluation)
@@ -193,7 +194,7 @@ class RoundedRun(_Float64Run):
     def _with_ties_at_random(
         self, node: ir.Node, bound: Bound, evaluation: Evaluation
     ) -> tuple[list[Array], list[Array | None]]:
-        """Returns the outputs with the integers at a tie moved, and the deviations of the floats."""
+        """Returns the outputs with the integers at a tie moved, and the floats' deviations."""
         try:
             found = outcomes(node, bound, evaluation, {})
         except NoReference:  # An index is in doubt, and this run's other errors have settled it.

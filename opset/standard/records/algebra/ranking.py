@@ -55,7 +55,9 @@ def _decide_top_k(node: Evaluation, errors: Errors, observed: Observed) -> list[
         error = None if margin is None else np.take_along_axis(margin, indices, -1)
     values = np.take_along_axis(x, indices, -1).astype(node.outputs[0].dtype)
     return [
-        Outcome(np.moveaxis(values, -1, axis), None if error is None else np.moveaxis(error, -1, axis)),
+        Outcome(
+            np.moveaxis(values, -1, axis), None if error is None else np.moveaxis(error, -1, axis)
+        ),
         Outcome(np.moveaxis(indices, -1, axis)),
     ]
 
@@ -78,7 +80,9 @@ def _decide_extreme(sign: int) -> Callable[[Evaluation, Errors, Observed], list[
             return [Outcome(y)]
         rows, seen = (*x.shape[:-1], 1), observed.get(0)
         seen = seen.reshape(rows) if seen is not None and seen.shape == y.shape else None
-        return [Outcome(ties.ranked(sign * widen(x), margin, y.reshape(rows), seen).reshape(y.shape))]
+        return [
+            Outcome(ties.ranked(sign * widen(x), margin, y.reshape(rows), seen).reshape(y.shape))
+        ]
 
     return decide
 
