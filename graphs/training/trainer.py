@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,6 @@ from ortgrad.graphs.training.run.targets import TensorInfo
 from ortgrad.graphs.training.settings import (
     Settings,
     checked_ignore_index,
-    checked_integer,
     checked_seed,
     matching,
 )
@@ -38,8 +37,6 @@ from ortgrad.opset.core.errors import InputError, TrainingWarning, require
 from ortgrad.opset.core.numerics import Array
 
 FilePath = str | os.PathLike[str]
-
-_EXACT_IN_FLOAT32 = 2**24  # Labels are compared as floats.
 
 
 class Trainer(FixedOptions):
@@ -82,17 +79,17 @@ class Trainer(FixedOptions):
         threads: int | None = None,
         seed: int = 0,
         freeze: str | Iterable[str] = (),
-        classes: int | None = None,
+        classes: int | Sequence[str] | None = None,
         clip_norm: float | None = None,
         ignore_index: int = -100,
         output: str | None = None,
     ) -> None:
         placement = Placement.choose(device, threads)
         seed, ignored = checked_seed(seed), checked_ignore_index(ignore_index)
-        if classes is not None:
-            classes = checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32)
         loss, loss_files = read_loss(loss)
-        taken = import_model(model, output, classes, seed, quiet_outputs=isinstance(loss, bytes))
+        taken = import_model(
+            model, output, classes, seed, loss=loss if isinstance(loss, str) else None
+        )
         matched = matching(freeze, taken.weightless.weight_names)
         frozen = [name for name in matched if name not in taken.new_head]
         settings = Settings(

@@ -2,24 +2,31 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, model_files, read_model, tensor_array, to_proto
 from ortgrad.graphs.files.writing import Role
+from ortgrad.graphs.ir.parameters import trainable
 from ortgrad.graphs.training.build.folded_norms import ADVICE, has_folded_batch_norm
-from ortgrad.graphs.training.build.head import replace_head
 from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel
+from ortgrad.graphs.training.coverage import unsupported_weights
+from ortgrad.graphs.training.head.api import set_head
+from ortgrad.graphs.training.head.logits import fit_activation
+from ortgrad.graphs.training.head.meaning import choose_output, float_outputs
+from ortgrad.graphs.training.settings import checked_integer
 from ortgrad.opset.core.errors import InputError, TrainingWarning, blame, require
-from ortgrad.opset.core.numerics import DATA_TYPES, Array
+from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.table import describe, record_of
 from ortgrad.opset.core.traits import Trait
 
 _CALLER = 3  # Counted from `import_model`: whoever made the Trainer.
+_EXACT_IN_FLOAT32 = 2**24  # Labels are compared as floats.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,27 +55,50 @@ def read_loss(loss: ModelSource) -> tuple[str | bytes, list[Role]]:
 
 
 def import_model(
-    source: ModelSource, output: str | None, classes: int | None, seed: int, *, quiet_outputs: bool
+    source: ModelSource,
+    output: str | None,
+    classes: int | Sequence[str] | None,
+    seed: int,
+    *,
+    loss: str | None,
 ) -> ImportedModel:
+    """`loss` is a built-in's name, or None for the user's own, which may read every output."""
+    classes = None if classes is None else _checked_classes(classes)
     model = read_model(source)
     files = model_files("the model", source, model)
     model = load_model(model)
-    floats = {v.name or "": v for v in model.graph.outputs if v.dtype in (None, *DATA_TYPES)}
-    require(bool(floats), "the model has no float32, bf16 or fp16 output")
-    chosen = next(iter(floats)) if output is None else output
-    known = isinstance(chosen, str) and chosen in floats
-    require(known, f"output must be one of {list(floats)}, not {output!r}")
-    if output is None and len(floats) > 1 and not quiet_outputs:
-        message = f"the loss receives only {chosen!r} of {list(floats)}; choose one with output="
-        warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
+    if not trainable(model):  # Some exporters write every weight as a Constant node.
+        LiftConstantsToInitializersPass(size_limit=1)(model)
     if has_folded_batch_norm(model):
         warnings.warn(ADVICE, TrainingWarning, stacklevel=_CALLER)
     random = next(filter(_draws_from_ort, model.graph.all_nodes()), None)
     if random is not None:
         message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
-    new_head = [] if classes is None else replace_head(model, floats[chosen], classes, seed)
-    return ImportedModel(*WeightlessModel.of(model), chosen, new_head, files)
+
+    chosen, new_head = choose_output(model, output), list[str]()
+    if classes is not None:
+        classifies = loss not in (None, "mse", "l1")
+        chosen, new_head = set_head(
+            model, output, classes, seed, classifies=classifies, stacklevel=_CALLER
+        )
+    name, names = chosen.name or "", [value.name for value in float_outputs(model)]
+    if output is None and loss is not None and len(names) > 1:
+        message = f"the loss receives only {name!r} of {names}; choose one with output="
+        warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
+    fit_activation(model, chosen, loss, _CALLER)
+    if left_out := unsupported_weights(model):
+        warnings.warn(f"some weights cannot train: {left_out}", TrainingWarning, stacklevel=_CALLER)
+    return ImportedModel(*WeightlessModel.of(model), name, new_head, files)
+
+
+def _checked_classes(classes: object) -> int | list[str]:
+    if not isinstance(classes, list | tuple):
+        return checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32)
+    named = bool(classes) and all(isinstance(name, str) for name in classes)
+    require(named, "classes must be an integer, or a list of names")
+    require(len(set(classes)) == len(classes), "classes must not repeat a name")
+    return list(classes)
 
 
 def _draws_from_ort(node: ir.Node) -> bool:

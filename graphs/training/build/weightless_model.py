@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ortgrad.graphs.files.models import read_model, to_proto
 from ortgrad.graphs.ir.editing import is_used
-from ortgrad.graphs.ir.parameters import Kind, classify, trainable, untie
+from ortgrad.graphs.ir.parameters import Kind, classify, untie
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array, type_name
 
@@ -30,8 +29,6 @@ class WeightlessModel:
     @classmethod
     def of(cls, model: ir.Model) -> tuple["WeightlessModel", dict[str, ir.TensorProtocol]]:
         """Also returns the weights. The model is used up."""
-        if not trainable(model):  # Some exporters write every weight as a Constant node.
-            LiftConstantsToInitializersPass(size_limit=1)(model)
         untie(model)
         kinds = {value: kind for value, kind in classify(model).items() if kind != Kind.CONSTANT}
         tensors = {value.name or "": _take_tensor(value) for value in kinds}

@@ -1,22 +1,25 @@
-"""Finds the logits behind a model's output, so that no loss applies an activation twice."""
+"""Gives a loss the logits behind an output, so that no activation is applied twice."""
 
 import dataclasses
-import enum
+import math
 import warnings
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import operand
-from ortgrad.opset.core.errors import TrainingWarning
-from ortgrad.opset.core.shapes import shape_of
-from ortgrad.opset.core.table import has_trait, record_of
-from ortgrad.opset.core.traits import Trait
+from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.editing import discard, hand_over
+from ortgrad.graphs.ir.onnx_tools import standard_opset
+from ortgrad.graphs.training.head.activation import Activation, Probabilities, probabilities_in
+from ortgrad.graphs.training.head.axes import Axes
+from ortgrad.graphs.training.head.meaning import class_axis
+from ortgrad.opset.core.builder import Builder, Names
+from ortgrad.opset.core.errors import InputError, TrainingWarning
+from ortgrad.opset.core.numerics import FLOAT32
 
-
-class Activation(enum.Enum):
-    SOFTMAX = "softmax"
-    LOG_SOFTMAX = "log-softmax"
-    SIGMOID = "sigmoid"
+# Whether a loss takes the classes to exclude each other, as a softmax does.
+_EXCLUSIVE = {"cross_entropy": True, "binary_cross_entropy": False}
+_LEAST_PROBABILITY = 1e-12
+_FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,39 +39,78 @@ class Logits:
 def take_logits(model: ir.Model, output: ir.Value, loss: str | None) -> Logits:
     """Returns the logits of an output for "cross_entropy" or "binary_cross_entropy".
 
-    A `loss` of None takes off whichever activation there is. The model may be changed, after which
-    the output itself must not be used.
+    A `loss` of None takes off whichever activation there is. Nodes may be added to the model. An
+    activation that does not suit the loss stays on, so `fit_activation` must have dealt with it.
     """
-    behind, node = list[ir.Node](), output.producer()
-    while node is not None and has_trait(node, Trait.CASTS | Trait.REARRANGES) and node.inputs[0]:
-        behind.append(node)
-        node = node.inputs[0].producer()
-    if node is None or not (made_for := record_of(node).loss):
-        return Logits(output, 1, None, 0.0)
-    if loss not in (None, made_for):
-        message = f"the model ends in {node.op_type}, but {loss} takes its output as logits"
-        warnings.warn(message, TrainingWarning, stacklevel=2)
-        return Logits(output, 1, None, 0.0)
-    value = operand(node, 0)
-    if behind:
-        behind[-1].replace_input_with(0, value)
-        value = output
-    if node.op_type == "Sigmoid":
-        return Logits(value, 1, Activation.SIGMOID, 0.5)
-    axis = _class_axis(node, behind[::-1], len(shape_of(output) or ()))
-    activation = Activation.SOFTMAX if node.op_type == "Softmax" else Activation.LOG_SOFTMAX
-    return Logits(value, axis, activation, 0.0)
+    axes = Axes(model)
+    found = probabilities_in(axes, output)
+    axis = class_axis(axes, output, found)
+    if found is None or not _suits(found, loss):
+        # One score for each token is a choice among the tokens.
+        points = loss == "cross_entropy" and axis == 2 and axes.shape(output)[2:] == (1,)
+        return Logits(output, 1 if points else axis, None, 0.0)
+    op = Builder(model.graph, Names(model), "train/logits")
+    value = found.logits(op) if found.logits else _inverted(op, output, found)
+    value.shape = output.shape
+    half = math.log(0.5) if found.activation.is_logarithmic else found.scale / 2
+    return Logits(value, axis, found.activation, half)
 
 
-def _class_axis(softmax: ir.Node, behind: list[ir.Node], rank: int) -> int:
-    """Where the Softmax's axis is after the nodes behind it, or 1 if a Reshape hides that."""
-    axis = softmax.attributes.get_int("axis", -1) or 0
-    for node in behind:
-        before, after = (shape_of(v) or () for v in (node.inputs[0], node.outputs[0]) if v)
-        if node.op_type == "Transpose":
-            order = node.attributes.get_ints("perm") or range(len(before))[::-1]
-            axis = next((i for i, old in enumerate(order) if old == axis % len(order)), 1)
-        elif has_trait(node, Trait.RESHAPES) and node.op_type != "Identity":
-            is_last = bool(before) and axis in (-1, len(before) - 1)
-            axis = -1 if is_last and before[-1:] == after[-1:] else 1
-    return axis % max(rank, 1)
+def fit_activation(model: ir.Model, output: ir.Value, loss: str | None, stacklevel: int) -> None:
+    """Replaces a final sigmoid by a softmax, or the reverse, if the loss trains the other one.
+
+    The written model then gives the probabilities that were trained.
+    """
+    if loss not in _EXCLUSIVE:
+        return
+    axes = Axes(model)
+    found = probabilities_in(axes, output)
+    if found is None or _suits(found, loss):
+        return
+    axis, rank = class_axis(axes, output, found), len(axes.shape(output))
+    old, new = ("Sigmoid", "Softmax") if _EXCLUSIVE[loss] else ("Softmax", "Sigmoid")
+    ends = f"output {output.name!r} ends in {old}, but {loss} trains a {new}"
+    if (
+        found.logits is None
+        or found.activation.is_logarithmic
+        or axes.width(output, axis) == 1
+        or rank < 2
+    ):
+        (fitting,) = set(_EXCLUSIVE) - {loss}
+        raise InputError(f"{ends}; use {fitting}")
+    warnings.warn(f"{ends}, which takes its place", TrainingWarning, stacklevel=stacklevel + 1)
+
+    op = Builder(model.graph, Names(model), "head")
+    result = op.cast(found.logits(op), output.dtype or FLOAT32)
+    if new == "Sigmoid":
+        result = op(new, result)
+    elif standard_opset(model) >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS:
+        result = op(new, result, axis=axis)
+    else:
+        swap = list(range(rank))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        result = op.transpose(op(new, op.transpose(result, swap), axis=rank - 1), swap)
+    if found.scale != 1:
+        op.float_type = output.dtype or FLOAT32
+        result = op("Mul", result, found.scale)
+    hand_over(output, result)
+    discard(output.producer())
+    model.graph.sort()
+    infer_shapes(model)
+
+
+def _suits(found: Probabilities, loss: str | None) -> bool:
+    return _EXCLUSIVE.get(loss or "") in (None, found.activation.is_exclusive)
+
+
+def _inverted(op: Builder, output: ir.Value, found: Probabilities) -> ir.Value:
+    """Computes logits from the probabilities themselves, which is exact until they saturate."""
+    y = op.cast(output)
+    if found.activation is Activation.LOG_SOFTMAX:
+        return y
+    p = op("Exp", y) if found.activation.is_logarithmic else op("Div", y, found.scale)
+    logits = op("Log", op("Max", p, _LEAST_PROBABILITY))
+    if not found.activation.is_exclusive:
+        logits = op("Sub", logits, op("Log", op("Max", op("Sub", 1.0, p), _LEAST_PROBABILITY)))
+    logits.dtype = FLOAT32
+    return logits

@@ -205,11 +205,6 @@ def test_a_new_head(head, tmp_path):
     assert relative_error(trainer.evaluate(x)[0], run_stock(result, {"x": x})[0]) < 1e-5
 
 
-def test_a_head_that_cannot_be_found():
-    with pytest.raises(InputError, match="head cannot be replaced: Exp node"):
-        Trainer(linear("Exp(z)"), classes=2)
-
-
 def test_a_model_for_one_image_trains_on_batches(tmp_path):
     def model(size, declared):
         return parse(

@@ -1,0 +1,1 @@
+"""The evidence on which `parameters` tells a trained weight from a constant."""

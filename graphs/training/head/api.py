@@ -1,0 +1,78 @@
+"""Gives a model the head that a task needs, by replacing the one that it has or by adding one."""
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ortgrad.graphs.training.head.attach import attach_head
+from ortgrad.graphs.training.head.axes import Axes
+from ortgrad.graphs.training.head.class_names import rename_classes
+from ortgrad.graphs.training.head.initialization import Initializer
+from ortgrad.graphs.training.head.meaning import choose_output, float_outputs, is_auxiliary
+from ortgrad.graphs.training.head.replace import Replacement
+from ortgrad.graphs.training.head.search import Head, find_head
+from ortgrad.opset.core.errors import InputError, TrainingWarning, blame
+from ortgrad.opset.core.table import describe
+
+# Unrelated outputs, such as boxes or another task's two classes, share a small width by chance.
+_WIDEST_BY_CHANCE = 4
+
+
+def set_head(
+    model: ir.Model,
+    output: str | None,
+    classes: int | Sequence[str],
+    seed: int,
+    *,
+    classifies: bool = True,
+    dense: bool = False,
+    stacklevel: int = 1,
+) -> tuple[ir.Value, list[str]]:
+    """Returns the output that has the new classes, and the names of the new weights.
+
+    `classes` are names, or their number. See `find_head` and `attach_head` for the options.
+    """
+    axes, chosen, start = Axes(model), choose_output(model, output), Initializer(seed)
+    count = classes if isinstance(classes, int) else len(classes)
+    rename_classes(model.metadata_props, classes)
+    with blame("the head cannot be replaced"):
+        head = find_head(axes, chosen, classifies=classifies)
+    if head is None:
+        if output is None and not dense:
+            chosen = _pooled_features(axes, chosen)
+        with blame(f"no head can be added to {chosen.name!r}"):
+            return attach_head(axes, chosen, count, start, dense=dense)
+    with blame("the head cannot be replaced"):
+        replacement = Replacement(axes, [head, *_auxiliary_heads(axes, chosen, head)], count)
+        for value, node in replacement.stranded.items():
+            cause = f"{describe(node)} needs the old classes"
+            if value is chosen:
+                raise InputError(cause)
+            message = f"output {value.name!r} is removed, because {cause}"
+            warnings.warn(message, TrainingWarning, stacklevel=stacklevel + 1)
+        return chosen, replacement.apply(start)
+
+
+def is_backbone(model: ir.Model, output: str | None) -> bool:
+    """Whether an output holds features, so that a classifier needs a head added to it."""
+    with contextlib.suppress(InputError):
+        return find_head(Axes(model), choose_output(model, output)) is None
+    return False
+
+
+def _pooled_features(axes: Axes, first: ir.Value) -> ir.Value:
+    """Prefers the backbone's own summary of an example, such as its class token, to a mean."""
+    vectors = (value for value in float_outputs(axes.model) if len(axes.shape(value)) == 2)
+    return next((value for value in vectors if is_backbone(axes.model, value.name)), first)
+
+
+def _auxiliary_heads(axes: Axes, chosen: ir.Value, main: Head) -> list[Head]:
+    """Returns the other outputs' heads, if they give the same classes."""
+    heads = []
+    for value in float_outputs(axes.model):
+        if value is not chosen and (main.width > _WIDEST_BY_CHANCE or is_auxiliary(value)):
+            with contextlib.suppress(InputError):
+                heads.append(find_head(axes, value))
+    return [head for head in heads if head is not None and head.width == main.width]
