@@ -3,12 +3,13 @@
 The format is recognized by the file's content, and nothing is ever unpickled.
 """
 
+import contextlib
 import io
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
@@ -24,6 +25,7 @@ UNNAMED = ""
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_PICKLED = "it holds pickled objects, which are never loaded"
 _LFS = b"version https://git-lfs"
 _TYPES = frozenset(onnx.TensorProto.DataType.values()) - {onnx.TensorProto.UNDEFINED}
 
@@ -82,39 +84,74 @@ def _read(file: IO[bytes], suffix: str) -> dict[str, Array]:
 
 def _read_npz(file: IO[bytes]) -> dict[str, Array]:
     arrays = {}
-    try:
-        with zipfile.ZipFile(file) as archive:
-            require_memory("unpacking it", sum(each.file_size for each in archive.infolist()))
-            for member in archive.namelist():
-                require(member.endswith(".npy"), f"this is not an .npz file: it holds {member!r}")
-                name = member.removesuffix(".npy")
-                with blame(f"array {name!r}"), archive.open(member) as stream:
-                    arrays[name] = _read_npy(stream)
-                    # The checksum is compared only once the end is read.
-                    require(not stream.read(1), "it is damaged: it is longer than its shape")
-    except InputError:
-        raise
-    except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"this .npz file is truncated or damaged: {error}") from error
-    require(bool(arrays), "the file holds no arrays")
+    with reading_archive(), zipfile.ZipFile(file) as archive:
+        require_memory("unpacking it", sum(each.file_size for each in archive.infolist()))
+        for name, member in member_names(archive).items():
+            with blame(f"array {name!r}"), archive.open(member) as stream:
+                arrays[name] = read_member(stream)
     return arrays
 
 
-def _read_npy(file: IO[bytes]) -> Array:
+@contextlib.contextmanager
+def reading_archive() -> Iterator[None]:
+    """Turns whatever a damaged .npz file raises into an InputError."""
     try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror or error}") from error
+    except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"this .npz file is truncated or damaged: {error}") from error
+
+
+def member_names(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """Returns the members of an .npz file by the names of their arrays."""
+    for name in archive.namelist():
+        holds = f"it holds {name!r}; if it is a zip of files, unpack it first"
+        require(name.endswith(".npy"), f"this is not an .npz file: {holds}")
+    require(bool(archive.namelist()), "the file holds no arrays")
+    return {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+
+
+def read_member(stream: IO[bytes]) -> Array:
+    array = _read_npy(stream)
+    # The checksum is compared only once the end is read.
+    require(not stream.read(1), "it is damaged: it is longer than its shape")
+    return array
+
+
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Returns the shape of an .npy array, whether it is in Fortran order, and its type."""
+    with _parsing_npy():
+        short = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+        shape, by_columns, dtype = read(file)
+    require(not dtype.hasobject, _PICKLED)
+    return shape, by_columns, _meant_type(dtype)
+
+
+def _read_npy(file: IO[bytes]) -> Array:
+    with _parsing_npy():
         array: Array = np.lib.format.read_array(file, allow_pickle=False)
+    return native_array(array.view(_meant_type(array.dtype)))
+
+
+@contextlib.contextmanager
+def _parsing_npy() -> Iterator[None]:
+    try:
+        yield
     except MemoryError as error:
         raise InputError("it is too large for memory, or its header is damaged") from error
     except Exception as error:  # NumPy passes on whatever its parser or a decompressor raises.
-        require(
-            "Object arrays" not in str(error), "it holds pickled objects, which are never loaded"
-        )
+        require("Object arrays" not in str(error), _PICKLED)
         cause = str(error).partition("\n")[0]
         raise InputError(f"it is truncated or damaged: {cause}") from error
-    # NumPy has no name for bf16, and saves it as two raw bytes.
-    if array.dtype == np.dtype("V2"):
-        array = array.view(ml_dtypes.bfloat16)
-    return native_array(array)
+
+
+def _meant_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy has no name for bf16, and saves it as two raw bytes."""
+    return np.dtype(ml_dtypes.bfloat16) if dtype == np.dtype("V2") else dtype
 
 
 def _read_pb(data: bytes) -> dict[str, Array]:

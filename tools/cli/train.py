@@ -16,6 +16,7 @@ from ortgrad.opset.core.errors import require
 from ortgrad.tools.cli import flags
 
 _IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
+_AUGMENTATIONS = ("flip", "crop", "rotate", "color")
 _POSITIVE = click.IntRange(min=1)
 _SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
 
@@ -59,6 +60,14 @@ def _normalize(_context: click.Context, _flag: click.Parameter, text: str | None
     return mean, std
 
 
+def _augment(_context: click.Context, _flag: click.Parameter, text: str | None) -> tuple[str, ...]:
+    chosen = [] if text is None else text.lower().replace("colour", "color").split(",")
+    for kind in map(str.strip, chosen):
+        if kind not in _AUGMENTATIONS:
+            raise click.BadParameter(f"{kind!r} is not one of {', '.join(_AUGMENTATIONS)}")
+    return tuple(kind for kind in _AUGMENTATIONS if kind in map(str.strip, chosen))
+
+
 def _share(_context: click.Context, _flag: click.Parameter, share: float) -> float:
     if not 0 <= share < 1:
         raise click.BadParameter(f"{share} is not at least 0 and under 1")
@@ -82,6 +91,12 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     metavar="imagenet|MEAN/STD",
     callback=_normalize,
     help="Applied to pixels from 0 to 1: one number each, or one for each channel.",
+)
+@click.option(
+    "--augment",
+    metavar=",".join(_AUGMENTATIONS),
+    callback=_augment,
+    help="Change each training picture at random, in any of these ways.",
 )
 @click.option("--classes", type=_POSITIVE, help="Replace the last layer by one of this width.")
 @click.option("--freeze", metavar="PATTERN", multiple=True, help="Weights to keep, as 'layer1.*'.")
@@ -141,13 +156,14 @@ def train(
 ) -> None:
     """Train MODEL, and write it as standard ONNX.
 
-    The data is an .npz file with arrays x and y, or a folder with a subfolder of pictures for
-    each class. Ctrl-C saves a checkpoint, and the same command with --resume continues from it.
+    The data is an .npz file with arrays x and y, a folder with a subfolder of pictures for each
+    class, or a folder with images/ and masks/. Ctrl-C saves a checkpoint, and the same command
+    with --resume continues from it.
     """
     from ortgrad.graphs.files.writing import locked
     from ortgrad.tools.train.checkpoints import checkpoint_to_resume, default_checkpoint
     from ortgrad.tools.train.display import Display
-    from ortgrad.tools.train.recipe import Recipe
+    from ortgrad.tools.train.recipe import EDITION, Recipe
     from ortgrad.tools.train.start import Request, set_up
 
     source = click.get_current_context().get_parameter_source
@@ -164,7 +180,7 @@ def train(
         resume_from = (checkpoint or checkpoint_to_resume(output)) if resume else None
         request = Request(model, data, val, output, own, resume_from, device, threads)
         with locked(resume_from) if resume_from and resume_from != own else nullcontext():
-            run = set_up(request, Recipe(**choices), given, display)
+            run = set_up(request, Recipe(**choices, edition=EDITION), given, display)
         stopped_by = run.finish(checkpoint_every)
     if stopped_by is not None:
         sys.exit(_SIGNAL_STATUS + stopped_by)
@@ -177,7 +193,7 @@ def _check_outputs(
     from ortgrad.graphs.files.models import model_files
     from ortgrad.graphs.files.writing import check_outputs
     from ortgrad.graphs.training.run.checkpoint import is_checkpoint
-    from ortgrad.tools.train.folders import pictures_at_risk
+    from ortgrad.tools.data.folders.layout import pictures_at_risk
 
     written = [("--output", output), ("--checkpoint", checkpoint)]
     check_outputs(written, [*model_files("MODEL", model), *data.items()])

@@ -12,6 +12,8 @@ from ortgrad.graphs.training.optimizers import Optimizer, optimizer_from_flags
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
 
+EDITION = 2
+
 _LENGTH = frozenset({"epochs", "steps"})
 # The one-cycle shape has PyTorch's defaults.
 _RISE, _FIRST_RATE, _LAST_RATE = 0.3, 1 / 25, 1 / 250_000
@@ -45,6 +47,9 @@ class Recipe:
     val_split: float
     seed: int
     math: str | None
+    augment: tuple[str, ...] = ()
+    # This is no flag. It is 1 for a run that release 0.1.0 began, which keeps that release's ways.
+    edition: int = 1
 
     def continuing(self, stored: Mapping[str, Any], given: Collection[str]) -> "Recipe":
         """Returns the recipe with which a stored run is resumed.
@@ -52,6 +57,7 @@ class Recipe:
         Of the flags that are `given` again, only the run's length may differ from the stored ones.
         """
         fields: dict[str, Any] = {"math": None}  # Release 0.1.0 stored none.
+        fields |= {"augment": (), "edition": 1}
         fields |= {name: _with_tuples(value) for name, value in stored.items()}
         for name in sorted(set(given) - _LENGTH):
             old, new = fields[name], getattr(self, name)

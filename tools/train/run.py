@@ -13,10 +13,11 @@ from ortgrad.graphs.files.writing import keep_copy
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
+from ortgrad.tools.data.augment import Augmentation
+from ortgrad.tools.data.examples import Examples
 from ortgrad.tools.text import count
 from ortgrad.tools.train.checkpoints import METADATA_KEY, RunState
 from ortgrad.tools.train.display import Display
-from ortgrad.tools.train.examples import Examples
 from ortgrad.tools.train.model import built_in_batch
 from ortgrad.tools.train.recipe import Recipe, Schedule
 
@@ -68,7 +69,9 @@ class TrainingRun:
         if state.step % schedule.epoch_length == 0:
             state.epoch_loss, state.epoch_steps = 0.0, 0
         trainer.lr = schedule.rate(state.step)
-        loss = trainer.step(*self.training.batch(schedule.batch(state.step), trainer.inputs))
+        augmentation = Augmentation(schedule.recipe.augment, schedule.recipe.seed, state.step)
+        batch = self.training.batch(schedule.batch(state.step), trainer.inputs, augmentation)
+        loss = trainer.step(*batch)
         state.step += 1
         state.skips = state.skips + 1 if trainer.skipped else 0
         lost = f"{count(MOST_SKIPS, 'step')} in a row were skipped"

@@ -2,31 +2,30 @@
 
 import dataclasses
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import read_bytes, to_proto
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
 from ortgrad.graphs.training.run.bound import Placement
-from ortgrad.graphs.training.run.feeds import checked_feeds
 from ortgrad.graphs.training.trainer import Trainer
-from ortgrad.opset.core.errors import InputError, blame, require
-from ortgrad.opset.core.numerics import is_float
+from ortgrad.opset.core.errors import blame, require
 from ortgrad.opset.core.shapes import shape_of
+from ortgrad.tools.data.examples import Examples
+from ortgrad.tools.data.labels import class_names
+from ortgrad.tools.data.reader import Reader
+from ortgrad.tools.data.record import Record
+from ortgrad.tools.data.source import Choices
 from ortgrad.tools.text import count
 from ortgrad.tools.train.checkpoints import RunState, read_run_state
-from ortgrad.tools.train.data import Reader
 from ortgrad.tools.train.display import Display
-from ortgrad.tools.train.examples import Examples, class_names, numbered_targets
-from ortgrad.tools.train.model import built_in_batch, record, set_picture_size
-from ortgrad.tools.train.pictures import PictureFormat
+from ortgrad.tools.train.examples import checked_examples
+from ortgrad.tools.train.model import built_in_batch, set_picture_size
 from ortgrad.tools.train.recipe import Recipe, Schedule
 from ortgrad.tools.train.run import TrainingRun
-from ortgrad.tools.train.sources import Source
 
 BATCH_SIZE = 32
 
@@ -68,21 +67,19 @@ def set_up(
     recipe.make_optimizer()
 
     model = load_model(request.model)
-    inputs = [describe_tensor(value) for value in model.graph.inputs if not value.is_initializer()]
-    require(bool(inputs), f"{request.model}: the model has no input")
-    reader = Reader(inputs, recipe, request.threads, display)
+    reader = _reader(model, request, recipe, display)
     main, held_out = reader.read(request.data, request.val)
     names = class_names(main)
     if source is None:
-        trainer = _new_trainer(model, request, recipe, names, reader.form, display)
+        trainer = _new_trainer(model, request, recipe, names, reader, display)
     else:
         trainer = Trainer.load(source, device=request.device, threads=request.threads)
 
-    training = _examples(main, names, reader.form, trainer, recipe)
+    training = checked_examples(main, names, reader.form, trainer, recipe)
     if held_out is None:
         training, validation = training.split(recipe.val_split, recipe.seed)
     else:
-        validation = _examples(held_out, names, reader.form, trainer, recipe)
+        validation = checked_examples(held_out, names, reader.form, trainer, recipe)
     schedule = Schedule(recipe, len(training), _batch_size(trainer, recipe, len(training)))
     if reader.form is not None:
         reader.form.require_room(schedule.batch_size)
@@ -104,6 +101,17 @@ def set_up(
         replaces,
         display,
     )
+
+
+def _reader(model: ir.Model, request: Request, recipe: Recipe, display: Display) -> Reader:
+    inputs = [describe_tensor(value) for value in model.graph.inputs if not value.is_initializer()]
+    require(bool(inputs), f"{request.model}: the model has no input")
+    outputs = (shape_of(v) for v in model.graph.outputs if recipe.loss_on in (None, v.name))
+    old = recipe.edition == 1
+    with blame(str(request.model)):
+        recorded = Record() if old else Record.read(model.metadata_props)
+    choices = Choices(recipe.image_size, recipe.normalize, recipe.ignore_index, old)
+    return Reader(inputs, next(outputs, None), recorded, choices, request.threads, display)
 
 
 def _holds_finished_run(path: Path) -> bool:
@@ -135,15 +143,15 @@ def _new_trainer(
     model: ir.Model,
     request: Request,
     recipe: Recipe,
-    names: Sequence[str] | None,
-    form: PictureFormat | None,
+    names: list[str] | None,
+    reader: Reader,
     display: Display,
 ) -> Trainer:
-    if form is not None:
+    if (form := reader.form) is not None:
         (value,) = (value for value in model.graph.inputs if not value.is_initializer())
         with blame(f"pictures of {form.size[0]}x{form.size[1]}"):
             set_picture_size(model, value, form)
-    record(model, names, form)
+    reader.record(names).write(model.metadata_props)
     classes = recipe.classes
     if names is not None and recipe.loss == "cross_entropy":
         require(len(names) > 1, f"{request.data}: it has only one class")
@@ -169,34 +177,6 @@ def _new_trainer(
         ignore_index=recipe.ignore_index,
         output=recipe.loss_on,
     )
-
-
-def _examples(
-    source: Source,
-    names: Sequence[str] | None,
-    form: PictureFormat | None,
-    trainer: Trainer,
-    recipe: Recipe,
-) -> Examples:
-    """Turns a source into examples, and checks their inputs and targets against the trainer."""
-    targets = numbered_targets(source, names, trainer.targets[0])
-    examples = Examples(source.inputs, targets, np.arange(len(targets)), form)
-    size = built_in_batch(trainer.inputs) or BATCH_SIZE
-    with blame(str(source.path)):
-        for info in (info for info in trainer.inputs if not is_float(info.dtype)):
-            array = source.inputs[info.name]
-            exact = np.array_equal(array.astype(info.dtype, copy=False), array)
-            require(exact, f"input {info.name!r} has values that {info.dtype} cannot hold")
-        sample = np.zeros(built_in_batch(trainer.inputs) or 1, int)
-        checked_feeds(examples.batch(sample, trainer.inputs)[0], trainer.inputs)
-        try:
-            for start in range(0, len(targets), size):
-                trainer.check_target(targets.take(range(start, start + size), 0, mode="wrap"))
-        except InputError as error:
-            hint = "out of range" in str(error) and targets.min() >= 0
-            advice = f"; --classes {int(targets.max()) + 1} would fit" if hint else ""
-            raise InputError(f"{error}{advice}") from error
-    return examples
 
 
 def _batch_size(trainer: Trainer, recipe: Recipe, examples: int) -> int:

@@ -8,9 +8,9 @@ import onnx
 import pytest
 from PIL import ExifTags, Image
 
-from ortgrad.tools.train.display import Display
-from ortgrad.tools.train.folders import folder_parts, read_folder, typical_size
-from ortgrad.tools.train.pictures import PictureFormat, as_pictures
+from ortgrad.tools.data.folders.decoding import typical_size
+from ortgrad.tools.data.pictures import PictureFormat, channel_axis
+from support.reading import read_data, save
 from support.train_command import files, pictures, recorded, train, workplace  # noqa: F401
 from support.training import classifier
 
@@ -22,15 +22,10 @@ RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 GREY = RGB[..., 0]
 
 
-def save(image, name, **options):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(name, **options)
-
-
 def read(channels=3, size=(4, 6)):
     """What the model would be given, with the channels last."""
-    form = PictureFormat(channels, size, True, None)
-    return form.batch(read_folder(Path("set"), "x", form, 2, Display()).inputs["x"])
+    reader, source, _ = read_data("set", ("n", channels, *size))
+    return reader.form.batch(source.inputs["x"].whole()).transpose(0, 2, 3, 1)
 
 
 def test_every_way_to_write_an_npz_trains_alike():
@@ -124,12 +119,13 @@ def test_files_and_arrays_are_resized_as_pillow_does():
     save(RGB, "set/a/1.png")
     expected = np.asarray(Image.fromarray(RGB).resize((9, 3), Image.Resampling.BILINEAR)) / 255
     form = PictureFormat(3, (3, 9), True, None)
-    for result in (read(size=(3, 9)), form.batch(as_pictures(RGB[None], 3, True))):
+    for result in (read(size=(3, 9)), form.batch(RGB[None])):
         np.testing.assert_allclose(result[0], expected, atol=1e-7)
     # In 8 bits each of the two passes rounds.
     np.testing.assert_allclose(form.batch(RGB[None] / 255)[0], expected, atol=1 / 255)
     save(np.zeros((448, 672), np.uint8), "large/a/1.png")
-    assert (typical_size(Path("set")), typical_size(Path("large"))) == ((4, 6), (224, 336))
+    assert typical_size([Path("set/a/1.png")]) == (4, 6)
+    assert typical_size([Path("large/a/1.png")]) == (224, 336)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +138,7 @@ def test_files_and_arrays_are_resized_as_pillow_does():
     ],
 )
 def test_where_the_channels_are_taken_to_be(shape, channels_last, result):
-    assert as_pictures(np.zeros(shape), 3, channels_last).shape == result
+    assert np.moveaxis(np.zeros(shape), channel_axis(shape, 3, channels_last), 3).shape == result
 
 
 def test_a_folder_with_all_that_does_not_belong_in_it():
@@ -151,7 +147,7 @@ def test_a_folder_with_all_that_does_not_belong_in_it():
         save(np.kron(x, np.ones((1 + index % 2, 2), np.uint8)), f"set/{name}/{index}.jpg")
     save(RGB, "set/.thumbnails/1.png")
     save(RGB, "set/cover.png")
-    save(np.float32(GREY), "set/dark/range.tif")
+    save(np.full((4, 6), np.nan, np.float32), "set/dark/range.tif")
     Path("set/empty").mkdir()
     Path("set/dark/cut.jpg").write_bytes(next(Path("set/dark").glob("*.jpg")).read_bytes()[:-9])
     Path("set/dark/notes.txt").write_text("not a picture")
@@ -167,7 +163,7 @@ def test_a_folder_with_all_that_does_not_belong_in_it():
         "Warning: set: skipped 2 files (not a regular file): dark/gone.png, dark/pipe.png",
         "Warning: set: skipped 2 files (not a picture of a known format): "
         "dark/notes.txt, dark/nothing.png",
-        "Warning: set: skipped 1 file (its values are not all from 0 to 1): dark/range.tif",
+        "Warning: set: skipped 1 file (it holds NaN or infinity): dark/range.tif",
         "Warning: set/empty holds no picture, so it is not a class",
         "Replacing the model's last layer, because set has 2 classes.",
         "Training on 9 examples at 6x6 for 1 step of 9; 3 held out.",
@@ -184,7 +180,7 @@ def test_validation_classes_are_matched_by_name():
     assert recorded("classes") == ["a", "b", "c"]
     for name in ("train", "bus"):
         save(RGB, f"vehicles/{name}/1.png")
-    assert folder_parts(Path("vehicles")) == (Path("vehicles"), None)
+    assert read_data("vehicles")[1].targets.whole().tolist() == ["bus", "train"]
 
 
 def test_pictures_that_cannot_be_made_are_refused(monkeypatch):
@@ -192,4 +188,4 @@ def test_pictures_that_cannot_be_made_are_refused(monkeypatch):
     monkeypatch.setattr("ortgrad.opset.core.memory.machine_memory", lambda: 2**20)
     assert "preparing 1 picture of 999x999" in train("--data set --image-size 999", status=2).output
     onnx.save(classifier(channels=4), "model.onnx")
-    assert "a folder gives grey or RGB" in train("--data set", status=2).output
+    assert "its pictures are grey or RGB" in train("--data set", status=2).output
