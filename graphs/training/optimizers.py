@@ -40,6 +40,7 @@ class State:
         self._writer, self._suffix = writer, f"/{parameter.name}" if parameter else ""
         self._shape = parameter.shape.numpy() if parameter and parameter.shape else ()
         self._inputs: dict[str, ir.Value] = {}
+        self._assigned: set[str] = set()
 
     def __getitem__(self, name: str) -> ir.Value:
         if name not in self._inputs:
@@ -47,7 +48,10 @@ class State:
         return self._inputs[name]
 
     def __setitem__(self, name: str, value: ir.Value) -> None:
-        self._writer.carry(self[name], value)
+        # Each group of parameters computes the shared scalars, and the first one keeps them.
+        if name not in self._assigned:
+            self._assigned.add(name)
+            self._writer.carry(self[name], value)
 
     def average(self, name: str, sample: ir.Value | float, beta: float) -> ir.Value:
         """Updates an exponential moving average, and returns its new value."""
@@ -97,11 +101,13 @@ def optimizer_from_flags(name: str, **flags: Any) -> Optimizer:
 
 
 def begin_updates(
-    optimizer: Optimizer, writer: StepWriter, op: Builder, lr: ir.Value
-) -> Callable[[Builder, ir.Value, ir.Value], ir.Value]:
-    """Writes what all parameters share with `op`, and returns the update of a single one."""
-    scalars = optimizer._scalars(op, State(writer), lr)
-    return lambda op, w, g: optimizer._update(op, State(writer, w), w, g, *scalars)
+    optimizer: Optimizer, shared: State, op: Builder, lr: ir.Value, *, decays: bool
+) -> Callable[[Builder, State, ir.Value, ir.Value], ir.Value]:
+    """Writes with `op` what a group of parameters shares, and returns the update of one."""
+    if not decays and hasattr(optimizer, "weight_decay"):
+        optimizer = dataclasses.replace(optimizer, **{"weight_decay": 0.0})
+    scalars = optimizer._scalars(op, shared, lr)
+    return lambda op, state, w, g: optimizer._update(op, state, w, g, *scalars)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +143,7 @@ class SGD(Optimizer):
 
 @dataclasses.dataclass(frozen=True)
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay, which applies to every trained parameter. In step t:
+    """Adam with decoupled weight decay, which applies to all but `no_decay`. In step t:
 
     m ← β₁ · m + (1 - β₁) · g
     v ← β₂ · v + (1 - β₂) · g²

@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -16,24 +15,30 @@ from ortgrad.graphs.files.writing import Role, check_outputs, real_path
 from ortgrad.graphs.runtime.fallbacks import CpuFallback
 from ortgrad.graphs.runtime.fixed_options import FixedOptions
 from ortgrad.graphs.training.build.export import standard_model, switch_to_inference, widen
-from ortgrad.graphs.training.build.model_import import import_model, read_loss
+from ortgrad.graphs.training.build.forward import HeldModel
+from ortgrad.graphs.training.build.model_import import ImportedModel, import_model, read_loss
 from ortgrad.graphs.training.build.portable import portable_step
-from ortgrad.graphs.training.build.step import step_graph
-from ortgrad.graphs.training.build.weightless_model import WeightlessModel
+from ortgrad.graphs.training.coverage import coverage
+from ortgrad.graphs.training.head.meaning import OutputMeaning, describe_output
+from ortgrad.graphs.training.norms.restored import choose_norms
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
 from ortgrad.graphs.training.run.bound import Placement
-from ortgrad.graphs.training.run.checkpoint import open_checkpoint, write_checkpoint
+from ortgrad.graphs.training.run.checkpoint import open_checkpoint
 from ortgrad.graphs.training.run.engine import Engine
-from ortgrad.graphs.training.run.feeds import checked_feeds
-from ortgrad.graphs.training.run.progress import Progress
+from ortgrad.graphs.training.run.feeds import checked_feeds, count_examples
+from ortgrad.graphs.training.run.saving import Belongings, resume, save
+from ortgrad.graphs.training.run.state import LIVE
 from ortgrad.graphs.training.run.targets import TensorInfo
 from ortgrad.graphs.training.settings import (
+    MOST_MOMENTUM,
+    PythonLoss,
     Settings,
     checked_ignore_index,
     checked_seed,
     matching,
+    scales_by_name,
 )
-from ortgrad.opset.core.errors import InputError, TrainingWarning, require
+from ortgrad.opset.core.errors import TrainingWarning, require
 from ortgrad.opset.core.numerics import Array
 
 FilePath = str | os.PathLike[str]
@@ -42,15 +47,20 @@ FilePath = str | os.PathLike[str]
 class Trainer(FixedOptions):
     """Fine-tunes a model. Each step is one run of ONNX Runtime, on buffers that stay on `device`.
 
-    `loss` is "cross_entropy", "binary_cross_entropy", "mse", "l1", or an ONNX model. It receives
-    `output`, by default the first. Cross-entropy leaves out labels equal to `ignore_index`.
-    `batch_norm` is "batch", "frozen" or "file". `precision` is the activations' type; weights are
-    float32 in any case. `math` is as for a session, and covers the gradients too.
-    `seed` decides dropout masks and a new head's weights.
-    `freeze` holds shell patterns for the names of weights that must not change. `classes` replaces
-    the last layer by a new one of that width. `clip_norm` limits the whole gradient's L2 norm.
+    `loss` is "cross_entropy", "binary_cross_entropy", "dice", "dice_cross_entropy", "mse", "l1", an
+    ONNX model, or a function `loss(outputs, target) -> (value, gradients)`. A built-in one receives
+    `output`, leaves out labels equal to `ignore_index`, and may take `label_smoothing` and
+    `class_weights`. `batch_norm` is "batch", "frozen" or "file"; the first also puts back the norms
+    that an exporter folded away. `precision` is the activations' type; weights are float32 in any
+    case. `math` is as for a session. `seed` decides dropout masks and a new head's weights.
 
-    `metadata` is the caller's own: any JSON value put there is saved and loaded with a checkpoint.
+    `freeze`, `no_decay` and the keys of `lr_scales` are shell patterns for the names of weights.
+    `classes` gives the model a new head of that width. `clip_norm` limits the whole gradient's L2
+    norm. `accumulate` calls of `step` make one update. With an `ema` decay, `evaluate` and `export`
+    use a moving average of the weights.
+
+    `metadata` is the caller's own: any JSON value put there is saved and loaded with a checkpoint,
+    and so are the bytes in `attachments`.
     Of the options, only `lr` can change. No method overwrites a file that the trainer was made
     from, except that `save` may replace the checkpoint that `load` read.
     """
@@ -61,6 +71,7 @@ class Trainer(FixedOptions):
     ) | {"learning_rate"}
 
     metadata: Any
+    attachments: dict[str, bytes]
     _model_files: list[Role]
     _loaded_from: Path | None
     _engine: Engine
@@ -70,7 +81,7 @@ class Trainer(FixedOptions):
         self,
         model: ModelSource,
         *,
-        loss: ModelSource = "cross_entropy",
+        loss: ModelSource | PythonLoss = "cross_entropy",
         optimizer: Optimizer = AdamW(),  # noqa: B008
         batch_norm: str = "batch",
         precision: str | None = None,
@@ -83,15 +94,20 @@ class Trainer(FixedOptions):
         clip_norm: float | None = None,
         ignore_index: int = -100,
         output: str | None = None,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
+        no_decay: str | Iterable[str] = (),
+        accumulate: int = 1,
+        ema: float | None = None,
     ) -> None:
         placement = Placement.choose(device, threads)
         seed, ignored = checked_seed(seed), checked_ignore_index(ignore_index)
         loss, loss_files = read_loss(loss)
-        taken = import_model(
-            model, output, classes, seed, loss=loss if isinstance(loss, str) else None
-        )
-        matched = matching(freeze, taken.weightless.weight_names)
-        frozen = [name for name in matched if name not in taken.new_head]
+        built_in = loss if isinstance(loss, str) else None
+        taken = import_model(model, output, classes, seed, loss=built_in)
+        weightless = taken.weightless
+        matched = matching("freeze", freeze, weightless.weight_names)
         settings = Settings(
             loss,
             taken.output,
@@ -99,28 +115,36 @@ class Trainer(FixedOptions):
             batch_norm,
             precision,
             seed,
-            frozen,
+            [name for name in matched if name not in taken.new_head],
             clip_norm,
             ignored,
             math,
+            label_smoothing,
+            class_weights,
+            scales_by_name(lr_scales, weightless.parameters),
+            matching("no_decay", no_decay, weightless.parameters),
+            accumulate,
+            ema,
+            MOST_MOMENTUM,
         )
-        self._adopt(Engine(taken.weightless, settings, taken.weight, placement), optimizer.lr, {})
+        self._adopt(
+            Engine(_with_norms(taken, settings), placement), Belongings(optimizer.lr, {}, {})
+        )
         self._model_files, self._loaded_from = [*taken.files, *loss_files], None
 
     @classmethod
-    def load(cls, path: FilePath, *, device: str = "auto", threads: int | None = None) -> "Trainer":
-        """Resume from a file that `save` wrote."""
-        placement = Placement.choose(device, threads)
+    def load(
+        cls,
+        path: FilePath,
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        loss: PythonLoss | None = None,
+    ) -> "Trainer":
+        """Resume from a file that `save` wrote. A Python loss must be given again."""
+        placement, trainer = Placement.choose(device, threads), cls.__new__(cls)
         with open_checkpoint(_path(path)) as file:
-            fields = file.fields
-            weightless = WeightlessModel(
-                file.graphs["model"], fields["parameters"], fields["statistics"]
-            )
-            settings = Settings.from_json(fields["settings"], file.graphs.get("loss"))
-            progress = Progress.from_json(fields["progress"])
-            engine = Engine(weightless, settings, file.array, placement, progress)
-            trainer = cls.__new__(cls)
-            trainer._adopt(engine, fields["lr"], fields["metadata"])
+            trainer._adopt(*resume(file, placement, loss))
         trainer._model_files, trainer._loaded_from = [], real_path(Path(path))
         return trainer
 
@@ -131,16 +155,32 @@ class Trainer(FixedOptions):
         gradient is not finite, nothing changes: `skipped` is set and a TrainingWarning is issued.
         """
         feeds = checked_feeds(feeds, self.inputs)
-        targets = self._engine.signature.contract.checked(target)
-        require(
-            all(each.size for each in (*feeds.values(), *targets.values())), "the batch is empty"
-        )
+        arrays = list(feeds.values())
+        if not callable(self._engine.settings.loss):
+            target = self._engine.signature.contract.checked(target)
+            arrays += target.values()
+        require(all(each.size for each in arrays), "the batch is empty")
         with self._lock:
-            loss = self._engine.step(feeds, targets, self._lr)
+            number = self.steps + 1
+            loss = self._engine.step(feeds, target, self._lr)
             if self.skipped:
-                message = f"step {self.steps + 1} was skipped: {self._why_skipped(loss, targets)}"
+                what = "step" if self._engine.settings.accumulate == 1 else "a batch of step"
+                message = f"{what} {number} was skipped: {self._why_skipped(loss, feeds, target)}"
                 warnings.warn(message, TrainingWarning, stacklevel=2)
         return loss
+
+    def calibrate(self, batches: Iterable[Any]) -> None:
+        """Fit the restored norms to these feeds, if that is still to be done.
+
+        The model computes the same afterwards. Without this, the first step does it on its batch.
+        """
+        with self._lock:
+            self._engine.statistics.calibrate(self._each_checked(batches))
+
+    def update_statistics(self, batches: Iterable[Any]) -> None:
+        """Measure the running statistics anew on these feeds, for the weights as they are now."""
+        with self._lock:
+            self._engine.statistics.update(self._each_checked(batches))
 
     def evaluate(self, feeds: Any) -> list[Array]:
         """The model's outputs, with running statistics and no dropout."""
@@ -155,56 +195,50 @@ class Trainer(FixedOptions):
 
     def check_target(self, target: Any) -> None:
         """Raise what `step` would for this target's values, type and fixed sizes."""
-        self._engine.signature.contract.checked(target)
+        if not callable(self._engine.settings.loss):
+            self._engine.signature.contract.checked(target)
 
     def export(self, path: FilePath, *, float32: bool = False) -> None:
         """Write the trained model for inference, as standard ONNX in the file's own types.
 
         With `float32`, every bf16 and fp16 type becomes float32, and the weights are not rounded.
         """
-        engine, path = self._engine, self._output("the export", path, self._loaded_from)
+        state, path = self._engine.state, self._output("the export", path, self._loaded_from)
         with self._lock:
-            model = engine.weightless.model(engine.read)
+            weightless, weights = state.held.weightless, state.file_weights(state.views[-1])
+            model = weightless.model(weights)
             switch_to_inference(model)
             if float32:
-                widen(model, engine.weightless.weight_names, engine.read)
+                widen(model, weightless.weight_names, weights)
             write_model(standard_model(model), path)
 
     def export_training_graph(self, path: FilePath) -> None:
         """Write one step as a model for stock ORT with the library loaded, with today's state."""
-        engine, path = self._engine, self._output("the training graph", path, self._loaded_from)
+        state = self._engine.state
+        path = self._output("the training graph", path, self._loaded_from)
         with self._lock:
-            step, signature = step_graph(engine.weightless, engine.read, engine.settings)
-            model = portable_step(step, engine.buffers, signature.state, engine.read)
-            write_model(model, path)
+            if self.restored_norms and not state.progress.calibrated:
+                message = "the training graph lacks the folded batch norms; call calibrate first"
+                warnings.warn(message, TrainingWarning, stacklevel=2)
+            write_model(portable_step(state.held, restores_norms=state.progress.calibrated), path)
 
     def save(self, path: FilePath) -> None:
         """Write a checkpoint. An older file is replaced only by a complete one."""
         path = self._output("the checkpoint", path, None)
-        try:
-            json.dumps(self.metadata)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"metadata must be JSON: {error}") from error
-        weightless, settings = self._engine.weightless, self._engine.settings
-        graphs = {"model": weightless.graph}
-        if isinstance(settings.loss, bytes):
-            graphs["loss"] = settings.loss
         with self._lock:
-            fields = {
-                "settings": settings.to_json(),
-                "parameters": weightless.parameters,
-                "statistics": weightless.statistics,
-                "progress": dataclasses.asdict(self._engine.progress) | {"side": 0},
-                "lr": self.lr,
-                "metadata": self.metadata,
-            }
-            write_checkpoint(path, fields, graphs, self._engine.buffers)
+            save(path, self._engine, Belongings(self.lr, self.metadata, self.attachments))
 
     def weights(self) -> dict[str, Array]:
-        """Float32 copies of all parameters and running statistics."""
-        engine = self._engine
+        """Float32 copies of all parameters and running statistics, as the file would hold them."""
+        state = self._engine.state
         with self._lock:
-            return {name: engine.read(name).copy() for name in engine.weightless.weight_names}
+            read = state.file_weights(LIVE)
+            return {name: read(name).copy() for name in state.held.weightless.weight_names}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replace some or all of what `weights` gives. The optimizer's state stays as it is."""
+        with self._lock:
+            self._engine.state.set_weights(weights)
 
     @property
     def lr(self) -> float:
@@ -218,27 +252,40 @@ class Trainer(FixedOptions):
     @property
     def steps(self) -> int:
         """The number of steps that have changed the weights."""
-        return self._engine.progress.steps
+        return self._engine.state.progress.steps
 
     @property
     def skipped(self) -> bool:
         """Whether the last step changed nothing, because something in it was not finite."""
-        return self._engine.progress.skipped
+        return self._engine.state.progress.skipped
 
     @property
     def gradient_norm(self) -> float | None:
         """The L2 norm of the last step's gradient before clipping, unless that was skipped."""
-        return self._engine.progress.gradient_norm
+        return self._engine.state.progress.gradient_norm
 
     @property
     def loss_scale(self) -> float | None:
         """None unless some of the model is fp16."""
-        return self._engine.progress.loss_scale
+        return self._engine.state.progress.loss_scale
 
     @property
     def trained(self) -> tuple[str, ...]:
         """The names of the parameters that a step changes."""
-        return self._engine.signature.trained
+        scales = {norm.scale for norm in self._engine.settings.restored_norms}
+        return tuple(name for name in self._engine.signature.trained if name not in scales)
+
+    @property
+    def summary(self) -> str:
+        """One line on what trains, what does not, and why."""
+        state, settings = self._engine.state, self._engine.settings
+        weights = state.file_weights(LIVE)
+        return str(coverage(state.held.weightless, weights, self.trained, settings.frozen))
+
+    @property
+    def restored_norms(self) -> tuple[str, ...]:
+        """The names of the filters behind which a folded batch norm was put back."""
+        return tuple(norm.weight for norm in self._engine.settings.restored_norms)
 
     @property
     def cpu_fallbacks(self) -> tuple[CpuFallback, ...]:
@@ -258,9 +305,15 @@ class Trainer(FixedOptions):
     def targets(self) -> tuple[TensorInfo, ...]:
         return self._engine.signature.contract.targets
 
-    def _adopt(self, engine: Engine, lr: float, metadata: Any) -> None:
+    def _adopt(self, engine: Engine, belongings: Belongings) -> None:
         self._engine, self._lock = engine, threading.RLock()
-        self.lr, self.metadata = lr, metadata
+        self.lr, self.metadata, self.attachments = belongings
+
+    def _each_checked(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        several = isinstance(batches, Iterable) and not isinstance(batches, Mapping | str)
+        require(several and not hasattr(batches, "shape"), "batches must be a list of feeds")
+        checked = (checked_feeds(feeds, self.inputs) for feeds in batches)
+        return (feeds for feeds in checked if count_examples(feeds))
 
     def _output(self, role: str, path: FilePath, checkpoint: Path | None) -> Path:
         inputs = [*self._model_files, ("the checkpoint that was loaded", checkpoint)]
@@ -268,13 +321,38 @@ class Trainer(FixedOptions):
         check_outputs([(role, _path(path))], present)
         return Path(path)
 
-    def _why_skipped(self, loss: float, targets: Mapping[str, Array]) -> str:
-        if self._engine.signature.contract.ignores_all(targets):
+    def _why_skipped(self, loss: float, feeds: Mapping[str, Any], target: Any) -> str:
+        if not self._engine.signature.contract.count(target, count_examples(feeds)):
             return "all its labels are ignored"
         if not isfinite(loss):
             return "the loss is not finite"
         scale = "" if self.loss_scale is None else f"; the loss scale is now {self.loss_scale:g}"
         return f"a gradient or a running statistic is not finite{scale}"
+
+
+def output_meaning(trainer: Trainer) -> OutputMeaning:
+    """Tells what the output that a trainer's loss receives stands for."""
+    state, name = trainer._engine.state, trainer._engine.settings.output
+    return describe_output(state.held.weightless.model(state.file_weights(LIVE)), name)
+
+
+def _with_norms(taken: ImportedModel, settings: Settings) -> HeldModel:
+    """Puts back the folded batch norms, where the settings let a layer change."""
+    if settings.batch_norm != "batch":
+        return HeldModel(taken.weightless, settings, taken.weight)
+    stopped = (name for name, scale in settings.lr_scales.items() if scale == 0)
+    fixed = {*settings.frozen, *stopped, *taken.new_head}
+    weightless, weights, norms = choose_norms(taken.weightless, taken.weight, fixed)
+    # A norm's scale and bias belong to the group of the layer's bias, or else of its filter.
+    scales, no_decay = dict(settings.lr_scales), set(settings.no_decay)
+    for norm in norms:
+        like = norm.bias if norm.bias in taken.weightless.parameters else norm.weight
+        scales |= dict.fromkeys((norm.scale, norm.bias), scales[like]) if like in scales else {}
+        no_decay |= {norm.scale, norm.bias} if like in no_decay else set()
+    settings = dataclasses.replace(
+        settings, restored_norms=norms, lr_scales=scales, no_decay=sorted(no_decay)
+    )
+    return HeldModel(weightless, settings, weights)
 
 
 def _path(path: FilePath) -> Path:

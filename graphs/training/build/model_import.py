@@ -12,14 +12,14 @@ from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, model_files, read_model, tensor_array, to_proto
 from ortgrad.graphs.files.writing import Role
 from ortgrad.graphs.ir.parameters import trainable
-from ortgrad.graphs.training.build.folded_norms import ADVICE, has_folded_batch_norm
 from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel
 from ortgrad.graphs.training.coverage import unsupported_weights
 from ortgrad.graphs.training.head.api import set_head
 from ortgrad.graphs.training.head.logits import fit_activation
 from ortgrad.graphs.training.head.meaning import choose_output, float_outputs
-from ortgrad.graphs.training.settings import checked_integer
+from ortgrad.graphs.training.norms.statistics import lift_statistics
+from ortgrad.graphs.training.settings import PythonLoss, checked_integer
 from ortgrad.opset.core.errors import InputError, TrainingWarning, blame, require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.table import describe, record_of
@@ -41,13 +41,14 @@ class ImportedModel:
         return tensor_array(self.tensors[name])
 
 
-def read_loss(loss: ModelSource) -> tuple[str | bytes, list[Role]]:
-    """A built-in's name, or a model that holds all its data, and the files that were read."""
-    if isinstance(loss, str) and loss in LOSSES:
+def read_loss(loss: ModelSource | PythonLoss) -> tuple[str | bytes | PythonLoss, list[Role]]:
+    """Returns a built-in's name, a function or a self-contained model, and the files it read."""
+    if callable(loss) or (isinstance(loss, str) and loss in LOSSES):
         return loss, []
     is_word = isinstance(loss, str) and not Path(loss).suffix and not Path(loss).is_file()
-    if is_word or callable(loss) or loss is None:
-        raise InputError(f"loss must be one of {list(LOSSES)} or an ONNX model, not {loss!r}")
+    if is_word or loss is None:
+        kinds = f"one of {list(LOSSES)}, an ONNX model or a function"
+        raise InputError(f"loss must be {kinds}, not {loss!r}")
     with blame("the loss"):
         model = read_model(loss)
         files = model_files("the loss", loss, model)
@@ -69,8 +70,7 @@ def import_model(
     model = load_model(model)
     if not trainable(model):  # Some exporters write every weight as a Constant node.
         LiftConstantsToInitializersPass(size_limit=1)(model)
-    if has_folded_batch_norm(model):
-        warnings.warn(ADVICE, TrainingWarning, stacklevel=_CALLER)
+    lift_statistics(model)
     random = next(filter(_draws_from_ort, model.graph.all_nodes()), None)
     if random is not None:
         message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"

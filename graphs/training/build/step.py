@@ -1,51 +1,60 @@
-"""Builds the one graph that is a training step: forward, loss, backward and update."""
+"""Builds the graphs that train.
+
+A plain step is one graph: forward, loss, backward and update. Where something has to happen between
+the gradients and the update, one graph adds the gradients to their sums, and a second applies them.
+In all of them, weights and state are inputs, and those that change are outputs too.
+"""
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.backward import add_backward
-from ortgrad.graphs.autodiff.prepare import prepare, replace_dropout, running_statistics
+from ortgrad.graphs.autodiff.prepare import prepare, replace_dropout
 from ortgrad.graphs.convert.api import convert_additions, map_model
 from ortgrad.graphs.convert.casts import is_tensor
 from ortgrad.graphs.convert.lower import LOWERED_OPSET
 from ortgrad.graphs.convert.precision import set_precision
-from ortgrad.graphs.ir.editing import remove_dead, set_attributes
+from ortgrad.graphs.ir.editing import reachable, reads, remove_dead
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
-from ortgrad.graphs.ir.parameters import origin
 from ortgrad.graphs.training.build.custom_loss import CustomLoss, describe_tensor
 from ortgrad.graphs.training.build.export import switch_to_inference
-from ortgrad.graphs.training.build.forward import forward_model
-from ortgrad.graphs.training.build.losses import BuiltinLoss, Objective, total
-from ortgrad.graphs.training.build.weightless_model import (
-    WeightlessModel,
-    Weights,
-    make_inputs,
-    make_masters,
+from ortgrad.graphs.training.build.forward import HeldModel
+from ortgrad.graphs.training.build.losses import BuiltinLoss
+from ortgrad.graphs.training.build.python_loss import GivenGradients, differentiable, report_outputs
+from ortgrad.graphs.training.build.update import (
+    GRADIENT_FACTOR,
+    Gradients,
+    average_statistics,
+    sum_name,
 )
+from ortgrad.graphs.training.build.weightless_model import make_inputs
 from ortgrad.graphs.training.build.writer import StateShapes, StepWriter
-from ortgrad.graphs.training.optimizers import begin_updates
+from ortgrad.graphs.training.norms.modes import set_modes
+from ortgrad.graphs.training.norms.statistics import next_statistics
 from ortgrad.graphs.training.run.targets import Contract, TensorInfo
-from ortgrad.graphs.training.settings import Settings
-from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import FLOAT32, PRECISIONS
 from ortgrad.opset.core.operator import VERSION
-from ortgrad.opset.core.table import operator_of
 from ortgrad.opset.pointwise.noise import NOISE
 
-LEARNING_RATE = "train/learning_rate"
 LOSS_SCALE = "train/loss_scale"
 DROPOUT_KEY = "train/dropout_key"
-STATUS = "train/status"
 
 _INT64 = ir.DataType.INT64
-_CLIP_MARGIN = 1e-6  # As in PyTorch's clip_grad_norm_.
+_IR_VERSION = 9
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """What a batch can demand of a step's graph, beyond the settings."""
+
+    soft: bool = False  # Whether the target holds probabilities in place of labels.
+    resting: frozenset[str] = frozenset()  # The variances of the norms for which it is too small.
+    outputs: tuple[str, ...] = ()  # Those for which a Python loss gave a gradient.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,52 +66,141 @@ class Signature:
     contract: Contract
     ranks: Mapping[str, int]  # Of the outputs that the loss receives.
     trained: tuple[str, ...]
+    statistics: tuple[str, ...]  # The running statistics that it updates.
     state: StateShapes
-    controls: frozenset[str]
+    scales_the_loss: bool
 
 
 def shape_output(name: str) -> str:
     return f"train/shape/{name}"
 
 
-def step_graph(
-    weightless: WeightlessModel, weights: Weights, settings: Settings
-) -> tuple[ir.Model, Signature]:
-    """Weights and optimizer state are inputs, and those that change are outputs too."""
-    custom = _loss_model(settings.loss, settings.math) if isinstance(settings.loss, bytes) else None
-    opset = max(LOWERED_OPSET, standard_opset(custom) if custom else 0)
-    model = forward_model(functools.partial(weightless.model, weights), settings, opset)
-    model = prepare(model, settings.batch_norm)
-    graph = model.graph
-    inputs = tuple(map(describe_tensor, graph.inputs))
-    outputs = tuple(describe_tensor(value) for value in graph.outputs if is_tensor(value))
+class TrainingPass:
+    """The forward pass in training mode, which one of the methods completes to a graph."""
 
-    make_masters(model, weightless.weight_names, weights)
-    _set_precision(model, settings.precision)
-    _freeze_statistics(model, settings.frozen)
-    writer = StepWriter(model)
-    _seed_dropout(writer)
-    loss = _choose_loss(model, settings, custom)
-    graph.outputs.clear()
-    remove_dead(graph, keep=set(loss.predictions.values()))
-    statistics = running_statistics(model)
-    parameters = _trained(model, weightless, settings)
-    writer.notice_new_names()
+    def __init__(self, held: HeldModel, variant: Variant, *, drops: bool = True) -> None:
+        self._held, self._variant, settings = held, variant, held.settings
+        loss = settings.loss
+        self._custom = _loss_model(loss, settings.math) if isinstance(loss, bytes) else None
+        opset = max(LOWERED_OPSET, standard_opset(self._custom) if self._custom else 0)
+        self.model = model = prepare(held.forward(opset))
+        self._inputs = tuple(map(describe_tensor, model.graph.inputs))
+        self._infos = tuple(map(describe_tensor, filter(is_tensor, model.graph.outputs)))
+        self._outputs = {value.name or "": value for value in model.graph.outputs}
 
-    scale = writer.add_input(LOSS_SCALE) if _holds_fp16(model) else None
-    with writer.section("train/loss") as op:
-        objective = loss.write(writer, op, scale or 1.0)
-        ranks = {name: _report_shape(writer, op, name, y) for name, y in loss.predictions.items()}
-    gradients = add_backward(model, objective.seeds, parameters)
-    _write_update(writer, settings, objective, gradients, statistics, scale)
+        held.make_variables(model)
+        _set_precision(model, settings.precision)
+        set_modes(model, settings, variant.resting)
+        self.writer = StepWriter(model)
+        if drops:
+            _seed_dropout(self.writer)
+        else:
+            replace_dropout(model, None)
+        self._outputs = dict(zip(self._outputs, model.graph.outputs, strict=True))
 
-    make_inputs(model, weightless.weight_names)
-    controls = frozenset({LEARNING_RATE, LOSS_SCALE, DROPOUT_KEY} & {v.name for v in graph.inputs})
-    trained = tuple(value.name or "" for value in parameters)
-    signature = Signature(
-        inputs, outputs, objective.contract, ranks, trained, writer.state, controls
-    )
-    return convert_additions(model), signature
+    def step(self) -> tuple[ir.Model, Signature]:
+        """Adds the loss and the backward pass, and then applies the gradients or sums them."""
+        model, writer, settings = self.model, self.writer, self._held.settings
+        loss = self._loss()
+        statistics = self.keep_only(loss.predictions.values())
+        parameters = self._trained(loss.predictions.values())
+        scale = writer.add_input(LOSS_SCALE) if _holds_fp16(model) else None
+        with writer.section("train/loss") as op:
+            objective = loss.write(writer, op, scale or 1.0)
+            checked = {} if isinstance(loss, GivenGradients) else loss.predictions
+            ranks = {name: _report_shape(writer, op, name, y) for name, y in checked.items()}
+            unscale = scale and 1.0 / scale
+        loss_ends = op.nodes[-1]
+        values = add_backward(model, objective.seeds, parameters)
+
+        writer.notice_new_names()
+        gradients = Gradients(writer, values, unscale)
+        gradients.report(objective.loss, statistics.values())
+        if settings.is_fused:
+            gradients.apply(settings, loss_ends)
+            average_statistics(writer, settings, statistics)
+        else:
+            gradients.accumulate()
+        for old, new in statistics.items():
+            writer.carry(old, new)
+        signature = self._signature(objective.contract, ranks, parameters, statistics)
+        return self.finished(), signature
+
+    def outputs(self) -> tuple[ir.Model, Signature]:
+        """Ends the graph at the model's outputs, for a Python loss.
+
+        The signature is that of a step for which every output has a gradient.
+        """
+        floats = [self._outputs[name] for name in differentiable(self._outputs)]
+        self.model.graph.outputs.clear()
+        report_outputs(self.writer, self._outputs)
+        statistics = self.keep_only(self.model.graph.outputs)
+        signature = self._signature(Contract({}, ()), {}, self._trained(floats), statistics)
+        remove_dead(self.model.graph)
+        return self.finished(), signature
+
+    def keep_only(self, values: Collection[ir.Value]) -> dict[ir.Value, ir.Value]:
+        """Removes what these values do not need. Returns the next value of each statistic left."""
+        graph, values = self.model.graph, set(values)
+        for output in [each for each in graph.outputs if each in self._outputs.values()]:
+            graph.outputs.remove(output)
+        remove_dead(graph, keep=values)
+        statistics = next_statistics(self.model)
+        self.writer.notice_new_names()
+        return statistics
+
+    def finished(self) -> ir.Model:
+        make_inputs(self.model, self._held.names)
+        return convert_additions(self.model)
+
+    def _loss(self) -> BuiltinLoss | CustomLoss | GivenGradients:
+        settings, outputs = self._held.settings, self._outputs
+        if callable(settings.loss):
+            self.model.graph.outputs.clear()
+            return GivenGradients(self.writer, outputs, self._variant.outputs)
+        if self._custom is None:
+            return BuiltinLoss(self.model, settings, outputs[settings.output], self._variant.soft)
+        custom = prepare(raise_opset(self._custom, standard_opset(self.model)))
+        return CustomLoss(custom, outputs, settings.output)
+
+    def _trained(self, predictions: Collection[ir.Value]) -> list[ir.Value]:
+        frozen, graph = set(self._held.settings.frozen), self.model.graph
+        free = [graph.initializers[name] for name in self._held.parameters if name not in frozen]
+        require(bool(free), "every parameter is frozen")
+        needed = reachable(predictions, lambda v: reads(n) if (n := v.producer()) else ())
+        used = [value for value in free if value in needed]
+        require(bool(used), "the loss depends on no parameter that is free to train")
+        return used
+
+    def _signature(
+        self,
+        contract: Contract,
+        ranks: Mapping[str, int],
+        parameters: Collection[ir.Value],
+        statistics: Collection[ir.Value],
+    ) -> Signature:
+        trained, updated = (tuple(v.name or "" for v in each) for each in (parameters, statistics))
+        ends, state = (self._inputs, self._infos), self.writer.state
+        return Signature(*ends, contract, ranks, trained, updated, state, _holds_fp16(self.model))
+
+
+def update_graph(
+    held: HeldModel, parameters: Collection[str], statistics: Collection[str]
+) -> tuple[ir.Model, StateShapes]:
+    """Returns the graph that applies these parameters' sums of gradients, and its state."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": LOWERED_OPSET}, name="update")
+    writer, shapes = StepWriter(ir.Model(graph, ir_version=_IR_VERSION)), held.shapes
+    sums = {
+        writer.add_input(name, shapes[name]): writer.add_input(sum_name(name), shapes[name])
+        for name in parameters
+    }
+    gradients = Gradients(writer, sums, writer.add_input(GRADIENT_FACTOR))
+    gradients.report(0.0, ())
+    gradients.apply(held.settings, None)
+    if held.settings.ema is not None:
+        present = [writer.add_input(name, shapes[name]) for name in statistics]
+        average_statistics(writer, held.settings, {value: value for value in present})
+    return writer.model, writer.state
 
 
 def _loss_model(source: bytes, math: str | None) -> ir.Model:
@@ -125,15 +223,6 @@ def _holds_fp16(model: ir.Model) -> bool:
     return any(value.dtype == ir.DataType.FLOAT16 for node in model.graph for value in node.outputs)
 
 
-def _freeze_statistics(model: ir.Model, frozen: Collection[str]) -> None:
-    frozen = set(frozen)
-    for node in model.graph:
-        if operator_of(node) is BATCH_NORM_MIXED:
-            sources = (value and origin(value) for value in node.inputs[3:])
-            if any(source and source.name in frozen for source in sources):
-                set_attributes(node, training_mode=0)
-
-
 def _seed_dropout(writer: StepWriter) -> None:
     key = functools.cache(lambda: writer.add_input(DROPOUT_KEY, [2], _INT64))
 
@@ -146,27 +235,6 @@ def _seed_dropout(writer: StepWriter) -> None:
     replace_dropout(writer.model, noise)
 
 
-def _choose_loss(
-    model: ir.Model, settings: Settings, custom: ir.Model | None
-) -> BuiltinLoss | CustomLoss:
-    outputs = {value.name or "": value for value in model.graph.outputs}
-    if custom is None:
-        assert isinstance(settings.loss, str)
-        name = settings.output
-        return BuiltinLoss(model, settings.loss, name, outputs[name], settings.ignore_index)
-    custom = prepare(raise_opset(custom, standard_opset(model)))
-    return CustomLoss(custom, outputs, settings.output)
-
-
-def _trained(model: ir.Model, weightless: WeightlessModel, settings: Settings) -> list[ir.Value]:
-    frozen = set(settings.frozen)
-    free = [model.graph.initializers[name] for name in weightless.parameters if name not in frozen]
-    require(bool(free), "every parameter is frozen")
-    used = [value for value in free if value.uses()]
-    require(bool(used), "the loss depends on no parameter that is free to train")
-    return used
-
-
 def _report_shape(writer: StepWriter, op: Builder, name: str, prediction: ir.Value) -> int:
     """The caller compares the shape with the target's, which might otherwise be broadcast."""
     if prediction.shape is None:
@@ -174,51 +242,3 @@ def _report_shape(writer: StepWriter, op: Builder, name: str, prediction: ir.Val
     rank = len(prediction.shape)
     writer.add_output(op("Shape", prediction), shape_output(name), [rank], _INT64)
     return rank
-
-
-def _write_update(
-    writer: StepWriter,
-    settings: Settings,
-    objective: Objective,
-    gradients: Mapping[ir.Value, ir.Value],
-    statistics: Mapping[ir.Value, ir.Value],
-    scale: ir.Value | None,
-) -> None:
-    writer.notice_new_names()
-    with writer.section("train/optimizer", after=objective.loss.producer()) as op:
-        update = begin_updates(settings.optimizer, writer, op, writer.add_input(LEARNING_RATE))
-        factor = scale and 1.0 / scale
-
-    squares = []
-    for parameter, gradient in gradients.items():
-        with writer.section(f"train/norm/{parameter.name}", after=gradient.producer()) as op:
-            true = gradient * factor if factor else gradient
-            squares.append(total(op, true * true, len(parameter.shape or ())))
-    with writer.section("train/check") as op:
-        norm = op("Sqrt", functools.reduce(operator.add, squares))
-        _write_status(writer, op, objective.loss, norm, statistics.values())
-        if settings.clip_norm is not None:
-            shrink = op("Min", settings.clip_norm / (norm + _CLIP_MARGIN), 1.0)
-            factor = shrink * factor if factor else shrink
-
-    for (parameter, gradient), square in zip(gradients.items(), squares, strict=True):
-        # Unless it must wait for the norm, a gradient is used and freed while it is in the cache.
-        after = square.producer() if settings.clip_norm is None else None
-        with writer.section(f"train/update/{parameter.name}", after) as op:
-            true = gradient * factor if factor else gradient
-            writer.carry(parameter, update(op, parameter, true))
-    for old, new in statistics.items():
-        writer.carry(old, new)
-
-
-def _write_status(
-    writer: StepWriter,
-    op: Builder,
-    loss: ir.Value,
-    norm: ir.Value,
-    statistics: Collection[ir.Value],
-) -> None:
-    """The loss and the gradient's norm. A step counts only if both are finite."""
-    if statistics:  # A variance can overflow while every gradient stays finite.
-        norm = norm + total(op, op.concat(*statistics) * 0.0, 1)
-    writer.add_output(op("Where", np.array([True, False]), loss, norm), STATUS, [2])

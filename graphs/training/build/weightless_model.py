@@ -72,12 +72,12 @@ def make_masters(model: ir.Model, names: Collection[str], weights: Weights) -> N
 
 
 def make_inputs(model: ir.Model, names: Collection[str]) -> None:
-    """Turn these initializers into inputs, or drop those that nothing uses."""
+    """Takes the default from these inputs, and drops those that nothing uses."""
     for name in names:
         value = model.graph.initializers.pop(name)
         value.const_value = None
-        if is_used(value):
-            model.graph.inputs.append(value)
+        if not is_used(value):
+            model.graph.inputs.remove(value)
 
 
 def _tensor(weights: Weights, name: str, dtype: ir.DataType) -> ir.Tensor[Array]:

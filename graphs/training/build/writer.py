@@ -71,3 +71,7 @@ class StepWriter:
         require(free, f"training needs the name {name!r}, which the model already uses")
         value.name, value.type = name, ir.TensorType(dtype)
         value.shape = None if shape is None else ir.Shape(declarable(shape))
+
+
+def total(op: Builder, value: ir.Value, rank: int) -> ir.Value:
+    return op("ReduceSum", value, list(range(rank)), keepdims=0) if rank else value

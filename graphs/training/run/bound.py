@@ -1,7 +1,7 @@
 """Runs a graph whose weights and state are inputs and outputs bound to buffers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,50 +29,57 @@ class Placement:
 
 
 class BoundRunner(Runner):
-    """There is one binding for each set of buffers, so a run binds nothing but its feeds.
+    """There is one binding for each side of the buffers, so a run binds nothing but its feeds.
 
-    `results` are host arrays that every run fills. Other outputs that are not state are returned.
+    `read` and `written` give the buffers of a side. `results` are host arrays that every run fills.
+    Without `written`, all outputs are returned. A graph that runs at every step is `frequent`.
     """
 
     def __init__(
         self,
         model: ir.Model,
-        sets: tuple[Buffers, Buffers],
         placement: Placement,
+        read: Callable[[int], Buffers],
+        written: Callable[[int], Buffers] | None = None,
         results: Mapping[str, Array] | None = None,
+        *,
+        frequent: bool = True,
     ) -> None:
-        training = results is not None
-        gpu, options = placement.gpu, _options(placement, training)
-        model = optimize(model, gpu=gpu is not None, training=training)
+        gpu, options = placement.gpu, _options(placement, frequent)
+        model = optimize(model, gpu=gpu is not None, training=frequent)
         super().__init__(model, options)
         self.cpu_fallbacks = cpu_fallbacks(self.session, model)
-        self._sets, self._results = sets, results or {}
+        self._read, self._written, self._results = read, written, results or {}
+        self._bindings: dict[int, onnxruntime.IOBinding] = {}
         self._bound_feeds: dict[str, Any] = {}  # ORT's binding does not promise to keep them alive.
-        self._held = [each.name for each in self.session.get_inputs() if each.name in sets[0]]
-        self._returned = [] if training else [each.name for each in self.session.get_outputs()]
+        buffers, self.input_names = read(0), {each.name for each in self.session.get_inputs()}
+        self._held = [name for name in buffers if name in self.input_names]
+        self._returned = [] if written else self._output_names
         # Binding copies an input that is read on the other device, and such a copy would go stale.
         places = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
         self._copied = [
             each.name
             for each, place in places
-            if each.name in sets[0]
-            and (place.device_vendor_id == 0) != isinstance(sets[0][each.name], HostBuffer)
+            if each.name in buffers
+            and (place.device_vendor_id == 0) != isinstance(buffers[each.name], HostBuffer)
         ]
-        with self._calling_ort():
-            self._bindings = [self._bind_buffers(*pair) for pair in (sets, sets[::-1])]
 
-    def run_on(self, side: int, feeds: Mapping[str, Any]) -> list[Array]:
-        """Reads the set `side`, and writes any new state to the other."""
-        binding = self._bindings[side]
+    def run_on(self, side: int, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Runs on a side's buffers, and on those of the feeds that the graph takes."""
+        feeds = {name: value for name, value in feeds.items() if name in self.input_names}
         with self._calling_ort():
+            if side not in self._bindings:
+                self._bindings[side] = self._bind_buffers(side)
+            binding = self._bindings[side]
             try:
                 self._bound_feeds = self._bind_feeds(binding, feeds)
                 for name in self._copied:
-                    _bind(binding.bind_input, name, self._sets[side][name])
+                    _bind(binding.bind_input, name, self._read(side)[name])
                 for name in self._returned:
                     binding.bind_output(name)
                 self.session.run_with_iobinding(binding)
-                return self._arrays(self._returned, binding.get_outputs()) if self._returned else []
+                values = binding.get_outputs() if self._returned else []
+                return dict(zip(self._returned, self._arrays(self._returned, values), strict=True))
             finally:
                 if self._returned:
                     binding.clear_binding_outputs()
@@ -91,14 +98,13 @@ class BoundRunner(Runner):
             binding.bind_ortvalue_input(name, value)
         return held
 
-    def _bind_buffers(self, read: Buffers, written: Buffers) -> onnxruntime.IOBinding:
-        binding = self.session.io_binding()
-        outputs = {each.name for each in self.session.get_outputs()}
+    def _bind_buffers(self, side: int) -> onnxruntime.IOBinding:
+        binding, read, outputs = self.session.io_binding(), self._read(side), {*self._output_names}
         for name in self._held:
             if name not in self._copied:
                 _bind(binding.bind_input, name, read[name])
-            if successor(name) in outputs and not self._returned:
-                _bind(binding.bind_output, successor(name), written[name])
+            if self._written and successor(name) in outputs:
+                _bind(binding.bind_output, successor(name), self._written(side)[name])
         for name, array in self._results.items():
             binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
         return binding
@@ -108,12 +114,12 @@ def _bind(method: Any, name: str, buffer: Buffer) -> None:
     method(name, *buffer.place, np.float32, buffer.shape, buffer.address)
 
 
-def _options(placement: Placement, training: bool) -> onnxruntime.SessionOptions:
+def _options(placement: Placement, frequent: bool) -> onnxruntime.SessionOptions:
     device = "cpu" if placement.gpu is None else f"cuda:{placement.gpu}"
     options = session_options(device, placement.threads)
     # A memory pattern is a second block beside the arena's first, for each new batch shape.
     options.enable_mem_pattern = False
     # Evaluation is occasional, so it returns its memory instead of keeping a second arena.
-    options.enable_cpu_mem_arena = training
+    options.enable_cpu_mem_arena = frequent
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

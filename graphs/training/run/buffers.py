@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -57,26 +57,52 @@ Buffer = HostBuffer | GpuBuffer
 Buffers = Mapping[str, Buffer]
 
 
-def allocate_sets(
-    shapes: Mapping[str, tuple[int, ...]],
-    changing: Collection[str],
-    read: Callable[[str], Array],
-    stored: Collection[str],
-    gpu: int | None,
-) -> tuple[Buffers, Buffers]:
-    """A step reads one set and writes the other. What no step changes is shared by both.
+# The groups of state, which are the bits of a side. The first is what an update writes. The second
+# is what a batch writes: the running statistics and the sums of gradients.
+BY_UPDATE, BY_BATCH = 1, 2
 
-    In the first set, `read` fills the buffers in `stored`, and the rest are zeros.
+
+class Store:
+    """Holds two buffers for each tensor that changes, and one for each that does not.
+
+    A run reads the buffers of one side and writes the spare ones, so a run that fails changes
+    nothing. `groups` has the group of each tensor that changes. `first` gives a tensor's contents.
     """
 
-    def allocate(name: str) -> Buffer:
-        shape = shapes[name]  # Arithmetic on scalars is the host's, so they live there.
-        return HostBuffer(shape) if gpu is None or not shape else GpuBuffer(shape, gpu)
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        groups: Mapping[str, int],
+        first: Callable[[str], Array],
+        gpu: int | None,
+    ) -> None:
+        def allocate(name: str) -> Buffer:
+            shape = shapes[name]  # Arithmetic on scalars is the host's, so they live there.
+            return HostBuffer(shape) if gpu is None or not shape else GpuBuffer(shape, gpu)
 
-    if gpu is None:
-        elements = sum(math.prod(shapes[name]) for name in (*shapes, *changing))
-        require_memory("holding the weights and the optimizer's state", 4 * elements)
-    first = {name: allocate(name) for name in shapes}
-    for name, buffer in first.items():
-        buffer.write(read(name) if name in stored else np.zeros((), np.float32))
-    return first, first | {name: allocate(name) for name in changing}
+        if gpu is None:
+            elements = sum(math.prod(shapes[name]) for name in (*shapes, *groups))
+            require_memory("holding the weights and the optimizer's state", 4 * elements)
+        self.groups = groups
+        buffers = {name: allocate(name) for name in shapes}
+        for name, buffer in buffers.items():
+            buffer.write(first(name))
+        spares = {name: allocate(name) for name in groups}
+        self._sides = [
+            buffers | {name: spares[name] for name, group in groups.items() if group & side}
+            for side in range(4)
+        ]
+
+    def current(self, side: int) -> Buffers:
+        return self._sides[side]
+
+    def spare(self, side: int) -> Buffers:
+        return self._sides[side ^ BY_UPDATE ^ BY_BATCH]
+
+    def members(self, groups: int) -> set[str]:
+        return {name for name, group in self.groups.items() if group & groups}
+
+    def carry_over(self, side: int, names: Iterable[str]) -> None:
+        """Copies tensors to their spare buffers, so that they outlast a change of sides."""
+        for name in names:
+            self.spare(side)[name].write(self.current(side)[name].read())

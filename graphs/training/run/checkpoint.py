@@ -29,7 +29,7 @@ from ortgrad.graphs.training.run.buffers import Buffers
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import Array
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"\x89ORTGRAD"
 _PREAMBLE = struct.Struct("<8sIQQ")

@@ -1,79 +1,202 @@
-"""A trainer's buffers, and the two sessions that run on them."""
+"""Runs the graphs of a step on a trainer's state."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ortgrad.graphs.ir.collector import collector_paused
-from ortgrad.graphs.training.build.forward import evaluation_graph
+from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.losses import target_input
+from ortgrad.graphs.training.build.python_loss import DRAWN, OUTPUT, seed_input
 from ortgrad.graphs.training.build.step import (
     DROPOUT_KEY,
-    LEARNING_RATE,
     LOSS_SCALE,
-    STATUS,
+    Signature,
+    TrainingPass,
+    Variant,
     shape_output,
-    step_graph,
+    update_graph,
 )
-from ortgrad.graphs.training.build.weightless_model import WeightlessModel, Weights
+from ortgrad.graphs.training.build.update import (
+    GRADIENT_FACTOR,
+    KEEP_SUMS,
+    LEARNING_RATE,
+    STATUS,
+    sum_name,
+)
+from ortgrad.graphs.training.norms.modes import FEWEST_EXAMPLES
 from ortgrad.graphs.training.run.bound import BoundRunner, Placement
-from ortgrad.graphs.training.run.buffers import Buffers, allocate_sets
+from ortgrad.graphs.training.run.buffers import BY_BATCH, BY_UPDATE
+from ortgrad.graphs.training.run.feeds import count_examples
 from ortgrad.graphs.training.run.progress import FIRST_LOSS_SCALE, Progress
-from ortgrad.graphs.training.settings import Settings
+from ortgrad.graphs.training.run.python_loss import call_loss
+from ortgrad.graphs.training.run.state import TrainingState
+from ortgrad.graphs.training.run.statistics import Feeds, Statistics
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import Array
 
 
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """A graph that writes some groups of the state, all but the tensors in `unchanged`."""
+
+    runner: BoundRunner
+    groups: int
+    unchanged: Collection[str]
+    trained: tuple[str, ...]
+
+
 class Engine:
-    """With a `progress` to resume from, `weights` must give the optimizer's state too."""
+    """With a `progress` to resume from, the model's `weights` must give all other state too."""
 
     @collector_paused()
     def __init__(
-        self,
-        weightless: WeightlessModel,
-        settings: Settings,
-        weights: Weights,
-        placement: Placement,
-        progress: Progress | None = None,
+        self, held: HeldModel, placement: Placement, progress: Progress | None = None
     ) -> None:
-        model, signature = step_graph(weightless, weights, settings)
-        self.weightless, self.settings, self.signature = weightless, settings, signature
-        first_scale = FIRST_LOSS_SCALE if LOSS_SCALE in signature.controls else None
-        self.progress = progress or Progress(first_scale)
+        self.settings = settings = held.settings
+        self._placement = placement
+        forward = TrainingPass(held, Variant())
+        model, signature = forward.outputs() if callable(settings.loss) else forward.step()
+        self.signature, shapes = signature, held.shapes
+        by_batch = {name: shapes[name] for name in signature.statistics}
+        if settings.is_fused:
+            by_update = {n: shape for n, shape in signature.state.items() if n not in by_batch}
+        else:
+            by_batch |= {sum_name(name): shapes[name] for name in signature.trained}
+            _, by_update = update_graph(held, signature.trained, signature.statistics)
+        first = Progress(FIRST_LOSS_SCALE if signature.scales_the_loss else None)
+        changing, resumed = {BY_UPDATE: by_update, BY_BATCH: by_batch}, progress is not None
+        self.state = TrainingState(
+            held, changing, progress or first, placement.gpu, resumed=resumed
+        )
+        self.statistics = Statistics(self.state, placement, signature.statistics)
 
-        shapes = weightless.weight_shapes() | signature.state
-        stored = set(weightless.weight_names if progress is None else shapes)
-        self._sets = allocate_sets(shapes, signature.state, weights, stored, placement.gpu)
         self._status = np.zeros(2, np.float32)
         self._shapes = {name: np.zeros(rank, np.int64) for name, rank in signature.ranks.items()}
-        results = {shape_output(name): array for name, array in self._shapes.items()}
-        self._placement = placement
-        self._stepper = BoundRunner(model, self._sets, placement, results | {STATUS: self._status})
-        self.cpu_fallbacks = self._stepper.cpu_fallbacks
+        self._steps: dict[Variant, _Stage] = {}
+        self._updates: dict[tuple[str, ...], _Stage] = {}
+        self._forwards: dict[frozenset[str], BoundRunner] = {}
         self._evaluator: BoundRunner | None = None
+        if callable(settings.loss):
+            runner = self._forwards[frozenset()] = self._reading(model)
+        else:
+            self._steps[Variant()] = self._step_stage(model, signature)
+            runner = self._steps[Variant()].runner
+        self.cpu_fallbacks = runner.cpu_fallbacks
 
-    @property
-    def buffers(self) -> Buffers:
-        return self._sets[self.progress.side]
+    def step(self, feeds: Feeds, target: Any, lr: float) -> float:
+        """`target` has been checked, unless it is for a Python loss.
 
-    def read(self, name: str) -> Array:
-        return self.buffers[name].read()
+        Runs write only to spare buffers, and the progress changes in one assignment, so an error or
+        an interrupt changes nothing.
+        """
+        if count_examples(feeds) >= FEWEST_EXAMPLES:
+            self.statistics.calibrate([feeds])
+        progress, accumulate = self.state.progress, self.settings.accumulate
+        loss, norm, progress = self._differentiate(progress, feeds, target, lr)
+        if self.settings.is_fused:
+            progress = progress if progress.skipped else progress.after_update(norm)
+        elif progress.pending_calls + 1 == accumulate and progress.pending_count:
+            progress = self._update(progress, lr)
+        self.state.progress = progress.after_call(accumulate)
+        return loss
 
-    def step(self, feeds: Mapping[str, Any], targets: Mapping[str, Array], lr: float) -> float:
-        """The run writes only to the spare buffers, so an error or interrupt changes nothing."""
-        before = self.progress
-        controls = {
-            LEARNING_RATE: np.array(lr, np.float32),
-            LOSS_SCALE: np.array(before.loss_scale or 1, np.float32),
-            DROPOUT_KEY: np.array([self.settings.seed, before.steps], np.int64),
-        }
-        given = {name: controls[name] for name in self.signature.controls}
-        given |= {target_input(name): array for name, array in targets.items()}
+    def evaluate(self, feeds: Feeds) -> list[Array]:
+        state = self.state
+        if self._evaluator is None:
+            read = functools.partial(state.buffers, state.views[-1])
+            model = state.held.evaluation_graph()
+            self._evaluator = BoundRunner(model, self._placement, read, frequent=False)
+        return list(self._evaluator.run_on(state.progress.side, feeds).values())
+
+    def _differentiate(
+        self, progress: Progress, feeds: Feeds, target: Any, lr: float
+    ) -> tuple[float, float, Progress]:
+        """Returns the loss, the gradient's norm and the progress. A fused run also updates."""
+        settings, contract = self.settings, self.signature.contract
+        calls = progress.steps * settings.accumulate + progress.pending_calls
+        given = {**feeds, DROPOUT_KEY: np.array([settings.seed, calls], np.int64)}
+        resting, examples = self.statistics.resting(feeds), count_examples(feeds)
+        if callable(settings.loss):
+            loss, variant = self._python_loss(progress, given, target, resting)
+            if not math.isfinite(loss):
+                return loss, math.nan, progress.after_skip(loss)
+            count = float(examples)
+        else:
+            given |= {target_input(name): array for name, array in target.items()}
+            variant = Variant(contract.is_soft(target), resting)
+            count = 0.0 if settings.is_fused else contract.count(target, examples)
+        given |= _scalars(
+            {
+                LEARNING_RATE: lr,
+                LOSS_SCALE: progress.loss_scale or 1,
+                KEEP_SUMS: progress.pending_count > 0,
+                GRADIENT_FACTOR: count,
+            }
+        )
+        if variant not in self._steps:
+            self._steps[variant] = self._step_stage(*TrainingPass(self.state.held, variant).step())
+        stage = self._steps[variant]
+        if callable(settings.loss):
+            stage.runner.run_on(progress.side, given)
+        else:
+            self._run_checking_shapes(stage.runner, progress, feeds, given, target)
+            loss = float(self._status[0])
+        norm = float(self._status[1])
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            return loss, norm, progress.after_skip(loss)
+        after = self._kept(stage, progress)
+        if not progress.pending_count:  # A sum that this run did not write is an earlier update's.
+            for name in {*self.signature.trained} - {*stage.trained}:
+                self.state.store.current(after.side)[sum_name(name)].write(np.zeros(()))
+        return loss, norm, after.after_gradients(count, () if settings.is_fused else stage.trained)
+
+    def _update(self, progress: Progress, lr: float) -> Progress:
+        """Applies the mean of the gradients that have been summed."""
+        parameters = tuple(progress.pending_parameters)
+        if parameters not in self._updates:
+            pending = set(parameters)
+            ordered = tuple(name for name in self.signature.trained if name in pending)
+            model, state = update_graph(self.state.held, ordered, self.signature.statistics)
+            self._updates[parameters] = self._stage(model, BY_UPDATE, state, ordered, {})
+        stage = self._updates[parameters]
+        controls = {LEARNING_RATE: lr, GRADIENT_FACTOR: 1 / progress.pending_count}
+        stage.runner.run_on(progress.side, _scalars(controls))
+        if not math.isfinite(norm := float(self._status[1])):
+            return progress.after_skip(norm)
+        return self._kept(stage, progress).after_update(norm)
+
+    def _python_loss(
+        self, progress: Progress, given: dict[str, Any], target: Any, resting: frozenset[str]
+    ) -> tuple[float, Variant]:
+        """Calls the loss on the outputs, and adds to `given` what the backward pass needs."""
+        if resting not in self._forwards:
+            model, _ = TrainingPass(self.state.held, Variant(resting=resting)).outputs()
+            self._forwards[resting] = self._reading(model)
+        found = self._forwards[resting].run_on(progress.side, given)
+        outputs = {name[len(OUTPUT) :]: y for name, y in found.items() if name.startswith(OUTPUT)}
+        assert callable(self.settings.loss)
+        loss, gradients = call_loss(self.settings.loss, outputs, target)
+        given |= {name: array for name, array in found.items() if name.startswith(DRAWN)}
+        given |= {seed_input(name): array.ravel() for name, array in gradients.items()}
+        return loss, Variant(resting=resting, outputs=tuple(gradients))
+
+    def _run_checking_shapes(
+        self,
+        runner: BoundRunner,
+        progress: Progress,
+        feeds: Feeds,
+        given: Feeds,
+        targets: Mapping[str, Array],
+    ) -> None:
         check_shapes = self.signature.contract.check_shapes
         try:
-            self._stepper.run_on(before.side, {**feeds, **given})
+            runner.run_on(progress.side, given)
         except InputError:
             # ORT would blame a node of the loss for what is most likely the target's shape.
             outputs = zip(self.signature.outputs, self.evaluate(feeds), strict=True)
@@ -81,13 +204,31 @@ class Engine:
             raise
         check_shapes(targets, {name: tuple(sizes.tolist()) for name, sizes in self._shapes.items()})
 
-        loss, norm = map(float, self._status)
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        self.progress = before.after_step(norm) if finite else before.after_skip(loss)
-        return loss
+    def _kept(self, stage: _Stage, progress: Progress) -> Progress:
+        """Returns the progress in which the state that a stage has written is the current one."""
+        self.state.store.carry_over(progress.side, stage.unchanged)
+        return progress.flipped(stage.groups)
 
-    def evaluate(self, feeds: Mapping[str, Any]) -> list[Array]:
-        if self._evaluator is None:
-            model = evaluation_graph(self.weightless, self.read, self.settings)
-            self._evaluator = BoundRunner(model, self._sets, self._placement)
-        return self._evaluator.run_on(self.progress.side, feeds)
+    def _step_stage(self, model: ir.Model, signature: Signature) -> _Stage:
+        groups = BY_UPDATE | BY_BATCH if self.settings.is_fused else BY_BATCH
+        shapes = {shape_output(name): array for name, array in self._shapes.items()}
+        return self._stage(model, groups, signature.state, signature.trained, shapes)
+
+    def _stage(
+        self,
+        model: ir.Model,
+        groups: int,
+        written: Collection[str],
+        trained: tuple[str, ...],
+        results: Mapping[str, Array],
+    ) -> _Stage:
+        store, results = self.state.store, {**results, STATUS: self._status}
+        runner = BoundRunner(model, self._placement, store.current, store.spare, results)
+        return _Stage(runner, groups, store.members(groups).difference(written), trained)
+
+    def _reading(self, model: ir.Model) -> BoundRunner:
+        return BoundRunner(model, self._placement, self.state.store.current)
+
+
+def _scalars(values: Mapping[str, float]) -> dict[str, Array]:
+    return {name: np.array(value, np.float32) for name, value in values.items()}

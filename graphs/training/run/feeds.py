@@ -38,3 +38,9 @@ def _checked(info: TensorInfo, array: Any) -> Any:
     if len(wanted) == len(given) and all(map(agree, wanted[1:], given[1:])):
         message += ": the model's batch size is built in; export it with a dynamic batch axis"
     raise InputError(message)
+
+
+def count_examples(feeds: Mapping[str, Any]) -> int:
+    """Returns the length of the first input among those with the most axes."""
+    shape = max((array.shape for array in feeds.values()), key=len, default=())
+    return int(shape[0]) if shape else 1

@@ -98,7 +98,7 @@ def test_damaged_and_foreign_files_are_refused(tmp_path):
         (good[:10], "truncated"),
         (good[:-1], "truncated"),
         (good + b"\0", "corrupt"),
-        (good[:8] + b"\2" + good[9:], "has version 2, and this ortgrad reads version 1"),
+        (good[:8] + b"\3" + good[9:], "has version 3, and this ortgrad reads version 2"),
     ]
     for index in range(0, len(good), 7):
         flipped = good[:index] + bytes([good[index] ^ 1]) + good[index + 1 :]

@@ -8,21 +8,10 @@ import pytest
 
 import ortgrad
 from ortgrad import SGD, InputError, Trainer, TrainingWarning
-from ortgrad.graphs.files.models import read_model
-from ortgrad.graphs.training.build.folded_norms import has_folded_batch_norm
-from support.models import EXPORTED, load_exported, parse, run_stock
+from support.models import load_exported, parse, run_stock
 from support.training import batch, bits, classifier, linear, normal, train
 
 pytestmark = pytest.mark.host_only
-
-FOLDED = {
-    "mb.dynamo.eval.bf16-op22.onnx",
-    "mb.dynamo.eval.f32.onnx",
-    "unet.dynamo.eval.autocast-op22.onnx",
-    "unet.dynamo.eval.f32-freshinit.onnx",
-    "unet.dynamo.eval.f32.onnx",
-    "unet.legacy.eval.bf16.onnx",
-}
 
 
 def exported(trainer, folder, **options):
@@ -44,11 +33,6 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def test_folded_batch_norm_is_noticed_in_every_export_that_has_it():
-    paths = EXPORTED.glob("*.onnx")
-    assert {path.name for path in paths if has_folded_batch_norm(read_model(path))} == FOLDED
-
-
 @pytest.mark.parametrize(
     "name",
     [
@@ -62,15 +46,12 @@ def test_folded_batch_norm_is_noticed_in_every_export_that_has_it():
 )
 def test_an_exported_model_trains_and_comes_back_as_it_was(name, tmp_path):
     model = load_exported(name, 16 if name.startswith("mb") else 8)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TrainingWarning)
-        trainer = Trainer(model, threads=1)
-    assert any("folded" in str(each.message) for each in caught) == (name in FOLDED)
+    trainer = Trainer(model, threads=1)
 
     before, (given,), (wanted,) = trainer.weights(), trainer.inputs, trainer.targets
     x, labels = (
-        normal(2, *given.shape[1:]).astype(given.dtype),
-        np.ones((2, *wanted.shape[1:]), int),
+        normal(4, *given.shape[1:]).astype(given.dtype),
+        np.ones((4, *wanted.shape[1:]), int),
     )
     losses = [trainer.step(x, labels) for _ in range(4)]
     assert losses[-1] < losses[0] and trainer.steps == 4
