@@ -1,23 +1,24 @@
 """The reverse walk, which visits only the nodes between `wrt` and the seeds."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.builder import BackwardBuilder
+from ortgrad.graphs.autodiff.control_flow import SubgraphGradient, Terms
 from ortgrad.graphs.autodiff.rules import downstream, has_users_rule, is_discrete, rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import captured, fed_inputs, omit_unused_outputs, remove_dead
+from ortgrad.graphs.ir.editing import captured, fed_inputs, omit_unused_outputs, reads, remove_dead
 from ortgrad.graphs.ir.onnx_tools import check_attributes
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import NARROW_TYPES
 from ortgrad.opset.core.operator import DOMAINS, Role
-from ortgrad.opset.core.table import describe, has_trait, operator_of
+from ortgrad.opset.core.table import describe, has_trait, operator_of, subgraphs_of
 from ortgrad.opset.core.traits import Trait
-from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.shape_rules import MALFORMED
 
 _LAYERS = Trait.CONTRACTS | Trait.NORMALIZES
@@ -29,7 +30,8 @@ class AppliedRule:
 
     node: ir.Node
     arriving: Mapping[ir.Value, ir.Value]  # The gradient of each output that has one.
-    # For each input whose gradient is wanted, its terms: one for each port that it feeds, or none.
+    # For each value that it reads and whose gradient is wanted, its terms: one for each port that
+    # it feeds, or none.
     parts: Mapping[ir.Value, Sequence[ir.Value]]
 
 
@@ -43,7 +45,7 @@ def add_backward(
     shape of the value that it belongs to. It is zero if no seed depends on that value.
     """
     taken = {value for node in model.graph for value in node.outputs}
-    walk = _Walk(model, wrt)
+    walk = _Walk.of(model, wrt)
     walk.run(seeds)
     results = {value: walk.result(value, taken) for value in wrt}
     _prune(model, walk.emitted, set(results.values()))
@@ -57,24 +59,31 @@ def apply_rules(
 
     Each arriving gradient is a value of its own that no node gives, so a rule can be tried alone.
     """
-    return _DetachedWalk(model, wrt).run(seeds)
+    return _DetachedWalk.of(model, wrt).run(seeds)
 
 
 class _Walk:
     """`active` values depend on `wrt`, and `activations` on the model's inputs."""
 
-    def __init__(self, model: ir.Model, wrt: Sequence[ir.Value]) -> None:
-        analysis = infer_shapes(model, variables=wrt)
-        self._forward = list(model.graph)
-        self._op = BackwardBuilder(model, Names(model), analysis)
-        data = {value for value in fed_inputs(model.graph) if not is_discrete(value)}
+    def __init__(
+        self,
+        op: BackwardBuilder,
+        forward: Sequence[ir.Node],
+        active: Iterable[ir.Value],
+        activations: Iterable[ir.Value],
+    ) -> None:
+        self._op, self._forward, self.emitted = op, forward, op.nodes
         # A layer gives activations even if its data comes from integers, such as a uint8 picture.
-        layers = (node for node in self._forward if operator_of(node) and has_trait(node, _LAYERS))
-        data.update(node.outputs[0] for node in layers)
-        self._active = downstream(self._forward, wrt)
-        self._activations = downstream(self._forward, data)
+        layers = (node for node in forward if operator_of(node) and has_trait(node, _LAYERS))
+        self._active: Set[ir.Value] = downstream(forward, active)
+        self._activations = downstream(forward, [*activations, *(n.outputs[0] for n in layers)])
         self._sums: dict[ir.Value, ir.Value] = {}
-        self.emitted = self._op.nodes
+
+    @classmethod
+    def of(cls, model: ir.Model, wrt: Sequence[ir.Value]) -> "_Walk":
+        op = BackwardBuilder(model, Names(model), infer_shapes(model, variables=wrt))
+        data = [value for value in fed_inputs(model.graph) if not is_discrete(value)]
+        return cls(op, list(model.graph), wrt, data)
 
     def run(self, seeds: Mapping[ir.Value, ir.Value]) -> list[AppliedRule]:
         for value, seed in seeds.items():
@@ -93,27 +102,30 @@ class _Walk:
         if not (any(wanted) or captures) or not any(v in self._sums for v in node.outputs):
             return None
         with blame(describe(node)):
-            require(not captures, "a gradient must pass through its subgraph, which cannot be done")
-            rule = rule_for(node)
+            nests = has_trait(node, Trait.BRANCHES | Trait.REPEATS)
+            nests &= captures or not has_users_rule(node)
+            require(nests or not captures, "a gradient cannot pass through its subgraph")
+            rule = None if nests else rule_for(node)
             self._check_schema(node)
             arriving = [self._total(value) for value in node.outputs]
             self._op.turn_to(next((value for value in node.outputs if value.name), node.outputs[0]))
-            forward = Node.of(node, self._op.opset, wanted)
             made = len(self._op.nodes)
             with self._op.arithmetic():
                 try:
-                    parts = _checked(rule(self._op, forward, *arriving), node)
+                    if rule is None:
+                        parts = self._through_subgraphs(node, arriving)
+                    else:
+                        forward = Node.of(node, self._op.opset, wanted)
+                        parts = _checked(rule(self._op, forward, *arriving), node)
                 except MALFORMED as error:
                     # A built-in rule expects a node that ORT would run. A user's rule may be wrong.
                     if isinstance(error, InputError) or has_users_rule(node):
                         raise
                     raise InputError(f"its inputs or attributes do not fit: {error}") from error
         _label_float32_ports(self._op.nodes[made:])
-        terms = {
-            value: list[ir.Value]() for value in node.inputs if value and value in self._active
-        }
-        for value, part in zip(node.inputs, parts, strict=False):
-            if value is not None and value in terms and part is not None:
+        terms = {value: list[ir.Value]() for value in reads(node) if value in self._active}
+        for value, part in parts:
+            if value in terms:
                 self.contribute(value, part)
                 terms[value].append(part)
         reached = {y: dy for y, dy in zip(node.outputs, arriving, strict=True) if dy is not None}
@@ -130,6 +142,25 @@ class _Walk:
         total.type, total.shape = value.type, value.shape and value.shape.copy()
         taken.add(total)
         return total
+
+    def _through_subgraphs(self, node: ir.Node, arriving: Sequence[ir.Value | None]) -> Terms:
+        return SubgraphGradient(self._op, node, self._active, self._pull_back).terms(arriving)
+
+    def _pull_back(
+        self, nodes: Sequence[ir.Node], seeds: Terms, wanted: Sequence[ir.Value]
+    ) -> list[ir.Value]:
+        """Walks back through the nodes of a subgraph, in the graph that the builder is at."""
+        op, results = self._op, []
+        walk = _Walk(op, nodes, wanted, self._activations)
+        for value, seed in seeds:
+            walk.contribute(value, seed)
+        walk.run({})
+        for value in wanted:
+            op.turn_to(value)
+            total = walk._sums.get(value) or op.expand_like(0.0, value)
+            results.append(op("Identity", self._as_type(total, op.float_type)))
+            results[-1].dtype = op.float_type
+        return results
 
     def _check_schema(self, node: ir.Node) -> None:
         if node.domain == "" and onnx.defs.has(node.op_type, self._op.opset):
@@ -165,13 +196,13 @@ class _DetachedWalk(_Walk):
         return total and ir.Value(name=total.name, type=total.type, shape=total.shape)
 
 
-def _checked(parts: object, node: ir.Node) -> Gradients:
+def _checked(parts: object, node: ir.Node) -> Terms:
     listed = list(parts) if isinstance(parts, list | tuple) else [NotImplemented]
     valid = all(part is None or isinstance(part, ir.Value) for part in listed)
     require(valid, f"its gradient rule must return a list of values or None, not {parts!r}")
     extra = sum(part is not None for part in listed[len(node.inputs) :])
     require(not extra, f"its gradient rule returned more gradients than {len(node.inputs)} inputs")
-    return listed
+    return [(x, dx) for x, dx in zip(node.inputs, listed, strict=False) if x and dx]
 
 
 def _label_float32_ports(nodes: Iterable[ir.Node]) -> None:
@@ -184,8 +215,10 @@ def _label_float32_ports(nodes: Iterable[ir.Node]) -> None:
 
 def _prune(model: ir.Model, nodes: Sequence[ir.Node], results: set[ir.Value]) -> None:
     """Removes what the results do not need of the new nodes, and of the model's imports."""
-    remove_dead(nodes, results)
-    omit_unused_outputs(nodes, results)
+    bodies = (graph for node in nodes for graph in subgraphs_of(node))
+    inner = [node for graph in bodies for node in graph.all_nodes()]
+    remove_dead([*nodes, *inner], results)
+    omit_unused_outputs([*nodes, *inner], results)
     present = {node.domain for node in model.graph.all_nodes()}
     for domain in set(DOMAINS) - present:
         model.opset_imports.pop(domain, None)

@@ -1,4 +1,4 @@
-"""Brings a mapped model into the state that is differentiated: opset, batch norm and dropout."""
+"""Brings a mapped model into the state that is differentiated: opset, branches and layers."""
 
 from collections.abc import Callable
 
@@ -18,11 +18,13 @@ from ortgrad.graphs.ir.editing import (
 )
 from ortgrad.graphs.ir.onnx_tools import raise_opset
 from ortgrad.graphs.ir.parameters import origin
+from ortgrad.graphs.ir.subgraphs import BranchExports, branch_nodes, inline_decided_branches
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.builder import Builder, Names
-from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import FLOAT32, Array
-from ortgrad.opset.core.table import attributes_of, operator_of
+from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of
+from ortgrad.opset.core.traits import Trait
 
 BATCH_NORM_MODES = ("file", "batch", "frozen")
 
@@ -33,11 +35,13 @@ Noise = Callable[[Builder, ir.Value, int], ir.Value]
 def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
     """The argument, a model from `map_model`, is used up: look its values up again by name.
 
-    Afterwards each batch norm has its saved statistics, and each Dropout its mask.
+    Afterwards each batch norm has its saved statistics, each Dropout its mask, and each recurrent
+    layer the results of all its steps.
     """
     known = isinstance(batch_norm, str) and batch_norm in BATCH_NORM_MODES
     require(known, f"batch_norm must be one of {list(BATCH_NORM_MODES)}, not {batch_norm!r}")
     model = _raised(model)
+    inline_decided_branches(model)
     names, analysis = Names(model), ShapeAnalysis(model)
     for node in model.graph.all_nodes():
         node.name = node.name or names.fresh(node.op_type)
@@ -49,6 +53,8 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
             _output(node, 4, "saved_inv_std", FLOAT32, names)
         elif is_standard(node, "Dropout") and optional(node, 2) is not None:
             _output(node, 1, "mask", ir.DataType.BOOL, names)
+        elif has_trait(node, Trait.RECURRENT):
+            _output(node, 0, "steps", operand(node, 0).dtype or FLOAT32, names)
     infer_shapes(model)
     return model
 
@@ -90,22 +96,29 @@ def running_statistics(model: ir.Model) -> dict[ir.Value, ir.Value]:
     Call it once, while they are still initializers. A layer that is applied twice updates twice.
     """
     names, updated = Names(model), dict[ir.Value, ir.Value]()
-    for node in model.graph:
+    for node in set(model.graph.all_nodes()) - set(branch_nodes(model.graph)):
+        if operator_of(node) is BATCH_NORM_MIXED and attributes_of(node).get("training_mode"):
+            raise InputError(f"{describe(node)} is in a loop, so its statistics cannot be learnt")
+    exports = BranchExports(model, names)
+    for node in list(branch_nodes(model.graph)):
         if operator_of(node) is BATCH_NORM_MIXED and attributes_of(node).get("training_mode"):
             for index, label in ((3, "running_mean"), (4, "running_var")):
                 old = node.inputs[index]
                 initializer = old and origin(old)
                 if old is None or initializer is None or initializer.shape != old.shape:
                     continue
-                node.replace_input_with(index, updated.get(initializer, initializer))
-                updated[initializer] = _output(node, index - 2, label, FLOAT32, names)
+                before = updated.get(initializer, initializer)
+                node.replace_input_with(index, before)
+                after = _output(node, index - 2, label, FLOAT32, names)
+                after.shape = old.shape
+                updated[initializer] = exports.export(after, before)
                 updated[initializer].shape = old.shape
     return updated
 
 
 def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
     """Draw the masks of the Dropouts in training mode from `noise`. Without it, drop nothing."""
-    dropouts = [node for node in model.graph if is_standard(node, "Dropout")]
+    dropouts = [node for node in branch_nodes(model.graph) if is_standard(node, "Dropout")]
     if not dropouts:
         return
     names, analysis = Names(model), ShapeAnalysis(model)

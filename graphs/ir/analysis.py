@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
+from ortgrad.graphs.ir.control_flow import through_subgraphs
 from ortgrad.graphs.ir.folding import fold_elements
 from ortgrad.graphs.ir.onnx_inference import OnnxInference, tied_type
 from ortgrad.opset.core.builder import Builder, Names
@@ -97,8 +98,8 @@ class ShapeAnalysis:
             found = self._ours(node, operator, attributes, inputs)
         elif node.domain == STEP:
             found = self._by_rule(node, Record(node.op_type, Trait.ELEMENTWISE), {}, inputs)
-        elif attributes and (bodies := subgraphs_of(node)):
-            found = self._control_flow(node, bodies, inputs)
+        elif attributes and subgraphs_of(node):
+            found = through_subgraphs(node, inputs, self._opset, self._subgraph)
         elif node.outputs and (node.domain == "" or has_record(node)):
             found = self._standard(node, record, attributes, inputs)
         elif node.outputs:
@@ -228,28 +229,13 @@ class ShapeAnalysis:
             return ()
         return list(map(parts.info, results))
 
-    def _control_flow(
-        self, node: ir.Node, bodies: Sequence[ir.Graph], inputs: Inputs
-    ) -> list[ValueInfo]:
-        """Analyses the subgraphs, whose last inputs and outputs are paired with the node's."""
-        for body in bodies:
-            given = [*inputs[::-1], *[None] * len(body.inputs)]
-            for value, outer in zip(body.inputs[::-1], given, strict=False):
-                # A value that a loop carries may change its sizes from one iteration to the next.
-                self.known[value] = self._complete(
-                    value, ValueInfo(outer.dtype if outer else None), inputs
-                )
-            for inner in body:
-                self.infer(inner)
-        results = [[self.info(value) for value in body.outputs] for body in bodies]
-        if node.op_type != "If" or len({len(each) for each in results}) > 1:
-            return _after_loop(node, inputs, results[0][-len(node.outputs) :])
-        condition = inputs[0].values if inputs and inputs[0] else None
-        if condition in ((True,), (False,)):
-            taken = "then_branch" if condition == (True,) else "else_branch"
-            names = [name for name, each in node.attributes.items() if each.value in bodies]
-            results = [each for each, name in zip(results, names, strict=True) if name == taken]
-        return list(map(_either, *results)) if results else []
+    def _subgraph(self, graph: ir.Graph, inputs: Sequence[ValueInfo]) -> list[ValueInfo]:
+        for index, value in enumerate(graph.inputs):
+            found = inputs[index] if index < len(inputs) else _NOTHING
+            self.known[value] = self._complete(value, found, inputs)
+        for node in graph:
+            self.infer(node)
+        return list(map(self.info, graph.outputs))
 
 
 class _PartsBuilder(Builder):
@@ -304,28 +290,3 @@ def _key(node: ir.Node, inputs: Inputs) -> Hashable:
     ]
     named = [bool(value.name) for value in node.outputs]
     return node.domain, node.op_type, *settings, *inputs, *named
-
-
-def _after_loop(node: ir.Node, inputs: Inputs, results: Sequence[ValueInfo]) -> list[ValueInfo]:
-    """A loop gives the values that it carries, and then stacks of what each iteration gave."""
-    scanned = node.attributes.get_int("num_scan_inputs", 0)
-    carried = inputs[2:] if node.op_type == "Loop" else inputs[: len(inputs) - scanned]
-    found = []
-    for index, each in enumerate(results):
-        shape = None if each.shape is None else (None,) * len(each.shape)
-        if index >= len(carried):
-            shape = None if shape is None else (None, *shape)
-        elif (first := carried[index]) is None or len(first.shape or ()) != len(shape or ()):
-            shape = None
-        found.append(ValueInfo(each.dtype, shape if node.op_type == "Loop" or scanned else None))
-    return found
-
-
-def _either(first: ValueInfo, second: ValueInfo | None = None) -> ValueInfo:
-    """Returns what holds of a value whichever of two branches gives it."""
-    if second is None or first == second:
-        return ValueInfo(first.dtype, first.shape)
-    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
-        return ValueInfo(first.dtype)
-    pairs = zip(first.shape, second.shape, strict=True)
-    return ValueInfo(first.dtype, tuple(a if a == b else None for a, b in pairs))

@@ -110,7 +110,7 @@ def original_tensors(optimized: ir.Model, tensors: Mapping[str, Array]) -> dict[
     """Returns the converted model's tensors among those of a run, in its names and layout."""
     graph = optimized.graph
     found = {v.name: tensors[v.name] for v in graph.inputs if v.name and v.name in tensors}
-    for value in (value for node in graph for value in node.outputs):
+    for value in (value for node in graph.all_nodes() for value in node.outputs):
         if value.name and value.name in tensors and (tensor := original(value)):
             if not tensor.channels_last:
                 found[tensor.name] = tensors[value.name]
@@ -121,7 +121,7 @@ def original_tensors(optimized: ir.Model, tensors: Mapping[str, Array]) -> dict[
 
 def mark_originals(graph: ir.Graph) -> None:
     """Records that each computed value holds itself, before any pass has run."""
-    for node in graph:
+    for node in graph.all_nodes():
         for value in node.outputs:
             if value.name:
                 set_original(value, Original(value.name))

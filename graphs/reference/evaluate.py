@@ -7,8 +7,8 @@ float32 constants and shapes stays in float32, because resize scales depend on i
 
 import collections
 import contextlib
-import itertools
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
@@ -17,11 +17,13 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from ortgrad.graphs.files.models import tensor_array
+from ortgrad.graphs.reference.control_flow import run_subgraphs
 from ortgrad.opset.core.errors import InputError, OrtGradError, blame
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array, is_float, widen
 from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.call import Call, Reference, defaults
+from ortgrad.opset.standard.reference.sequences import NOTHING
 
 _Input = TypeVar("_Input")
 Scope = MutableMapping[ir.Value, Array]
@@ -52,6 +54,8 @@ class Evaluator:
         self._opsets = dict(opsets)
         self._masks = masks
         self.opset = opsets.get("", 0)
+        # A loop runs its nodes many times, so onnx.reference is set up only once for each.
+        self._repeated: dict[ir.Node, tuple[object, ReferenceEvaluator] | None] = {}
 
     def run_graph(self, graph: ir.Graph, scope: Scope) -> list[Array]:
         for value in graph.initializers.values():
@@ -65,12 +69,19 @@ class Evaluator:
     def _run_in_scope(
         self, node: ir.Node, inputs: list[Array | None], scope: Scope
     ) -> Sequence[Array]:
-        attributes = attributes_of(node)
-        if node.domain == "" and node.op_type == "If":
-            return self._run_body(attributes["then_branch" if inputs[0] else "else_branch"], scope)
-        if node.domain == "" and node.op_type == "Loop":
-            return self._run_loop(attributes["body"], inputs, scope)
-        return self.run_node(node, inputs)
+        if not has_trait(node, Trait.BRANCHES | Trait.REPEATS):
+            return self.run_node(node, inputs)
+        pairs = zip(node.inputs, inputs, strict=True)
+        given: list[Any] = [NOTHING if value and array is None else array for value, array in pairs]
+        with blame(describe(node)):
+            return run_subgraphs(_ArrayMachine(self, scope), node, given, self.opset)
+
+    def run_body(self, body: ir.Graph, scope: Scope, inputs: Sequence[Array]) -> list[Array]:
+        """Runs a subgraph. `scope` holds what it reads from outside."""
+        for node in body:
+            self._repeated.setdefault(node, None)
+        own = dict(zip(body.inputs, inputs, strict=True))
+        return self.run_graph(body, collections.ChainMap(own, scope))
 
     def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
         """For a node without subgraphs."""
@@ -85,6 +96,10 @@ class Evaluator:
         if node.domain != "" and not record_of(node).reference:
             return self._run_standard(node, inputs)
         first = inputs[0] if inputs else None
+        if node.op_type == "Identity":
+            return [NOTHING if first is None else first]  # type: ignore[list-item]
+        if has_trait(node, Trait.CONTAINER):
+            return self._run_on_containers(node, inputs)
         if node.op_type == "Cast" and first is not None and attributes["to"] in DATA_TYPES:
             if is_float(first.dtype) and (first.itemsize == 8 or attributes["to"] != FLOAT32):
                 return [widen(first)]
@@ -107,23 +122,12 @@ class Evaluator:
             return _rounded_like(inputs, results)
         return self._run_standard(node, inputs)
 
-    def _run_body(self, body: ir.Graph, scope: Scope, *inputs: Array) -> list[Array]:
-        own = dict(zip(body.inputs, inputs, strict=False))
-        return self.run_graph(body, collections.ChainMap(own, scope))
-
-    def _run_loop(self, body: ir.Graph, inputs: list[Array | None], scope: Scope) -> list[Array]:
-        limit, condition = inputs[:2]
-        carried = [array for array in inputs[2:] if array is not None]
-        going, scans = np.array(True) if condition is None else condition, []
-        for step in itertools.count() if limit is None else range(limit.item()):
-            if not going:
-                break
-            going, *results = self._run_body(body, scope, np.array(step), going, *carried)
-            scans.append(results[len(carried) :])
-            carried = results[: len(carried)]
-        if not scans and len(body.outputs) > len(carried) + 1:
-            raise NoReference("a Loop ran no step, so its scan outputs have no shape")
-        return carried + [np.stack(items) for items in zip(*scans, strict=True)]
+    def _run_on_containers(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
+        reference = record_of(node).reference
+        assert reference is not None
+        attributes = {**defaults(node.op_type, self.opset), **attributes_of(node)}
+        with _as_no_reference(node):
+            return reference(Call(attributes, inputs, self.opset, 1))
 
     def _drop(self, node: ir.Node, data: Array, ratio: Array | None) -> list[Array]:
         mask = self._masks.get(node.outputs[-1].name or "")
@@ -135,19 +139,53 @@ class Evaluator:
         feeds = {f"input {index}": array for index, array in enumerate(inputs) if array is not None}
         names = [value.name for value in node.outputs if value.name]
         with _as_no_reference(node):
-            # Inputs go by position, so that one which is used twice can take two values.
-            proto = ir.serde.serialize_node(node)
-            proto.input[:] = [f"input {i}" * (array is not None) for i, array in enumerate(inputs)]
-            graph = onnx.helper.make_graph(
-                [proto],
-                "node",
-                [declare(name, array) for name, array in feeds.items()],
-                [onnx.helper.make_empty_tensor_value_info(name) for name in names],
-            )
-            results = ReferenceEvaluator(graph, opsets=self._opsets).run(None, feeds)
+            results = self._onnx_reference(node, inputs).run(None, feeds)
         arrays = (np.asarray(each) if isinstance(each, np.generic) else each for each in results)
         by_name: dict[str, Any] = dict(zip(names, arrays, strict=True))
         return [by_name.get(value.name or "", np.empty(0)) for value in node.outputs]
+
+    def _onnx_reference(self, node: ir.Node, inputs: list[Array | None]) -> ReferenceEvaluator:
+        key = [None if array is None else (array.dtype, array.shape) for array in inputs]
+        if (made := self._repeated.get(node)) and made[0] == key:
+            return made[1]
+        # Inputs go by position, so that one which is used twice can take two values.
+        proto = ir.serde.serialize_node(node)
+        proto.input[:] = [f"input {i}" * (array is not None) for i, array in enumerate(inputs)]
+        graph = onnx.helper.make_graph(
+            [proto],
+            "node",
+            [declare(name, array) for name, array in zip(proto.input, inputs, strict=True) if name],
+            [onnx.helper.make_empty_tensor_value_info(name) for name in proto.output if name],
+        )
+        evaluator = ReferenceEvaluator(graph, opsets=self._opsets)
+        if node in self._repeated:
+            self._repeated[node] = key, evaluator
+        return evaluator
+
+
+@dataclasses.dataclass(frozen=True)
+class _ArrayMachine:
+    """Runs subgraphs on plain arrays."""
+
+    evaluator: Evaluator
+    scope: Scope
+
+    def runner(
+        self, body: ir.Graph, carried: Mapping[int, int]
+    ) -> Callable[[Sequence[Array]], list[Array]]:
+        return lambda inputs: self.evaluator.run_body(body, self.scope, inputs)
+
+    def item(self, contents: Array) -> Array:
+        return contents
+
+    def contents(self, item: Array) -> Array:
+        return item
+
+    def decided(self, item: Array) -> Array:
+        return item
+
+    def moved(self, move: Callable[..., Array], *items: Array) -> Array:
+        return move(*items)
 
 
 def _run_reference(

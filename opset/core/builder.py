@@ -8,7 +8,7 @@ with op.arithmetic():
 import collections
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -128,6 +128,31 @@ class Builder:
         """Add one operation of a program. The passes later group such steps into Pointwise."""
         dtype = dtype or (ir.DataType.BOOL if OPERATIONS[name].is_test else FLOAT32)
         return self._add(STEP, name, inputs, (), [dtype])[0]
+
+    def subgraph(
+        self,
+        types: Sequence[ir.DataType | ir.TypeProtocol | None],
+        build: Callable[..., Sequence[ir.Value]],
+    ) -> ir.Graph:
+        """Returns a subgraph with inputs of these types. `build` maps those to its outputs."""
+        kinds = (ir.TensorType(each) if isinstance(each, ir.DataType) else each for each in types)
+        inputs = [ir.Value(name=self.fresh(f"{self.stem}/input"), type=kind) for kind in kinds]
+        graph = ir.Graph(inputs, [], nodes=[], name=self.fresh(f"{self.stem}/body"))
+        outside = self._place, self._shared, self.nodes, self.stem, self.float_type
+        self._place, self._shared, self.nodes = graph, dict(self._shared), []
+        try:
+            for value in build(*inputs):
+                if value.producer() is None or value.graph is not graph or value in graph.outputs:
+                    graph.outputs.append(self("Identity", value))
+                    graph.outputs[-1].type = value.type
+                else:
+                    graph.outputs.append(value)
+        finally:
+            self._place, self._shared, self.nodes, self.stem, self.float_type = outside
+        return graph
+
+    def fresh(self, stem: str) -> str:
+        return self._names.fresh(stem)
 
     def value(self, operand: Operand) -> ir.Value:
         if isinstance(operand, ir.Value):

@@ -51,6 +51,15 @@ class Trait(enum.Flag):
     # It divides by a statistic of its input, such as a deviation, or is the gradient of that.
     NORMALIZES = enum.auto()
 
+    # It is a layer that carries a state along a sequence, and gives that of every step first.
+    RECURRENT = enum.auto()
+    # It runs one of its subgraphs, once.
+    BRANCHES = enum.auto()
+    # It runs its subgraph any number of times.
+    REPEATS = enum.auto()
+    # It puts tensors into a sequence or an optional value, takes them out, or counts them.
+    CONTAINER = enum.auto()
+
     # It makes a tensor of any size from small inputs.
     GENERATES = enum.auto()
     # The size of its output follows from float values, so a rounding can change it.

@@ -18,6 +18,7 @@ from ortgrad.opset.standard.records import (
     sources,
 )
 from ortgrad.opset.standard.records.algebra import ranking
+from ortgrad.opset.standard.records.control import recurrent, sequences
 
 _FAMILIES = (
     activations,
@@ -31,8 +32,10 @@ _FAMILIES = (
     opaque,
     pooling,
     ranking,
+    recurrent,
     reductions,
     resize,
+    sequences,
     sources,
 )
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.convert.api import finish_conversion, map_model
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, copy_model
+from ortgrad.graphs.ir.subgraphs import make_names_unique
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.report import Report
@@ -49,6 +50,7 @@ def validate(
     require(backends <= 1, "only one of device, provider and trace can be given")
 
     loaded = load_model(model)
+    make_names_unique(loaded)
     feeds, shapes = feeds or {}, shapes or {}
     judge = functools.partial(
         _judge,
@@ -91,7 +93,7 @@ def _judge(
 
     graph = (converted if own else mapped).model.graph
     if trace is not None:
-        trace = foreign.checked_trace(trace)
+        trace = foreign.checked_trace(graph, trace)
         feeds = foreign.with_traced_inputs(graph, trace, feeds)
     feeds, notes = complete_feeds(graph, feeds, shapes, seed)
     if trace is not None:

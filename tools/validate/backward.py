@@ -22,6 +22,7 @@ from ortgrad.graphs.autodiff.rules import has_users_rule
 from ortgrad.graphs.convert.api import convert_model
 from ortgrad.graphs.files.models import copy_model
 from ortgrad.graphs.ir.parameters import trainable
+from ortgrad.graphs.ir.subgraphs import lift_initializers
 from ortgrad.graphs.reference.evaluate import NoReference
 from ortgrad.graphs.runtime.runner import Runner, session_options
 from ortgrad.opset.core.errors import InputError
@@ -54,6 +55,7 @@ def validate_backward(
     progress: Progress | None,
 ) -> Report:
     """Validates the gradient with respect to the parameters, or the inputs if there are none."""
+    lift_initializers(model)
     forward = _Forward(model, feeds, shapes, seed, trace)
     inputs = [value.name or "" for value in model.graph.inputs if is_float_tensor(value)]
     wrt = None if trainable(model) or not inputs else inputs
@@ -104,7 +106,7 @@ class _Forward:
         if list(feeds) == [UNNAMED]:
             feeds = {only_input(required_inputs(graph)): feeds[UNNAMED]}
         self.given, self.shapes = feeds, shapes
-        self._trace = None if trace is None else foreign.checked_trace(trace)
+        self._trace = None if trace is None else foreign.checked_trace(graph, trace)
         if self._trace is not None:
             feeds = foreign.with_traced_inputs(graph, self._trace, feeds)
         seeds = {gradient_name(v.name): v.name or "" for v in graph.outputs if is_float_tensor(v)}

@@ -1,7 +1,9 @@
 """Completes the inputs of a validation: the user's own arrays, and random ones for the rest."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -37,8 +39,12 @@ def complete_feeds(
     symbols: dict[object, int] = {}
     for name, value in inputs.items():
         with blame(f"input {name!r}"):
+            if name in given and not isinstance(value.type, ir.TensorType):
+                convert = functools.partial(_fed_array, _dtype(value))
+                feeds[name] = as_typed(value.type, given[name], convert)
+                continue
             if name in given:
-                feeds[name] = _converted(_as_array(given[name]), _dtype(value))
+                feeds[name] = _fed_array(_dtype(value), given[name])
             if name in shapes:
                 listed = _as_array(shapes[name])
                 whole = listed.ndim == 1 and (listed.dtype.kind in "iu" or listed.size == 0)
@@ -54,11 +60,27 @@ def complete_feeds(
         if name in feeds or (value.is_initializer() and name not in shapes):
             continue
         with blame(f"input {name!r}"):
+            dtype = _dtype(value)
+            require(isinstance(value.type, ir.TensorType), "it is no tensor, so feed it")
             shape = shapes[name] if name in shapes else _chosen_shape(value, symbols)
-            feeds[name] = _random_array(random, shape, _dtype(value))
+            feeds[name] = _random_array(random, shape, dtype)
         note = f"input {name!r} is random, of shape {show(shape)}, from seed {seed}"
         notes.append(note if name in shapes else note + _choices(value, shape))
     return feeds, notes
+
+
+def as_typed(kind: ir.TypeProtocol | None, given: Any, convert: Callable[[object], Array]) -> Any:
+    """Converts a tensor, or each tensor of a sequence. An optional value may also be None."""
+    if isinstance(kind, ir.OptionalType):
+        return None if given is None else as_typed(kind.elem_type, given, convert)
+    if not isinstance(kind, ir.SequenceType):
+        return convert(given)
+    require(isinstance(given, list | tuple), "it is a sequence, so it must be a list of arrays")
+    return list(map(convert, given))
+
+
+def _fed_array(dtype: np.dtype[np.generic], given: object) -> Array:
+    return _converted(_as_array(given), dtype)
 
 
 def _as_array(given: object) -> Array:
@@ -69,9 +91,9 @@ def _as_array(given: object) -> Array:
 
 
 def _dtype(value: ir.Value) -> np.dtype[np.generic]:
-    if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING):
+    if value.dtype is None or value.dtype == ir.DataType.STRING:
         raise InputError("only numeric tensors can be validated")
-    return np.dtype(value.type.dtype.numpy())
+    return np.dtype(value.dtype.numpy())
 
 
 def _converted(array: Array, dtype: np.dtype[np.generic]) -> Array:

@@ -1,4 +1,4 @@
-"""Matrix products, and the recurrent layers that are made of them.
+"""Matrix products.
 
 The fast form of a product with a matrix is a 1x1 convolution, with one image for each row. A·Bᵀ is
 the forward direction, A·B the data gradient and Aᵀ·B the weight gradient. So a linear layer and
@@ -182,7 +182,4 @@ RECORDS = (
         example={"B": (4, 5)},
     ),
     Record("Einsum", Trait.SUMS, parameters={0: "weight", 1: "weight"}, mixes=mixing.einsum),
-    Record("GRU", parameters={1: "weight", 2: "weight", 3: "bias"}),
-    Record("LSTM", parameters={1: "weight", 2: "weight", 3: "bias"}),
-    Record("RNN", parameters={1: "weight", 2: "weight", 3: "bias"}),
 )

@@ -10,9 +10,4 @@ RECORDS = (
     Record("QLinearConv", Trait.NO_REFERENCE),
     Record("QLinearMatMul", Trait.NO_REFERENCE),
     Record("QuantizeLinear", Trait.NO_REFERENCE, mixes=mixing.quantized),
-    # These take or give something other than tensors.
-    Record("Optional", Trait.NO_REFERENCE),
-    Record("OptionalGetElement", Trait.NO_REFERENCE),
-    Record("OptionalHasElement", Trait.NO_REFERENCE),
-    Record("Scan", Trait.NO_REFERENCE),
 )

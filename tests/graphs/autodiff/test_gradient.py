@@ -152,13 +152,6 @@ def test_a_missing_rule_matters_only_on_the_gradients_path():
         gradient(model, ["x"])
 
 
-def test_a_subgraph_cannot_hide_a_dependency():
-    branch = "g () => (float[2] r) { r = Neg(x) }"
-    text = f"{PAIR} {{ a = If<then_branch={branch}, else_branch={branch}>(k) y = Add(a, x) }}"
-    with pytest.raises(ortgrad.InputError, match=r"If node.*subgraph"):
-        gradient(parse(text, k=np.array(True)), ["x"])
-
-
 @pytest.fixture
 def own_rules():
     before = dict(RULES)

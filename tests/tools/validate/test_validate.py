@@ -148,9 +148,9 @@ def test_the_branch_that_ran_is_judged(monkeypatch, precision):
         return [node.verdict for node in sorted(report.nodes, key=lambda node: node.name)]
 
     model = parse(text, w=normal((2, 2, 1)))
-    assert verdicts() == ["pass", "unchecked", "pass"]
+    assert verdicts() == ["pass", "pass"]
     plant(monkeypatch, "y", lambda y: -y)
-    assert verdicts() == ["fail", "unchecked", "fail"]
+    assert verdicts() == ["fail", "pass"]
 
 
 @pytest.mark.host_only
@@ -228,8 +228,7 @@ def test_a_model_with_an_optional_is_checked_node_by_node():
         y = Conv(e, w)
     }"""
     report = ortgrad.validate(parse(text, w=normal((1, 1, 1))))
-    assert report.ok and len(report.checked) == 1
-    assert "Optional node 'Optional' has no reference" in report.nodes[1].detail
+    assert report.ok and len(report.checked) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Judges the tensors of another runtime: a trace, or a run on another ORT provider."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +11,13 @@ from ortgrad.graphs.convert.api import Conversion
 from ortgrad.graphs.convert.lower import lower_model
 from ortgrad.graphs.runtime.arrays import native_array
 from ortgrad.graphs.runtime.runner import session_options
-from ortgrad.opset.core.errors import DeviceError, InputError, require
+from ortgrad.opset.core.errors import DeviceError, InputError, blame, require
 from ortgrad.opset.core.numerics import NARROW_TYPES, PRECISIONS, Array
 from ortgrad.tools.compare import is_numeric
 from ortgrad.tools.report import Report
 from ortgrad.tools.validate.backends.memory import check_memory
 from ortgrad.tools.validate.backends.recording import computed_values, record
+from ortgrad.tools.validate.feeds import as_typed
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.replay.verdicts import Progress, Verdicts, ticker
 from ortgrad.tools.validate.whole_run.judge import judge_outputs
@@ -53,17 +55,24 @@ def record_provider(model: ir.Model, provider: str, feeds: Mapping[str, Array]) 
     return record(model, session_options(None), feeds, watched, provider)
 
 
-def checked_trace(trace: Mapping[str, Array]) -> dict[str, Array]:
-    arrays = {}
+def checked_trace(graph: ir.Graph, trace: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the trace as arrays. A sequence is a list of those, and an empty optional is None."""
+    values = (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs))
+    types = {value.name: value.type for value in values}
+    checked = {}
     for name, given in trace.items():
-        try:
-            arrays[name] = array = native_array(np.asarray(given))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the trace's {name!r} is not an array") from error
-        require(
-            is_numeric(array), f"the trace's {name!r} is {array.dtype}, which is not a numeric type"
-        )
-    return arrays
+        with blame(f"the trace's {name!r}"):
+            checked[name] = as_typed(types.get(name), given, _traced_array)
+    return checked
+
+
+def _traced_array(given: object) -> Array:
+    try:
+        array = native_array(np.asarray(given))
+    except (TypeError, ValueError) as error:
+        raise InputError("it is not an array") from error
+    require(is_numeric(array), f"it is {array.dtype}, which is not a numeric type")
+    return array
 
 
 def with_traced_inputs(

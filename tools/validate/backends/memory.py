@@ -16,6 +16,7 @@ from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.shapes import shape_of
 from ortgrad.opset.core.table import record_of
+from ortgrad.tools.validate.replay.containers import packed
 from ortgrad.tools.validate.whole_run.dataflow import divisor
 
 # Each element of the current node's tensors is copied by the reference and by the comparison.
@@ -43,6 +44,7 @@ def needed_bytes(model: ir.Model, given: Mapping[str, Array], records: bool) -> 
 
     All tensors of one run are held at once, while the references work on one node at a time.
     """
+    given = {name: packed(contents) for name, contents in given.items()}
     graph = _with_shapes(model, given).graph
     sizes = _sizes(graph, given)
     computed = [value for node in graph for value in node.outputs]
@@ -66,7 +68,7 @@ def _with_shapes(model: ir.Model, given: Mapping[str, Array]) -> ir.Model:
     """Returns a copy with the shapes of a run on these inputs, where they can be inferred."""
     model = copy_model(model)
     for value in model.graph.inputs:
-        if value.name in given:
+        if value.name in given and isinstance(value.type, ir.TensorType):
             value.shape = ir.Shape(given[value.name or ""].shape)
     for node in model.graph:
         for value in node.outputs:

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.convert.api import Conversion
@@ -21,6 +20,7 @@ from ortgrad.tools.report import Report
 from ortgrad.tools.validate.backends.blame import Replays
 from ortgrad.tools.validate.backends.memory import check_memory
 from ortgrad.tools.validate.backends.recording import computed_values, pin_dropout, record
+from ortgrad.tools.validate.replay.containers import packed
 from ortgrad.tools.validate.replay.rewrites import Rewrites
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.replay.verdicts import Progress, Verdicts, ticker
@@ -81,8 +81,5 @@ def _changed(digests: Digests, judged: Digests) -> Callable[[ir.Node], bool]:
 
 
 def _digests(trace: Mapping[str, Array]) -> Digests:
-    return {
-        name: (array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
-        for name, array in trace.items()
-        if isinstance(array, np.ndarray)
-    }
+    arrays = ((name, packed(contents)) for name, contents in trace.items())
+    return {name: (a.dtype, a.shape, hashlib.sha256(a.tobytes()).digest()) for name, a in arrays}

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.backward import AppliedRule
+from ortgrad.graphs.ir.editing import reads
 from ortgrad.graphs.reference.evaluate import NoReference, widened
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, is_float
 from ortgrad.tools.validate.gradient_check.differences import (
@@ -94,7 +95,7 @@ def _check_rule(
     random: np.random.Generator,
 ) -> RuleFault | UncheckedRule | None:
     node, tensors = rule.node, {}
-    for value in (*filter(None, node.inputs), *(each for each in node.outputs if each.name)):
+    for value in (*reads(node), *(each for each in node.outputs if each.name)):
         if not isinstance(array := scope.get(value), np.ndarray):
             raise NoReference(f"{value.name!r} has no reference and was not recorded")
         tensors[value] = widened(array)

@@ -85,7 +85,8 @@ def _failure(entry: NodeResult, fault: RuleFault, *, locate: bool) -> NodeResult
     That is optional because it takes dozens of runs of the node.
     """
     value, x, probe = fault.value, fault.tensors[fault.value], fault.probe
-    port = f"input {fault.rule.node.inputs.index(value)}, {value.name!r}"
+    inputs, port = fault.rule.node.inputs, repr(value.name)
+    port = f"input {inputs.index(value)}, {port}" if value in inputs else port
     ratio, worst = math.inf if probe is None else probe.ratio, None
     if probe is None:
         detail = f"gives the shape {show(fault.shape)}, not {show(x.shape)}, for {port}"

@@ -12,17 +12,25 @@ from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import reads
 from ortgrad.graphs.reference.evaluate import declare
 from ortgrad.opset.core.numerics import Array, is_float
+from ortgrad.opset.core.table import subgraphs_of
 from ortgrad.tools.report import Evidence
 from ortgrad.tools.validate.replay.walk import Finding
 
 
-def collect_evidence(model: ir.Model, finding: Finding, trace: Mapping[str, Array]) -> Evidence:
-    nodes = [node for node in finding.span if node.graph is model.graph]
+def collect_evidence(
+    model: ir.Model, finding: Finding, trace: Mapping[str, Array]
+) -> Evidence | None:
+    """Returns None if the span takes or gives anything but tensors."""
+    inner = {n for node in finding.span for graph in subgraphs_of(node) for n in graph.all_nodes()}
+    nodes = [node for node in finding.span if node not in inner]
+    edges = (value for node in nodes for value in (*reads(node), *node.outputs))
+    if not all(isinstance(trace[v.name or ""], np.ndarray) for v in edges if v.name in trace):
+        return None
     made = {value for node in nodes for value in node.outputs}
     inputs, weights = {}, {}
     for value in (value for node in nodes for value in reads(node)):
         name = value.name or ""
-        if value in made or value.graph is not model.graph:
+        if value in made:
             continue
         if value.const_value is not None and not (value.is_graph_input() and name in trace):
             weights[name] = tensor_array(value.const_value)

@@ -35,7 +35,7 @@ def reached_by_nan(
         if isinstance(array, np.ndarray) and is_float(array.dtype)
         if (mask := ~np.isfinite(array) if multiplies else np.isnan(array)).any()
     }
-    if not spoiled:
+    if not spoiled or has_trait(node, Trait.CONTAINER):
         return None
     if subgraphs_of(node):
         return [np.array(True)] * len(node.outputs)

@@ -9,7 +9,9 @@ import onnx_ir as ir
 from ortgrad.graphs.convert.api import Conversion
 from ortgrad.graphs.ir.provenance import origins
 from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.table import subgraphs_of
 from ortgrad.tools.report import Evidence, NodeResult
+from ortgrad.tools.text import count
 from ortgrad.tools.validate.replay.cross_check import result_of, unchecked
 from ortgrad.tools.validate.replay.evidence import collect_evidence
 from ortgrad.tools.validate.replay.rounding import Rounding
@@ -47,8 +49,8 @@ class Verdicts:
         self._evidence_is_about: tuple[str, ...] = ()
 
         walk = Walk(self._model, trace, rounding)
-        targets = {node for node in self._model.graph if wanted(node) and walk.recorded(node)}
-        for finding in walk.findings(targets):
+        targets = {node for node in walk.nodes if wanted(node) and walk.recorded(node)}
+        for node, finding in walk.findings(targets):
             if isinstance(finding, Skipped):
                 self._results.setdefault(finding.node, unchecked(finding.reason))
             elif finding is not None:
@@ -56,7 +58,11 @@ class Verdicts:
                 if finding.node in self._failed_on_own_output and self._evidence is None:
                     self._evidence = collect_evidence(self._model, finding, trace)
                     self._evidence_is_about = self._users_names(finding.carriers)
-            tick()
+            if node.graph is self._model.graph:
+                tick()
+        self._idle: set[ir.Node] = set()
+        for node in self._model.graph.all_nodes():
+            self._note_idle_nodes(node, walk)
 
     def by_users_node(self) -> dict[str, NodeResult]:
         """Returns the result for each node of the user's file, by name.
@@ -88,11 +94,24 @@ class Verdicts:
         """Returns the first failure's reproducer, or None if it is not of the node `about`."""
         return self._evidence if about in (None, *self._evidence_is_about) else None
 
+    def _note_idle_nodes(self, node: ir.Node, walk: Walk) -> None:
+        """Leaves out the nodes of a branch that was not taken, or of a loop that made no trip."""
+        if not subgraphs_of(node) or self._result(node).verdict == "unchecked":
+            return
+        inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
+        idle = [each for each in inner if not walk.ran(each)]
+        self._idle.update(idle)
+        if idle and not (result := self._results[node]).detail:
+            detail = (
+                f"{count(len(self._users_names(idle)), 'node')} in it did not run on these inputs"
+            )
+            self._results[node] = dataclasses.replace(result, detail=detail)
+
     def _parts(self) -> dict[str, list[ir.Node]]:
         """Returns the nodes that do the work of each user's node, led by the one of its name."""
         parts: dict[str, list[ir.Node]] = {}
         for node in self._model.graph.all_nodes():
-            for name in self._users_names([node]):
+            for name in () if node in self._idle else self._users_names([node]):
                 nodes = parts.setdefault(name, [])
                 nodes.insert(0 if name == node.name else len(nodes), node)
         return parts

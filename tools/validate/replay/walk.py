@@ -2,28 +2,45 @@
 
 A recorded tensor is judged and then believed, so a fault is blamed on its own node and no other.
 One that is missing is estimated, with an error that the next recorded tensor allows for.
+A branch of an If whose tensors were recorded is walked like the main graph.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.editing import operands, reachable, reads
+from ortgrad.graphs.ir.subgraphs import branch_nodes
 from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
 from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.memory import REFERENCE_BYTES, require_memory
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import DOMAIN
-from ortgrad.opset.core.table import attributes_of, describe, operator_of, record_of, subgraphs_of
+from ortgrad.opset.core.table import (
+    attributes_of,
+    describe,
+    has_trait,
+    operator_of,
+    record_of,
+    subgraphs_of,
+)
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.problems.strings import format_problem
+from ortgrad.opset.standard.reference.sequences import NOTHING
 from ortgrad.tools.compare import Comparison
+from ortgrad.tools.validate.replay import containers
 from ortgrad.tools.validate.replay.estimate import Estimate, estimate_node
 from ortgrad.tools.validate.replay.expectation import Expectation, worst
+from ortgrad.tools.validate.replay.recurrences import SubgraphEstimator, estimate_layer
 from ortgrad.tools.validate.replay.rounding import Inputs, Rounding
 from ortgrad.tools.validate.replay.taint import reached_by_nan
+
+_INT64 = ir.DataType.INT64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,35 +71,42 @@ class Walk:
         for name, array in trace.items():
             size = getattr(array, "size", 0) * REFERENCE_BYTES
             require_memory(f"the reference for {name!r}", size)
-        self._graph = model.graph
-        self._trace = trace
+        self._trace: dict[str, Any] = {k: NOTHING if v is None else v for k, v in trace.items()}
+        self._graphs = _recorded_graphs(model.graph, trace)
+        self.nodes = [node for node in branch_nodes(model.graph) if node.graph in self._graphs]
         self._rounding = rounding
         self._masks = dict(trace)
         self._evaluator = Evaluator(model.opset_imports, self._masks)
+        self._subgraphs = SubgraphEstimator(self._evaluator, self._lookup, self._estimate_body)
         self._estimates: dict[ir.Value, Estimate | str] = {}  # A string says why there is none.
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
         self._estimated: set[ir.Node] = set()
         self._activations = activations(model.graph)
 
     def recorded(self, node: ir.Node) -> dict[int, Array]:
-        """Returns the node's outputs that the trace holds, by index."""
+        """Returns the node's outputs that the trace holds, by index, each as one array."""
         return {
-            index: array
+            index: containers.packed(contents)
             for index, value in enumerate(node.outputs)
-            if isinstance(array := self._recorded_value(value), np.ndarray)
+            if (contents := self._recorded_value(value)) is not None
         }
 
-    def findings(self, targets: Set[ir.Node]) -> Iterator[Finding | Skipped | None]:
-        """Yields an item for each node of the graph, which is None unless the node is a target.
+    def ran(self, node: ir.Node) -> bool:
+        """Returns whether a node is known to have run. In a subgraph it need not have."""
+        return node.graph in self._graphs or node in self._estimated
+
+    def findings(self, targets: Set[ir.Node]) -> Iterator[tuple[ir.Node, Finding | Skipped | None]]:
+        """Yields each of `nodes` with an item, which is None unless the node is a target.
 
         Each target must have a recorded output.
         """
         needed: set[ir.Value] = set()
-        for node in reversed(self._graph):
+        for node in reversed(self.nodes):
             if node in targets or not needed.isdisjoint(node.outputs):
-                needed.update(v for v in reads(node) if self._recorded_value(v) is None)
-        dying = last_uses(self._graph)
-        for node in self._graph:
+                sources = (*reads(node), *computed_from(node))
+                needed.update(v for v in sources if self._recorded_value(v) is None)
+        dying = last_uses(self.nodes)
+        for node in self.nodes:
             finding: Finding | Skipped | None
             with np.errstate(all="ignore"):
                 if not needed.isdisjoint(node.outputs):
@@ -91,9 +115,10 @@ class Walk:
                     finding = self._judge(node) if node in targets else None
                 except NoReference as reason:
                     finding = Skipped(node, str(reason))
-            yield finding
+            yield node, finding
             for value in dying[node]:
-                self._forget(value)
+                if not value.is_graph_output():
+                    self._forget(value)
 
     def problem(self, node: ir.Node) -> str | None:
         """Returns the problem string of a public operator's node, while the walk is at it."""
@@ -116,18 +141,18 @@ class Walk:
         Its shape is kept, and so is any vector, because problem strings need those.
         """
         found = self._estimates.get(value)
-        if isinstance(found, Estimate) and np.ndim(found.value) > 1:
+        if isinstance(found, Estimate) and getattr(found.value, "ndim", 0) > 1:
             blank = np.broadcast_to(np.zeros((), found.value.dtype), found.value.shape)
             self._estimates[value] = Estimate(blank)
 
     def _recorded_value(self, value: ir.Value) -> Array | None:
         """Returns a value's tensor from the trace, if it is there.
 
-        Values of subgraphs are never looked up, because they may reuse names of the main graph.
+        A value in the body of a loop has none, since it has as many as there are trips.
         """
         fixed = value.is_initializer() and not value.is_graph_input()
         return (
-            None if fixed or value.graph is not self._graph else self._trace.get(value.name or "")
+            None if fixed or value.graph not in self._graphs else self._trace.get(value.name or "")
         )
 
     def _lookup(self, value: ir.Value | None) -> Estimate | None:
@@ -154,21 +179,30 @@ class Walk:
     def _compute(
         self, node: ir.Node, inputs: Inputs, got: Mapping[int, Array] | None = None
     ) -> Sequence[Estimate]:
-        if node.domain == "" and node.op_type == "If" and inputs[0] is not None:
-            branch = attributes_of(node)["then_branch" if inputs[0].value else "else_branch"]
-            for inner in branch:
-                self._estimate(inner)
-            return [estimate for estimate in map(self._lookup, branch.outputs) if estimate]
+        if has_trait(node, Trait.BRANCHES | Trait.REPEATS):
+            return self._subgraphs.estimate(node, inputs)
         if subgraphs_of(node):
-            raise NoReference(f"{describe(node)} repeats tensors that were not recorded")
+            raise NoReference(f"{describe(node)} has subgraphs whose use is unknown")
+        if containers.handles_containers(node, inputs):
+            return containers.estimate_containers(self._evaluator, node, inputs)
+        if has_trait(node, Trait.RECURRENT):
+            return estimate_layer(node, inputs, (got or {}).get(0), self._rounding.narrow)
         return estimate_node(self._evaluator, node, inputs, self._rounding.rewrites, got)
+
+    def _estimate_body(self, body: ir.Graph, inputs: Sequence[Estimate]) -> list[Estimate]:
+        self._estimates.update(zip(body.inputs, inputs, strict=True))
+        for node in () if body in self._graphs else body:
+            self._estimate(node)
+        return [estimate for estimate in map(self._lookup, body.outputs) if estimate]
 
     def _judge(self, node: ir.Node) -> Finding:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))
         best = None
         for inputs in self._readings(node, given, got):
-            estimates = self._compute(node, inputs, got)
-            values = [None if item is None else item.value for item in inputs]
+            estimates = list(map(containers.packed_estimate, self._compute(node, inputs, got)))
+            values = [
+                None if item is None else item.value for item in (*inputs, *self._outer(node))
+            ]
             reached = reached_by_nan(self._evaluator, node, values)
             expectations = {
                 index: Expectation(
@@ -189,7 +223,16 @@ class Walk:
         carriers = [n for n in span if n is node or not self._activations.isdisjoint(n.outputs)]
         return dataclasses.replace(best, span=span, carriers=carriers)
 
+    def _outer(self, node: ir.Node) -> Iterator[Estimate]:
+        """Yields what is known of the values that the node's subgraphs read from outside."""
+        for value in dict.fromkeys(reads(node)[len(operands(node)) :]):
+            with contextlib.suppress(NoReference):
+                yield from filter(None, [self._lookup(value)])
+
     def _readings(self, node: ir.Node, given: Inputs, got: Mapping[int, Array]) -> Iterator[Inputs]:
+        if subgraphs_of(node):  # Its own nodes allow for what may have been rounded.
+            yield given
+            return
         if node.op_type != "Dropout" or 1 in got or 0 not in got:
             yield from self._rounding.readings(node, given)
             return
@@ -210,6 +253,15 @@ class Walk:
         return [*sorted(found - {last}, key=self._order.__getitem__), last]
 
 
+def _recorded_graphs(graph: ir.Graph, trace: Mapping[str, Array]) -> set[ir.Graph | None]:
+    """Returns the main graph, and each branch in which a tensor was recorded, at any depth."""
+    found: set[ir.Graph | None] = {graph}
+    for node in branch_nodes(graph):
+        if any(v.name in trace for v in node.outputs) or not found.isdisjoint(subgraphs_of(node)):
+            found.add(node.graph)
+    return found
+
+
 def computed_from(node: ir.Node) -> list[ir.Value]:
     """Returns the node's inputs, and the results of its subgraphs."""
     return [*operands(node), *(value for graph in subgraphs_of(node) for value in graph.outputs)]
@@ -218,11 +270,10 @@ def computed_from(node: ir.Node) -> list[ir.Value]:
 def activations(graph: ir.Graph) -> set[ir.Value]:
     """Returns the values that depend on the contents of the model's inputs, not only on shapes."""
     found = {
-        value
-        for value in graph.inputs
-        if not value.is_initializer() and value.dtype != ir.DataType.INT64
+        value for value in graph.inputs if not value.is_initializer() and value.dtype != _INT64
     }
     for node in graph.all_nodes():
         if record_of(node).reads != 0 and not found.isdisjoint(reads(node)):
             found.update(node.outputs)
+            found.update(v for body in subgraphs_of(node) for v in body.inputs if v.dtype != _INT64)
     return found

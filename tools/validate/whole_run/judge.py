@@ -23,6 +23,7 @@ from ortgrad.tools.compare import is_numeric, relative_error
 from ortgrad.tools.report import NodeResult, OutputResult
 from ortgrad.tools.text import count
 from ortgrad.tools.validate.feeds import complete_feeds
+from ortgrad.tools.validate.replay.containers import packed
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.whole_run.allowance import Allowance
 from ortgrad.tools.validate.whole_run.runs import ExactRun, RoundedRun
@@ -85,7 +86,8 @@ class WholeRun:
         given = {v.name or "": array for v, array in self._exact.recorded(graph.inputs).items()}
         try:
             feeds, _ = complete_feeds(graph, given, {}, 0)
-            return Runner(lower_model(copy_model(self._model)), options).run_all(feeds)
+            results = Runner(lower_model(copy_model(self._model)), options).run_all(feeds)
+            return {name: packed(contents) for name, contents in results.items()}
         except InputError as error:
             self._notes.append(f"the lowered model does not run: {error}")
             return {}
@@ -128,7 +130,7 @@ def judge_outputs(
     notes: list[str],
 ) -> tuple[OutputResult, ...]:
     """Judges the named outputs that `trace` holds. For our own run it also measures ORT's error."""
-    observed = {name: array for name, array in trace.items() if name in names}
+    observed = {name: packed(array) for name, array in trace.items() if name in names}
     if not observed:
         return ()
     run = WholeRun(model, trace, rounding, notes)

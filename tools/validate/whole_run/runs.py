@@ -17,6 +17,7 @@ from ortgrad.opset.core.numerics import DEVIATIONS, NARROW_TYPES, Array, widen
 from ortgrad.opset.core.table import operator_of
 from ortgrad.opset.standard.bounds import Bound, Evaluation, Outcome
 from ortgrad.tools.validate.replay.bounds import bound_for
+from ortgrad.tools.validate.replay.containers import packed
 from ortgrad.tools.validate.replay.decisions import outcomes
 from ortgrad.tools.validate.replay.rounding import Rounding
 from ortgrad.tools.validate.replay.taint import reached_by_nan
@@ -58,7 +59,7 @@ class _Float64Run(Evaluator):
             for value in dying[node]:
                 if not value.is_graph_output():
                     scope.pop(value, None)
-        return {v.name or "": scope[v] for v in graph.outputs if v not in self.missing}
+        return {v.name or "": packed(scope[v]) for v in graph.outputs if v not in self.missing}
 
     def recorded(self, values: Iterable[ir.Value]) -> dict[ir.Value, Array]:
         return {value: self.trace[value.name or ""] for value in values if value.name in self.trace}
