@@ -84,8 +84,9 @@ def read_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
 
 
 def float_settings(node: ir.Node) -> Sequence[ir.Value | None]:
-    """Returns the inputs that set a scale or a rate. Their gradient is defined as zero."""
-    return node.inputs[1:] if has_trait(node, Trait.RESIZES) or node.op_type == "Dropout" else ()
+    """Returns the inputs that set a scale, a rate or a box. Their gradient is defined as zero."""
+    data = 1 if has_trait(node, Trait.RESIZES) else record_of(node).data
+    return () if data is None else node.inputs[data:]
 
 
 def check_node(node: ir.Node) -> None:

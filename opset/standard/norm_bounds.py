@@ -1,4 +1,4 @@
-"""Error bounds for operators that normalise groups of elements, all from batch norm's."""
+"""Error bounds for the normalisations. All but that of LRN follow from batch norm's."""
 
 import math
 
@@ -6,7 +6,16 @@ import numpy as np
 
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array
-from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, add, by_corners, without
+from ortgrad.opset.standard.bounds import (
+    LIBRARY_ERROR,
+    Bound,
+    Errors,
+    Evaluation,
+    add,
+    by_corners,
+    without,
+)
+from ortgrad.opset.standard.reference.normalization import lrn_divisor
 
 _DEFAULT_EPSILON = 1e-5
 
@@ -69,6 +78,34 @@ class GroupedNorm:
         y = normal.reshape(node.input(0).shape) * self._parameter_size(node, 1)
         pairs = zip((mean, inv_std), node.outputs[1:], strict=False)
         return [y, *(np.resize(error, output.shape) for error, output in pairs)]
+
+
+def lrn_error(node: Evaluation) -> list[Array]:
+    """Bounds LRN. ORT and Caffe slide their sum along the channels, so it keeps earlier errors.
+
+    Each step adds one square and takes one away. That rounds two partial sums, which are no larger
+    than those of two neighbouring windows together, and each square's products.
+    """
+    call = node.call
+    divisor, beta = lrn_divisor(call, np.square(call.x)), abs(call.attributes["beta"])
+    sizes = np.abs(divisor - call.attributes["bias"]) + abs(call.attributes["bias"])
+    whole_windows = (call.attributes["size"] + 3) * np.maximum(sizes, sizes[:, :1])
+    error = UNIT_ROUNDOFF * (whole_windows + 5 * sizes.cumsum(1))
+    power = LIBRARY_ERROR * (1 + beta * np.abs(np.log(divisor))) + 2 * UNIT_ROUNDOFF
+    return [np.abs(node.outputs[0]) * (power + _power_change(divisor, error, beta))]
+
+
+def lrn_spread(node: Evaluation, errors: Errors) -> list[Array]:
+    call = node.call
+    size, beta = np.abs(call.x), call.attributes["beta"]
+    divisor, most = (lrn_divisor(call, np.square(each)) for each in (size, size + errors[0]))
+    change = _power_change(divisor, np.abs(most - divisor), abs(beta))
+    return [(errors[0] + (size + errors[0]) * change) / divisor**beta]
+
+
+def _power_change(base: Array, error: Array, exponent: float) -> Array:
+    """Bounds the relative change of a power of either sign, if its base may be off by `error`."""
+    return np.asarray(np.maximum(1 - error / base, 0) ** -exponent - 1)
 
 
 def _epsilon(node: Evaluation) -> float:

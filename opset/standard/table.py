@@ -19,21 +19,26 @@ from ortgrad.opset.standard.records import (
 )
 from ortgrad.opset.standard.records.algebra import ranking
 from ortgrad.opset.standard.records.control import recurrent, sequences
+from ortgrad.opset.standard.records.spatial import deform_conv, grid, patches, regions
 
 _FAMILIES = (
     activations,
     arithmetic,
     convolution,
+    deform_conv,
+    grid,
     indexing,
     losses,
     matrices,
     movement,
     normalization,
     opaque,
+    patches,
     pooling,
     ranking,
     recurrent,
     reductions,
+    regions,
     resize,
     sequences,
     sources,

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
-from ortgrad.opset.core.errors import Declined, decline_if, require
+from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.traits import Trait
-from ortgrad.opset.standard import mixing, norm_bounds
+from ortgrad.opset.standard import mixing, norm_bounds, shape_rules
+from ortgrad.opset.standard.bounds import Bound
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import normalization
 
 _FIRST_OPSET_WITH_GROUP_SCALES_BY_CHANNEL = 21
+_FIRST_OPSET_WITH_PADS_AS_INPUT = 11
+_END = 2**63 - 1
 
 
 def _trailing_axes(op: Builder, node: Node) -> list[int]:
@@ -22,20 +25,62 @@ def _trailing_axes(op: Builder, node: Node) -> list[int]:
     return list(range(axis % rank, rank))
 
 
+def _moments(op: Builder, x: ir.Value, axes: list[int]) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Returns the mean, the deviations from it, and the variance."""
+    mean = op("ReduceMean", x, axes)
+    deviation = x - mean
+    return mean, deviation, op("ReduceMean", deviation * deviation, axes)
+
+
+def _inverse_deviation(op: Builder, node: Node, variance: ir.Value) -> ir.Value:
+    return op("Reciprocal", op("Sqrt", variance + node["epsilon"]))
+
+
 def _standardized(op: Builder, node: Node, x: ir.Value, axes: list[int]) -> ir.Value:
-    deviation = x - op("ReduceMean", x, axes)
-    variance = op("ReduceMean", deviation * deviation, axes)
-    return deviation * op("Reciprocal", op("Sqrt", variance + node["epsilon"]))
+    _, deviation, variance = _moments(op, x, axes)
+    return deviation * _inverse_deviation(op, node, variance)
 
 
-def _layer_norm(op: Builder, node: Node) -> ir.Value:
-    y = _standardized(op, node, node.x, _trailing_axes(op, node)) * node.input(1)
-    return y + bias if (bias := node.optional(2)) else y
+def _layer_norm(op: Builder, node: Node) -> list[ir.Value]:
+    mean, deviation, variance = _moments(op, node.x, _trailing_axes(op, node))
+    inv_std = _inverse_deviation(op, node, variance)
+    y = deviation * inv_std * node.input(1)
+    return [y + bias if (bias := node.optional(2)) else y, mean, inv_std][: len(node.outputs)]
+
+
+def _batch_norm(op: Builder, node: Node) -> list[ir.Value]:
+    """Serves the forms that conversion leaves. Before opset 9, parameters may vary by cell too."""
+    rank, shape = op.rank(node.x), op.shape(node.input(3))
+    following = range(min(1 + op.rank(node.input(1)), rank), rank)
+    scale, bias, mean, variance = (
+        op("Unsqueeze", each, [axis - 1 for axis in following]) if following else each
+        for each in node.operands()[1:]
+    )
+    old = node.opset < normalization.FIRST_OPSET_WITH_TRAINING_MODE
+    if not (any(each.name for each in node.outputs[1:]) if old else node["training_mode"]):
+        return [(node.x - mean) * (_inverse_deviation(op, node, variance) * scale) + bias]
+    mean, deviation, variance = _moments(op, node.x, [0, *following])
+    inv_std, kept = _inverse_deviation(op, node, variance), node["momentum"]
+    mean, variance, saved = (op("Reshape", each, shape) for each in (mean, variance, inv_std))
+    running = [node.input(at) * kept + new * (1 - kept) for at, new in ((3, mean), (4, variance))]
+    return [deviation * (inv_std * scale) + bias, *running, mean, saved][: len(node.outputs)]
+
+
+def _lrn(op: Builder, node: Node) -> ir.Value:
+    size, rank = node["size"], op.rank(node.x)
+    decline_if(size < 1 or rank < 2, "it has no window of channels")
+    decline_if(node.opset < _FIRST_OPSET_WITH_PADS_AS_INPUT, "its opset is too old")
+    pads = [0] * 2 * rank
+    pads[1], pads[rank + 1] = (size - 1) // 2, size // 2
+    squares = op("Pad", node.x * node.x, pads)
+    shifted = (op("Slice", squares, [at], [at + 1 - size or _END], [1]) for at in range(size))
+    divisor = op("Sum", *shifted) * (node["alpha"] / size) + node["bias"]
+    return node.x * op("Pow", divisor, -node["beta"])
 
 
 def _rms_norm(op: Builder, node: Node) -> ir.Value:
     square = op("ReduceMean", node.x * node.x, _trailing_axes(op, node))
-    return node.x * op("Reciprocal", op("Sqrt", square + node["epsilon"])) * node.input(1)
+    return node.x * _inverse_deviation(op, node, square) * node.input(1)
 
 
 def _mean_variance_norm(op: Builder, node: Node) -> ir.Value:
@@ -94,6 +139,13 @@ class _Standardized:
         along = self.value * self._mean(dvalue * self.value)
         return (dvalue - self._mean(dvalue) - along) / self._std
 
+    def through_statistics(self, dmean: ir.Value | None, dinv_std: ir.Value | None) -> ir.Value:
+        """Returns the gradient of X from those of its mean and its inverse deviation."""
+        op, total = self._op, dmean or self._op.value(0.0)
+        if dinv_std is not None:
+            total = total - self.value * (dinv_std / (self._std * self._std))
+        return total / op.count(self.value, self._axes)
+
     def _mean(self, value: ir.Value) -> ir.Value:
         return self._op("ReduceMean", value, self._axes)
 
@@ -126,14 +178,21 @@ def _group_norm_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradi
 
 
 def _layer_norm_gradient(
-    op: GradientBuilder, node: Node, dy: ir.Value, *more: ir.Value | None
+    op: GradientBuilder,
+    node: Node,
+    dy: ir.Value | None,
+    dmean: ir.Value | None = None,
+    dinv_std: ir.Value | None = None,
 ) -> Gradients:
-    require(not any(more), "a gradient cannot pass through its Mean or InvStdDev")
+    dy = dy or op.expand_like(0.0, node.x)
     axis, scale, bias = node.attributes.get("axis", -1), node.input(1), node.optional(2)
     axes = range(axis, 0 if axis < 0 else op.rank(node.x))
     normal = _Standardized(op, node, node.x, axes)
     dscale = op.sum_to(dy * normal.value, scale)
-    return [normal.backward(dy * scale), dscale, bias and op.sum_to(dy, bias)]
+    dx = normal.backward(dy * scale)
+    if dmean or dinv_std:
+        dx = dx + normal.through_statistics(dmean, dinv_std)
+    return [dx, dscale, bias and op.sum_to(dy, bias)]
 
 
 # A normalisation of each group of channels in each example.
@@ -146,12 +205,21 @@ _by_groups = kind(
 )
 
 RECORDS = (
-    Record("LRN", mixes=mixing.all_but_batch),
+    Record(
+        "LRN",
+        shape_rule=shape_rules.like_input,
+        mixes=mixing.all_but_batch,
+        decomposition=_lrn,
+        reference=normalization.lrn,
+        bound=Bound(norm_bounds.lrn_error, norm_bounds.lrn_spread),
+        example={"size": 3, "alpha": 0.5},
+    ),
     Record(
         "BatchNormalization",
         Trait.NORMALIZES,
         parameters={1: "scale", 2: "shift", 3: "mean", 4: "variance"},
         mixes=mixing.all_but_batch,
+        decomposition=_batch_norm,
         reference=normalization.batch_norm,
     ),
     _by_groups(

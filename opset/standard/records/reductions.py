@@ -16,7 +16,6 @@ from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import require_float32
 from ortgrad.opset.standard.record import Record, kind
-from ortgrad.opset.standard.reference import pooling
 
 
 class _Reduction:
@@ -161,7 +160,6 @@ RECORDS = (
         decomposition=_over_image("ReduceMean"),
         bound=bounds.sums(_terms, mean=True),
     ),
-    Record("GlobalLpPool", Trait.POOLS | Trait.REDUCES, reference=pooling.global_norm),
     Record(
         "GlobalMaxPool",
         Trait.POOLS | Trait.REDUCES | Trait.SELECTS,

@@ -1,25 +1,23 @@
-"""Resize, Upsample and GridSample. Conversion maps a nearest Resize onto NearestInterp."""
+"""Resize and Upsample. Conversion maps a nearest Resize onto NearestInterp."""
 
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import Declined, decline_if
-from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, sum_roundoff
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.resize.linear import LINEAR_INTERP
-from ortgrad.opset.standard import bounds, mixing, shape_rules
-from ortgrad.opset.standard.bounds import Bound, Evaluation
+from ortgrad.opset.standard import shape_rules
+from ortgrad.opset.standard.bounds import Bound
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import if_accepted
-from ortgrad.opset.standard.record import Record, kind
+from ortgrad.opset.standard.record import kind
 from ortgrad.opset.standard.records.spatial import separable
-from ortgrad.opset.standard.reference import grid_sample, resize
+from ortgrad.opset.standard.reference.spatial import resize
 
 _FIRST_OPSET_WITH_COORDINATE_MODES = 11
-_RESIZE_COORDINATE_STEPS = 4
 
 
 def given_scales(op: GradientBuilder, node: Node, index: int) -> ir.Value | None:
@@ -129,33 +127,16 @@ def _for_all_axes(
     return (full, None) if scales else (None, full)
 
 
-def _error(node: Evaluation) -> list[Array]:
-    """Bounds the weighted sum, and the shift in its weights as float32 coordinates are rounded."""
-    x, y = node.input(0), node.outputs[0]
-    resized = [size for size, out in zip(x.shape, y.shape, strict=True) if size != out]
-    largest = np.abs(x[np.isfinite(x)]).max(initial=0)
-    shift = _RESIZE_COORDINATE_STEPS * UNIT_ROUNDOFF * sum(resized) * 2 * largest
-    terms = 2 ** len(resized) + 2 * len(resized)
-    return [sum_roundoff(terms) * np.abs(node.run_with({0: np.abs(x)})[0]) + shift]
-
-
-def _is_plainly_linear(node: Node) -> bool:
-    """Whether the bound holds. Other forms have negative weights, or disputed coordinates."""
-    cropped = node["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    return node["mode"] == "linear" and not node["antialias"] and not cropped
-
-
 _resizing = kind(
     Trait.RESIZES,
     data=1,
     shape_rule=shape_rules.resize,
     fast=_fast,
     reference=resize.resize,
-    bound=Bound(_error, bounds.of_data, _is_plainly_linear),
+    bound=Bound(decide=resize.outcome),
 )
 
 RECORDS = (
     _resizing("Resize", gradient=_gradient, example={"mode": "linear", "sizes": [2, 4, 5, 7]}),
     _resizing("Upsample", example={"mode": "linear", "scales": np.array([1, 1, 2, 2], np.float32)}),
-    Record("GridSample", reference=grid_sample.grid_sample, mixes=mixing.all_but_shared_batch),
 )

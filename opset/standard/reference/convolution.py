@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ortgrad.opset.conv.problem import SAME_MODES, ConvAxis
-from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.standard.call import Call
 
@@ -50,7 +49,8 @@ def _crop(axis: ConvAxis, size: int, full: int, wanted: int | None) -> tuple[int
     if wanted is None and axis.auto_pad not in SAME_MODES:
         return axis.pads
     total = full - (size * axis.stride if wanted is None else wanted)
-    require(wanted is not None or total >= 0, "ONNX does not say what negative SAME padding does")
+    if wanted is None:  # As in ORT and in ONNX's shape inference, SAME adds no cells.
+        total = max(total, 0)
     padding = max(total, 0)
     begin = padding // 2 if axis.auto_pad == "SAME_UPPER" else padding - padding // 2
     return begin, total - begin

@@ -15,7 +15,7 @@ from ortgrad.opset.standard.call import Call, Reference
 
 _FIRST_OPSET_WITH_MVN = 9
 _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
-_FIRST_OPSET_WITH_TRAINING_MODE = 14
+FIRST_OPSET_WITH_TRAINING_MODE = 14
 _MVN_EPSILON = 1e-9  # Before it was an attribute, the operator's function body fixed it.
 
 
@@ -35,7 +35,7 @@ def batch_norm(call: Call) -> list[Array]:
     x = call.x
     scale, bias, mean, variance = (_by_channel(call.input(index), x) for index in range(1, 5))
     # Before there was `training_mode`, a node asked for it by having more outputs.
-    old = call.opset < _FIRST_OPSET_WITH_TRAINING_MODE
+    old = call.opset < FIRST_OPSET_WITH_TRAINING_MODE
     statistics = []
     if call.outputs > 1 if old else call.attributes["training_mode"]:
         kept, shape = call.attributes["momentum"], call.input(3).shape
@@ -83,6 +83,18 @@ def mean_variance_norm(call: Call) -> list[Array]:
 def lp_norm(call: Call) -> list[Array]:
     norm = np.linalg.norm(call.x, call.attributes["p"], call.attributes["axis"], keepdims=True)
     return [call.x / np.where(norm == 0, 1, norm)]
+
+
+def lrn(call: Call) -> list[Array]:
+    return [call.x / lrn_divisor(call, np.square(call.x)) ** call.attributes["beta"]]
+
+
+def lrn_divisor(call: Call, squares: Array) -> Array:
+    """Returns what LRN raises to the power beta. Each sum is over a window of channels."""
+    size, pads = call.attributes["size"], [(0, 0)] * squares.ndim
+    pads[1] = (size - 1) // 2, size // 2
+    sums = np.lib.stride_tricks.sliding_window_view(np.pad(squares, pads), size, 1).sum(-1)
+    return np.asarray(call.attributes["bias"] + call.attributes["alpha"] / size * sums)
 
 
 def log_softmax(x: Array, axis: int) -> Array:

@@ -7,6 +7,8 @@ onnx.reference loops over the elements, drops NaN, counts cells beyond the paddi
 import functools
 import itertools
 import math
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import numpy as np
 
@@ -65,14 +67,29 @@ def _indices(call: Call, axes: list[Windows], shape: tuple[int, ...]) -> Array:
     `storage_order` changes only how the spatial axes are numbered. ONNX is silent on NaN, so a
     NaN is passed over, as in ORT.
     """
-    x, cell_count = call.x, math.prod(call.x.shape[2:])
-    by_column = call.attributes["storage_order"]
-    numbers = np.arange(cell_count).reshape(x.shape[2:], order="F" if by_column else "C")
     best, places = np.full(shape, np.nan), np.zeros(shape, np.int64)
+    for cells, numbers in _taps(call, axes):
+        candidates = call.x[cells]
+        wins = (candidates > best) | np.isnan(best)
+        best, places = np.where(wins, candidates, best), np.where(wins, numbers, places)
+    return places
+
+
+def may_be_largest(call: Call, indices: Array, error: Array) -> Array:
+    """Returns whether each index names a cell of its window that may be the largest."""
+    least, most = call.x - error, call.x + error
+    rival, own = np.full(indices.shape, -np.inf), np.full(indices.shape, np.nan)
+    for cells, numbers in _taps(call, _windows(call)):
+        rival, own = np.fmax(rival, least[cells]), np.where(numbers == indices, most[cells], own)
+    return np.asarray(own >= rival)
+
+
+def _taps(call: Call, axes: list[Windows]) -> Iterator[tuple[tuple[Any, ...], Array]]:
+    """Yields for each tap an index of its cell in every window, and those cells' numbers."""
+    shape, cell_count = call.x.shape, math.prod(call.x.shape[2:])
+    order: Literal["C", "F"] = "F" if call.attributes["storage_order"] else "C"
+    numbers = np.arange(cell_count).reshape(shape[2:], order=order)
+    planes = np.arange(math.prod(shape[:2])).reshape(*shape[:2], *[1] * len(axes))
     for tap in itertools.product(*(windows.cells.T for windows in axes)):
         cells = np.ix_(*tap)
-        candidates = x[:, :, *cells]
-        wins = (candidates > best) | np.isnan(best)
-        best, places = np.where(wins, candidates, best), np.where(wins, numbers[cells], places)
-    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(axes))
-    return np.asarray(places + planes * cell_count)
+        yield (..., *cells), numbers[cells] + planes * cell_count

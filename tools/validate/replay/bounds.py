@@ -17,10 +17,12 @@ from ortgrad.opset.core.operator import DOMAIN, Operator
 from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import describe, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.resize.nearest import NEAREST_INTERP
 from ortgrad.opset.standard import bounds
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.norm_bounds import batch_norm_spread
+from ortgrad.opset.standard.reference.spatial.resize import nearest_outcome
 from ortgrad.tools.validate.replay.decisions import outcomes
 
 _SPREADS = {Trait.CONTRACTS: bounds.by_products, Trait.RESIZES: bounds.of_data}
@@ -28,6 +30,8 @@ _FLOATS = (*DATA_TYPES, ir.DataType.DOUBLE)
 
 
 def bound_for(node: ir.Node, opset: int) -> Bound | None:
+    if operator_of(node) is NEAREST_INTERP:
+        return Bound(decide=nearest_outcome)
     if operator := operator_of(node):
         spread = next((each for trait, each in _SPREADS.items() if trait in operator.traits), None)
         spread = batch_norm_spread if operator is BATCH_NORM_MIXED else spread

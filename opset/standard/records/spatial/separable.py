@@ -7,17 +7,12 @@ gradient is the transpose of what the runtime computes, however that rounds its 
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
-
-
-def counting(op: Builder, length: ir.Value) -> ir.Value:
-    """Returns 0, 1, 2 and so on, for a length that is a list of one integer."""
-    return op("Range", 0, op("Squeeze", length, [0]), 1)
+from ortgrad.opset.standard.records.spatial.windows import counting
 
 
 def identity(op: Builder, size: ir.Value) -> ir.Value:
     """Returns an identity matrix. `size` is a list of one integer."""
-    cells = counting(op, size)
-    return op("Where", op("Equal", op("Unsqueeze", cells, [1]), cells), 1.0, 0.0)
+    return op("Where", op("Equal", counting(op, size, following=1), counting(op, size)), 1.0, 0.0)
 
 
 def transposed_along(

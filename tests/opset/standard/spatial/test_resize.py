@@ -1,8 +1,10 @@
 """Every form of Resize has a verdict and a gradient."""
 
+import numpy as np
 import pytest
 
-from support.forms import floats, form
+from support.forms import floats, form, run_by_name, verdict
+from support.models import parse
 
 pytestmark = pytest.mark.host_only
 
@@ -58,3 +60,65 @@ FORMS = [
 @pytest.mark.parametrize("each", FORMS)
 def test_gradient(each):
     each.check_gradient(dynamic=True)
+
+
+@pytest.mark.parametrize("each", FORMS)
+def test_verdict(each):
+    each.check_verdict()
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_the_bound_follows_the_cells_nearby_and_not_the_largest(mode):
+    x = np.ones((1, 1, 4, 512), np.float32)
+    x[..., 0] = 1e6
+    model = parse(
+        f'(float[1, 1, 4, 512] x) => (y) {{ y = Resize<mode="{mode}">(x, , s) }}',
+        s=floats(1, 1, 1, 1.7),
+    )
+    trace = {"x": x} | run_by_name(model, {"x": x})
+    assert verdict(model, trace) == "pass"
+    trace["y"][..., 800] += 0.01
+    assert verdict(model, trace) == "fail"
+
+
+@pytest.mark.parametrize("options", ['mode="linear"', 'mode="linear", antialias=1'])
+def test_integers_may_be_rounded_either_way(options):
+    x = np.random.default_rng(0).integers(9, 200, (1, 2, 6, 7), np.uint8)
+    text = f"(uint8[1, 2, 6, 7] x) => (y) {{ y = Resize<{options}>(x, , s) }}"
+    model = parse(text, s=floats(1, 1, 1.5, 0.6))
+    trace = {"x": x} | run_by_name(model, {"x": x})
+    assert verdict(model, trace) == "pass"
+    trace["y"][0, 0, 3, 2] += 3
+    assert verdict(model, trace) == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float", "double"])  # Only the first becomes NearestInterp.
+def test_a_nearest_cell_may_differ_only_at_a_tie(dtype):
+    """Output 41 of 82 lies exactly on cell 1 of 2, but 41 times float32(1 / 41) is below it."""
+    options = f'{COORDINATES}="asymmetric", nearest_mode="floor"'
+
+    def judged(size, out, cells):
+        x = np.arange(size, dtype=np.float32 if dtype == "float" else np.float64)
+        text = f"({dtype}[{size}] x) => (y) {{ y = Resize<{options}>(x, , , n) }}"
+        return verdict(parse(text, n=np.array([out])), {"x": x, "y": x[cells]})
+
+    j = np.arange(82)
+    by_reciprocal = (j.astype(np.float32) * np.float32(2 / 82)).astype(int)
+    assert by_reciprocal[41] == 0
+    assert judged(2, 82, j // 41) == judged(2, 82, by_reciprocal) == "pass"
+    assert judged(2, 82, j // 43) == "fail"
+    assert judged(2, 4, [0, 0, 0, 1]) == "fail"
+
+
+def test_a_place_on_the_edge_of_a_crop_may_be_outside():
+    options = f'mode="linear", {CROP}'
+    model = parse(
+        f"(float[2] x) => (y) {{ y = Resize<{options}>(x, r, , n) }}",
+        r=floats(0.5, 1),
+        n=np.array([3]),
+    )
+    found = [
+        verdict(model, {"x": floats(0, 8), "y": floats(*y)})
+        for y in ((4, 6, 8), (4, 6, 3), (3, 6, 8))
+    ]
+    assert found == ["pass", "pass", "fail"]
