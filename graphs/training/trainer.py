@@ -19,6 +19,7 @@ from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.model_import import ImportedModel, import_model, read_loss
 from ortgrad.graphs.training.build.portable import portable_step
 from ortgrad.graphs.training.coverage import coverage
+from ortgrad.graphs.training.head.class_names import Classes
 from ortgrad.graphs.training.head.meaning import OutputMeaning, describe_output
 from ortgrad.graphs.training.norms.restored import choose_norms
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
@@ -90,7 +91,7 @@ class Trainer(FixedOptions):
         threads: int | None = None,
         seed: int = 0,
         freeze: str | Iterable[str] = (),
-        classes: int | Sequence[str] | None = None,
+        classes: int | Sequence[str] | Classes | None = None,
         clip_norm: float | None = None,
         ignore_index: int = -100,
         output: str | None = None,

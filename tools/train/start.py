@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import read_bytes, to_proto
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
+from ortgrad.graphs.training.head.meaning import choose_output
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.core.errors import blame, require
@@ -26,6 +27,7 @@ from ortgrad.tools.train.examples import checked_examples
 from ortgrad.tools.train.model import built_in_batch, set_picture_size
 from ortgrad.tools.train.recipe import Recipe, Schedule
 from ortgrad.tools.train.run import TrainingRun
+from ortgrad.tools.train.task import Task, choose_task
 
 BATCH_SIZE = 32
 
@@ -71,7 +73,10 @@ def set_up(
     main, held_out = reader.read(request.data, request.val)
     names = class_names(main)
     if source is None:
-        trainer = _new_trainer(model, request, recipe, names, reader, display)
+        _adapt_input(model, names, reader)
+        task = choose_task(model, main, names, recipe, given, display)
+        recipe = dataclasses.replace(recipe, loss=task.loss)
+        trainer = _new_trainer(model, request, recipe, task)
     else:
         trainer = Trainer.load(source, device=request.device, threads=request.threads)
 
@@ -106,12 +111,12 @@ def set_up(
 def _reader(model: ir.Model, request: Request, recipe: Recipe, display: Display) -> Reader:
     inputs = [describe_tensor(value) for value in model.graph.inputs if not value.is_initializer()]
     require(bool(inputs), f"{request.model}: the model has no input")
-    outputs = (shape_of(v) for v in model.graph.outputs if recipe.loss_on in (None, v.name))
+    output = shape_of(choose_output(model, recipe.loss_on))
     old = recipe.edition == 1
     with blame(str(request.model)):
         recorded = Record() if old else Record.read(model.metadata_props)
     choices = Choices(recipe.image_size, recipe.normalize, recipe.ignore_index, old)
-    return Reader(inputs, next(outputs, None), recorded, choices, request.threads, display)
+    return Reader(inputs, output, recorded, choices, request.threads, display)
 
 
 def _holds_finished_run(path: Path) -> bool:
@@ -139,28 +144,16 @@ def _continued(earlier: RunState, fresh: RunState, display: Display) -> RunState
     return dataclasses.replace(earlier, recipe=fresh.recipe, length=fresh.length)
 
 
-def _new_trainer(
-    model: ir.Model,
-    request: Request,
-    recipe: Recipe,
-    names: list[str] | None,
-    reader: Reader,
-    display: Display,
-) -> Trainer:
+def _adapt_input(model: ir.Model, names: list[str] | None, reader: Reader) -> None:
+    """Gives the model the pictures' size, and records the data's classes and preprocessing."""
     if (form := reader.form) is not None:
         (value,) = (value for value in model.graph.inputs if not value.is_initializer())
         with blame(f"pictures of {form.size[0]}x{form.size[1]}"):
             set_picture_size(model, value, form)
     reader.record(names).write(model.metadata_props)
-    classes = recipe.classes
-    if names is not None and recipe.loss == "cross_entropy":
-        require(len(names) > 1, f"{request.data}: it has only one class")
-        has = f"{request.data} has {len(names)} classes"
-        require(classes in (None, len(names)), f"--classes is {classes}, but {has}")
-        outputs = (v for v in model.graph.outputs if recipe.loss_on in (None, v.name))
-        if classes is None and len(names) not in (shape_of(next(outputs, ir.Value())) or ())[1:]:
-            display.note(f"Replacing the model's last layer, because {has}.")
-            classes = len(names)
+
+
+def _new_trainer(model: ir.Model, request: Request, recipe: Recipe, task: Task) -> Trainer:
     return Trainer(
         to_proto(model),
         loss=recipe.loss,
@@ -172,10 +165,10 @@ def _new_trainer(
         threads=request.threads,
         seed=recipe.seed,
         freeze=recipe.freeze,
-        classes=classes,
+        classes=task.classes,
         clip_norm=recipe.clip_norm,
         ignore_index=recipe.ignore_index,
-        output=recipe.loss_on,
+        output=task.output,
     )
 
 

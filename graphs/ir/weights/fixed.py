@@ -72,8 +72,8 @@ class FixedTensors:
             return self._of_weight(array, node)
         if index in parameter_roles(node):
             return ""
-        if contents.is_sinusoid(array):
-            return SINUSOID
+        if contents.is_sinusoid(array):  # A ramp is a sine of frequency 0.
+            return DECODING if contents.is_grid(array) else SINUSOID
         if is_folded and contents.varying_axes(array) > 1 and contents.is_uniform(array):
             return MASK  # It hides nothing.
         if (
@@ -120,7 +120,9 @@ class FixedTensors:
         if is_last and not is_first:
             # Behind the last layer, only a scale or a shift for each channel is learnt.
             by_position = not is_vector and not is_bias and not self._follows_norm(node)
-            decodes = self._follows_squashing(node) or self._follows_cut(node)
+            # TensorFlow crops the result of a transposed convolution before it adds the bias.
+            shifts = is_standard(node, "Add") and has_trait(self._last_step(node), Trait.MOVES_DATA)
+            decodes = self._follows_squashing(node) or (self._follows_cut(node) and not shifts)
             if by_position or decodes or contents.is_round(array):
                 return DECODING
         return ""

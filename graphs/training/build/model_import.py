@@ -16,6 +16,7 @@ from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel
 from ortgrad.graphs.training.coverage import unsupported_weights
 from ortgrad.graphs.training.head.api import set_head
+from ortgrad.graphs.training.head.class_names import Classes
 from ortgrad.graphs.training.head.logits import fit_activation
 from ortgrad.graphs.training.head.meaning import choose_output, float_outputs
 from ortgrad.graphs.training.norms.statistics import lift_statistics
@@ -58,7 +59,7 @@ def read_loss(loss: ModelSource | PythonLoss) -> tuple[str | bytes | PythonLoss,
 def import_model(
     source: ModelSource,
     output: str | None,
-    classes: int | Sequence[str] | None,
+    classes: int | Sequence[str] | Classes | None,
     seed: int,
     *,
     loss: str | None,
@@ -76,14 +77,15 @@ def import_model(
         message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
 
-    chosen, new_head = choose_output(model, output), list[str]()
+    chosen = default = choose_output(model, output)
+    new_head: list[str] = []
     if classes is not None:
         classifies = loss not in (None, "mse", "l1")
         chosen, new_head = set_head(
             model, output, classes, seed, classifies=classifies, stacklevel=_CALLER
         )
     name, names = chosen.name or "", [value.name for value in float_outputs(model)]
-    if output is None and loss is not None and len(names) > 1:
+    if output is None and loss is not None and len(names) > 1 and chosen is default:
         message = f"the loss receives only {name!r} of {names}; choose one with output="
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     fit_activation(model, chosen, loss, _CALLER)
@@ -92,13 +94,15 @@ def import_model(
     return ImportedModel(*WeightlessModel.of(model), name, new_head, files)
 
 
-def _checked_classes(classes: object) -> int | list[str]:
+def _checked_classes(classes: object) -> Classes:
+    if isinstance(classes, Classes):
+        return Classes(_checked_classes(classes.width).width, classes.names)
     if not isinstance(classes, list | tuple):
-        return checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32)
+        return Classes(checked_integer("classes", classes, 1, _EXACT_IN_FLOAT32))
     named = bool(classes) and all(isinstance(name, str) for name in classes)
     require(named, "classes must be an integer, or a list of names")
     require(len(set(classes)) == len(classes), "classes must not repeat a name")
-    return list(classes)
+    return Classes(len(classes), list(classes))
 
 
 def _draws_from_ort(node: ir.Node) -> bool:

@@ -79,16 +79,16 @@ class _Search:
         if sources == [node.inputs[0]] and (_moves(node) or _blends(node)):
             inner = self.read(sources[0], depth - 1)
             return inner and self._through(node, [inner], value)
-        if found := self._by_formula(value, depth):
+        found = self._by_formula(value, depth)
+        is_final = found is not None and (found.logits or found.activation.is_exclusive)
+        if is_final or len(sources) < len(node.inputs) or not (_moves(node) or _sums(node)):
             return found
-        if len(sources) < len(node.inputs) or not (_moves(node) or _sums(node)):
-            return None
         parts = []
         for source in sources:
             if (part := self.read(source, depth - 1)) is None:
-                return None
+                return found
             parts.append(part)
-        return self._through(node, parts, value)
+        return self._through(node, parts, value) or found
 
     def _through(
         self, node: ir.Node, parts: Sequence[Probabilities], value: ir.Value

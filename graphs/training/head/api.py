@@ -2,13 +2,12 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from ortgrad.graphs.training.head.attach import attach_head
 from ortgrad.graphs.training.head.axes import Axes
-from ortgrad.graphs.training.head.class_names import rename_classes
+from ortgrad.graphs.training.head.class_names import Classes, rename_classes
 from ortgrad.graphs.training.head.initialization import Initializer
 from ortgrad.graphs.training.head.meaning import choose_output, float_outputs, is_auxiliary
 from ortgrad.graphs.training.head.replace import Replacement
@@ -23,7 +22,7 @@ _WIDEST_BY_CHANCE = 4
 def set_head(
     model: ir.Model,
     output: str | None,
-    classes: int | Sequence[str],
+    classes: Classes,
     seed: int,
     *,
     classifies: bool = True,
@@ -32,10 +31,9 @@ def set_head(
 ) -> tuple[ir.Value, list[str]]:
     """Returns the output that has the new classes, and the names of the new weights.
 
-    `classes` are names, or their number. See `find_head` and `attach_head` for the options.
+    See `find_head` and `attach_head` for the options.
     """
     axes, chosen, start = Axes(model), choose_output(model, output), Initializer(seed)
-    count = classes if isinstance(classes, int) else len(classes)
     rename_classes(model.metadata_props, classes)
     with blame("the head cannot be replaced"):
         head = find_head(axes, chosen, classifies=classifies)
@@ -43,9 +41,11 @@ def set_head(
         if output is None and not dense:
             chosen = _pooled_features(axes, chosen)
         with blame(f"no head can be added to {chosen.name!r}"):
-            return attach_head(axes, chosen, count, start, dense=dense)
+            return attach_head(axes, chosen, classes.width, start, dense=dense)
     with blame("the head cannot be replaced"):
-        replacement = Replacement(axes, [head, *_auxiliary_heads(axes, chosen, head)], count)
+        replacement = Replacement(
+            axes, [head, *_auxiliary_heads(axes, chosen, head)], classes.width
+        )
         for value, node in replacement.stranded.items():
             cause = f"{describe(node)} needs the old classes"
             if value is chosen:

@@ -1,10 +1,12 @@
 """Keeps the class names in a model's metadata from outliving the classes."""
 
+import dataclasses
 import json
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 CLASSES_KEY = "ortgrad.classes"
+MASKS_KEY = "ortgrad.masks"  # It holds the value that each class has in a mask.
 
 # These are the last words of the keys that exporters use, in lower case.
 _LISTS = ("names", "labels", "classes", "categories", "class_names", "class_labels", "label_names")
@@ -12,11 +14,16 @@ _MAPS = ("id2label", "label2id", "idx_to_class", "class_to_idx", "label_map", "l
 _COUNTS = ("nc", "num_classes", "n_classes", "num_labels")
 
 
-def rename_classes(metadata: MutableMapping[str, str], classes: int | Sequence[str]) -> None:
-    """Rewrites each entry that describes the classes. It is removed if that cannot be done.
+@dataclasses.dataclass(frozen=True)
+class Classes:
+    """The width of a head, and its classes' names if they are known. One unit has two names."""
 
-    `classes` are the new names, or only their number.
-    """
+    width: int
+    names: Sequence[str] | None = None
+
+
+def rename_classes(metadata: MutableMapping[str, str], classes: Classes) -> None:
+    """Rewrites each entry that describes the classes. It is removed if that cannot be done."""
     for key, text in list(metadata.items()):
         try:
             old = json.loads(text)
@@ -28,32 +35,34 @@ def rename_classes(metadata: MutableMapping[str, str], classes: int | Sequence[s
         elif new != old:
             # Ultralytics writes `names` as a Python literal, in which the keys are integers.
             metadata[key] = repr(new) if _word(key) == "names" and old is text else json.dumps(new)
-    if not isinstance(classes, int):
-        metadata[CLASSES_KEY] = json.dumps(list(classes))
+    if classes.names is not None:
+        metadata[CLASSES_KEY] = json.dumps(list(classes.names))
+    else:
+        metadata.pop(MASKS_KEY, None)
 
 
 def _word(key: str) -> str:
     return key.lower().rpartition(".")[2]
 
 
-def _rewritten(key: str, old: Any, classes: int | Sequence[str]) -> Any:
+def _rewritten(key: str, old: Any, classes: Classes) -> Any:
     """Returns an entry's new value, or None to remove it."""
     word = _word(key)
     if word in _COUNTS or (word == "classes" and isinstance(old, int)):
-        return classes if isinstance(classes, int) else len(classes)
+        return classes.width
     if word not in (*_LISTS, *_MAPS):
         if not isinstance(old, dict):
             return old
         # A whole configuration may be one entry.
         pairs = ((name, each, _rewritten(name, each, classes)) for name, each in old.items())
         return {name: new for name, each, new in pairs if new is not None or each is None}
-    if isinstance(classes, int):
+    if (names := classes.names) is None:
         return None
     is_literal = word == "names" and isinstance(old, str)
     if isinstance(old, list) or (is_literal and old.startswith("[")):
-        return list(classes)
+        return list(names)
     if isinstance(old, dict) and not all(name.isdigit() for name in old):
-        return {name: number for number, name in enumerate(classes)}
+        return {name: number for number, name in enumerate(names)}
     if isinstance(old, dict) or (is_literal and old.startswith("{")):
-        return dict(enumerate(classes))
+        return dict(enumerate(names))
     return None

@@ -124,6 +124,9 @@ class _Trace:
             self.obstacle = self.obstacle or node  # A recurrent layer, or attention.
             self.has_bare_layer |= not activated and has_trait(node, Trait.CONTRACTS)
             return
+        if has_trait(node, Trait.MOVES_DATA) and not sources:
+            self._reaches_input = True  # It looks up an embedding.
+            return
         places = [None if axis is None else axes.before(node, each, axis) for each in sources]
         if axis is None or any(place is not None for place in places):
             # What is broadcast along the classes, as a mask or a softmax's sum, does not give them.
