@@ -189,6 +189,20 @@ CASES = [
             (', coordinate_transformation_mode="align_corners"', ", z", [2, 4, 9, 11]),
         ]
     ),
+    # tests/opset/standard/spatial/ has the other forms of these.
+    case('y = Resize<mode="cubic">(x, , s)', x=IMAGE, s=floats(1, 1, 1.3, 0.7)),
+    case("y = GridSample(x, g)", x=IMAGE, g=(2, 3, 3, 2)),
+    case("y = AffineGrid(x, n)", x=(2, 2, 3), n=[2, 1, 3, 5]),
+    case("y = DeformConv(x, w, o)", x=(1, 2, 3, 3), w=(2, 2, 2, 2), o=(1, 8, 2, 2)),
+    case("y = RoiAlign(x, r, n)", x=IMAGE, r=floats(1, 0.5, 4, 3)[None], n=[1]),
+    case("y = MaxRoiPool<pooled_shape=[2, 2]>(x, r)", x=IMAGE, r=floats(1, 1, 0, 5, 3)[None]),
+    case("y = Col2Im(x, n, k)", x=(2, 8, 6), n=[3, 4], k=[2, 2]),
+    case("y = CenterCropPad(x, n)", x=WIDE, n=[6, 1]),
+    case("y = MaxUnpool<kernel_shape=[2]>(x, i)", x=(1, 1, 3), i=[[[1, 1, 3]]]),
+    case("y = LpPool<kernel_shape=[2, 3]>(x)", x=IMAGE),
+    case("y = GlobalLpPool<p=3>(x)", x=IMAGE),
+    case("y = Conv(x, w)", x=(1, 2, 3, 2, 2, 2), w=(2, 2, 2, 1, 1, 2)),
+    case("y = ConvTranspose(x, w)", x=(1, 2, 3, 2, 2, 2), w=(2, 2, 2, 1, 1, 2)),
     case("y = Upsample(x, s)", 9, x=IMAGE, s=floats(1, 1, 2, 3)),
     *(
         case(f'y = {op}<reduction="{how}", ignore_index=1>(x, t, w)', x=(2, 4, 3), t=LABELS, w=(4,))

@@ -106,6 +106,31 @@ def grid_samples():
             yield call("GridSample", noise(2, 2, 4, 1, 3), noise(2, 3, 4, 2, 3), **options)
 
 
+def spatial():
+    for _ in range(20):
+        x, boxes = noise(2, 2, 6, 7), RANDOM.uniform(-3, 16, (5, 4)).astype(np.float32)
+        examples, (height, width) = RANDOM.integers(0, 2, 5), whole(1, 4, 2)
+        scale, rois = pick(0.5, 0.7), np.column_stack([examples, boxes]).astype(np.float32)
+        bins = {"output_height": height, "output_width": width, "spatial_scale": scale}
+        how = {"mode": pick("avg", "max"), "sampling_ratio": pick(0, 1, 3), "opset": pick(10, 16)}
+        yield call("RoiAlign", x, np.sort(boxes), examples, **bins, **how)
+        yield call(
+            "MaxRoiPool", x, rois, pooled_shape=[height, width], spatial_scale=scale, opset=21
+        )
+        limits = whole(0, 9, 1), floats(pick(0.1, 0.4)), floats(-1)
+        yield call(
+            "NonMaxSuppression",
+            noise(2, 20, 4),
+            noise(2, 3, 20),
+            *limits,
+            center_point_box=pick(0, 1),
+        )
+    yield call("AffineGrid", noise(2, 2, 3), [2, 1, 1, 5], opset=20)
+    yield call("DeformConv", x, noise(3, 2, 2, 2), noise(2, 8, 5, 6), noise(3), noise(2, 4, 5, 6))
+    yield call("Col2Im", noise(2, 8, 6), [3, 4], [2, 2])
+    yield call("MaxUnpool", noise(1, 2, 2), [[[1, 1], [3, 5]]], kernel_shape=[2])
+
+
 def convolutions():
     for _ in range(60):
         rank, groups, padding = pick(1, 2, 3, 4), pick(1, 2), pick(*PADDINGS)
@@ -168,7 +193,7 @@ def others():
 
 SWEEPS = {
     sweep.__name__: list(sweep())
-    for sweep in (pools, resizes, grid_samples, convolutions, normalizations, others)
+    for sweep in (pools, resizes, grid_samples, spatial, convolutions, normalizations, others)
 }
 
 

@@ -5,6 +5,7 @@ row of bins at a time, so that no tensor holds every sample of every box.
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -86,6 +87,16 @@ def _whole_bins(op: GradientBuilder, node: Node, axis: int) -> _Bins:
     )
 
 
+def _each(op: GradientBuilder, bins: _Bins, value: ir.Value, axis: int) -> Iterator[ir.Value]:
+    """Yields the part of a tensor for each bin along its `axis`, which is dropped.
+
+    ORT would fuse Gathers into a Split, as it would a MatMul and an Add into a Gemm. It runs fused
+    nodes last, so that the large tensors of all rows would be alive at once.
+    """
+    for part in op.several(bins.count, "Split", value, [1] * bins.count, axis=axis):
+        yield op("Squeeze", part, [axis])
+
+
 def _mean_gradient(
     op: GradientBuilder, x: ir.Value, pictures: ir.Value, dy: ir.Value, rows: _Bins, columns: _Bins
 ) -> ir.Value:
@@ -100,14 +111,12 @@ def _mean_gradient(
         return op("ScatterElements", zeros, cells, bins.weights, axis=2, reduction="add")
 
     cells = op("Unsqueeze", pictures, [1, 2]) * height + rows.cells
-    # With a Transpose for each row, ORT would fuse those products, and then run them all last.
-    down = op.transpose(matrix(rows, cells, op.shape(x, [0]) * height), [1, 2, 0])
+    down = matrix(rows, cells, op.shape(x, [0]) * height)
     across = matrix(columns, columns.cells, width)
     total = None
-    for row in range(rows.count):
-        spread = op("Flatten", op("MatMul", op("Gather", dy, row, axis=2), across))
-        term = op("MatMul", op("Gather", down, row), spread)
-        total = term if total is None else total + term
+    for weights, gradients in zip(_each(op, rows, down, 1), _each(op, rows, dy, 2), strict=True):
+        spread = op("Flatten", op("MatMul", gradients, across))
+        total = op("Gemm", weights, spread, total, transA=1)
     return op.transpose(op("Reshape", total, op.shape(x, [0, 2, 1, 3]), allowzero=1), [0, 2, 1, 3])
 
 
@@ -119,9 +128,10 @@ def _max_gradient(
     across = [op("Unsqueeze", each, [2]) for each in (columns.cells, columns.weights)]
     taps = op.shape(rows.cells, [2]) * op.shape(columns.cells, [2])
     shape, total = op.concat(op.shape(dy, [0, 3]), taps), table.zeros()
-    for row in range(rows.count):
-        down = [op("Gather", each, [row], axis=1) for each in (rows.cells, rows.weights)]
-        down = [op("Unsqueeze", each, [3]) for each in down]
+    by_row = [
+        _each(op, rows, op("Unsqueeze", each, [2, 4]), 1) for each in (rows.cells, rows.weights)
+    ]
+    for *down, gradients in zip(*by_row, _each(op, rows, dy, 2), strict=True):
         cells, weights = (
             op("Reshape", each, shape, allowzero=1)
             for each in (table.row_numbers(pictures, [down[0], across[0]]), down[1] * across[1])
@@ -129,7 +139,7 @@ def _max_gradient(
         terms = op("Gather", table.rows, cells) * op("Unsqueeze", weights, [3])
         winners = op("ArgMax", terms, axis=2, keepdims=0)
         cells, weights = (op("GatherElements", each, winners, axis=2) for each in (cells, weights))
-        shares = op.transpose(op("Gather", dy, row, axis=2), [0, 2, 1]) * weights
+        shares = op.transpose(gradients, [0, 2, 1]) * weights
         flat = [op("Flatten", each, axis=2) for each in (cells, shares)]
         total = op("ScatterElements", total, *flat, reduction="add")
     return table.as_pictures(total)
