@@ -16,6 +16,8 @@ from ortgrad.tools.data.rows import Rows, is_small
 from ortgrad.tools.data.source import Source
 from ortgrad.tools.text import some
 
+_SUM_TOLERANCE = 2.0**-6  # Probabilities that were stored in bf16 add up to 1 no more closely.
+
 
 def class_names(source: Source) -> list[str] | None:
     """Returns the name of each class number, if the data names its classes."""
@@ -46,13 +48,19 @@ def targets_for_loss(
         require(not labels_pixels, f"the model gives a class to each pixel, but {has}")
         numbers = {name: number for number, name in enumerate(names or ())}
         targets = targets.map(functools.partial(_numbered, numbers))
+        if (
+            is_float(wanted.dtype)
+            and targets.ndim == 1
+            and (wanted.shape or ())[1:] == (len(numbers),)
+        ):
+            targets = targets.map(lambda labels: labels[:, None] == np.arange(len(numbers)))
     elif source.class_names is not None and names is not None:
         require(source.class_names == list(names), "its class names are not the training data's")
     if source.masks is None and form is not None and output_size is not None:
         own_size = next(iter(source.inputs.values())).shape[1:3]
         if own_size != output_size and covers(output_size, form.size):
             targets = _resized_maps(targets, own_size, output_size, is_float(wanted.dtype))
-    targets = targets.map(functools.partial(_fitted, wanted, targets.shape))
+    targets = _fitted(targets, wanted)
     small = source.masks is None and is_small(math.prod(targets.shape) * targets.dtype.itemsize)
     return Rows.of(targets.whole()) if small else targets
 
@@ -116,21 +124,41 @@ def _channels_last(shape: Sequence[object], size: Sequence[int]) -> bool:
     return not isinstance(shape[1], int) or any(isinstance(a, int) and a != b for a, b in pairs)
 
 
-def _fitted(wanted: TensorInfo, whole_shape: Sequence[int], targets: Array) -> Array:
+def _fitted(targets: Rows, wanted: TensorInfo) -> Rows:
+    """Brings targets to the loss's rank, and to integers if it takes labels."""
     rank = len(wanted.shape or ())
     while targets.ndim > rank and 1 in targets.shape[1:]:
-        targets = targets.squeeze(targets.shape.index(1, 1))
+        targets = targets.map(functools.partial(np.squeeze, axis=targets.shape.index(1, 1)))
+    if not is_float(wanted.dtype) and targets.ndim == rank + 1:
+        return _with_class_axis(targets)
     while targets.ndim < rank:
-        targets = np.expand_dims(targets, 1)
-    if is_float(wanted.dtype):
-        return targets
-    if targets.ndim == 2 and rank == 1:
-        one_hot = np.isin(targets, (0, 1)).all() and (targets.sum(1) == 1).all()
-        has = f"they have shape {list(whole_shape)}"
-        require(bool(one_hot), f"labels must be numbers of classes or one-hot rows, but {has}")
-        return np.asarray(targets.argmax(1))
-    if not is_float(targets.dtype):
-        return targets
-    whole = (targets == np.rint(targets)).all() and float(np.abs(targets).max()) < 2.0**53
+        targets = targets.map(functools.partial(np.expand_dims, axis=1))
+    return targets if is_float(wanted.dtype) or not is_float(targets.dtype) else targets.map(_whole)
+
+
+def _with_class_axis(targets: Rows) -> Rows:
+    """Turns one-hot targets into labels. Probabilities stay as they are, as soft labels."""
+    for axis in (1, -1):
+        if all(
+            _sums_to_one(each, axis) and np.isin(each, (0, 1)).all() for each in targets.chunks()
+        ):
+            return _argmax(targets, axis)
+    soft = targets.ndim > 2 or all(_sums_to_one(each, 1) for each in targets.chunks())
+    kinds = "numbers of classes, one-hot rows, or rows of probabilities that add up to 1"
+    advice = "for several labels each, use --loss binary_cross_entropy"
+    require(soft, f"labels of shape {list(targets.shape)} must be {kinds}; {advice}")
+    return targets
+
+
+def _argmax(targets: Rows, axis: int) -> Rows:
+    return targets.map(lambda one_hot: np.asarray(one_hot.argmax(axis)))
+
+
+def _sums_to_one(targets: Array, axis: int) -> bool:
+    return bool((np.abs(targets.sum(axis, np.float64) - 1) <= _SUM_TOLERANCE).all())
+
+
+def _whole(labels: Array) -> Array:
+    whole = (labels == np.rint(labels)).all() and float(np.abs(labels).max()) < 2.0**53
     require(bool(whole), "labels must be whole numbers; for other targets, choose a --loss")
-    return targets.astype(np.int64)
+    return labels.astype(np.int64)

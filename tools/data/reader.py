@@ -17,7 +17,7 @@ from ortgrad.tools.data.folders.listing import walk
 from ortgrad.tools.data.folders.loading import Loader, Picture
 from ortgrad.tools.data.labels import class_names
 from ortgrad.tools.data.masks import MaskFormat
-from ortgrad.tools.data.npz.keys import read_npz
+from ortgrad.tools.data.npz.keys import read_npz, read_npz_inputs
 from ortgrad.tools.data.pictures import (
     FULL_RANGE,
     PictureFormat,
@@ -84,10 +84,11 @@ class Reader:
         whole, part = self._parts(data, self.recorded.classes or (), for_training=False)
         chosen = part or whole
         assert chosen is not None
-        source = self._load(chosen)
-        mismatch = self._scale_mismatch(source, self._span(source))
-        require(not mismatch, f"{mismatch}; put them on that scale")
-        return source
+        return self._load_for_use(chosen)
+
+    def read_inputs(self, data: Path) -> Source:
+        """Returns the examples of an array file to predict for. Their targets mean nothing."""
+        return self._load_for_use(read_npz_inputs(data, [info.name for info in self.inputs]))
 
     @contextlib.contextmanager
     def read_pictures(self, paths: Sequence[Path]) -> Iterator[Iterator[Picture]]:
@@ -143,6 +144,13 @@ class Reader:
             pictures = _as_pictures(part.inputs[wanted.name], wanted)
         self._decide_form(wanted, lambda: (pictures.shape[1], pictures.shape[2]))
         return dataclasses.replace(part, inputs={wanted.name: pictures})
+
+    def _load_for_use(self, part: _Part) -> Source:
+        """Loads data for a trained model, which cannot adapt to another scale."""
+        source = self._load(part)
+        mismatch = self._scale_mismatch(source, self._span(source))
+        require(not mismatch, f"{mismatch}; put them on that scale")
+        return source
 
     def _decide_form(self, wanted: PictureInput, own_size: Callable[[], Size]) -> PictureFormat:
         """Returns the format of the pictures.

@@ -29,6 +29,9 @@ def checked_examples(
 ) -> Examples:
     """Turns a source into examples, and checks their inputs and targets against the trainer."""
     require(form is not None or not recipe.augment, "--augment is for a model that takes pictures")
+    as_numbers = source.masks is not None and recipe.loss in ("mse", "l1")
+    advice = f"for --loss {recipe.loss}, give the targets as an .npz file"
+    require(not as_numbers, f"{source.path}: a folder's masks are read as classes; {advice}")
     size = _output_size(form, trainer)
     examples = make_examples(source, names, form, trainer.targets[0], recipe.ignore_index, size)
     with blame(str(source.path)):

@@ -16,6 +16,7 @@ NO_INDEX = -1
 
 _MOST_COLOURS = 256
 _GREY_ENOUGH = 32  # Lossy compression tints a grey pixel by less than this.
+_RIPPLE, _RIPPLE_REACH = 16, 2  # JPEG varies a flat region by less than this, over this distance.
 _SHAPE_TOLERANCE = 0.05
 
 # This is a pixel's index into its file's palette, or NO_INDEX, and its shade.
@@ -30,9 +31,9 @@ class UnusableMask(InputError):
 class MaskFile:
     """Holds a mask at the model's size, as places in a list of the entries that it uses.
 
-    `counts` has two numbers for each entry, both from the mask at its own size: its pixels, and
-    those of them that equal their four neighbours. A real class has many of the second kind, and
-    a value that smoothing has made has few.
+    `counts` has three numbers for each entry, all from the mask at its own size: its pixels, those
+    that equal their neighbours, and those that are merely close to them. A real class has regions,
+    and so has many of the last two kinds. A value that smoothing has made lies on edges.
     """
 
     places: Array
@@ -51,15 +52,26 @@ def read_mask(path: Path, picture: Upright, size: Size) -> MaskFile:
     lossy = mask.file_format in ("JPEG", "MPO")
     plane, shades = _plane(path, image, lossy)
     pixels = np.bincount(plane.ravel())
-    centre = plane[1:-1, 1:-1]
-    solid = (centre == plane[:-2, 1:-1]) & (centre == plane[2:, 1:-1])
-    solid &= (centre == plane[1:-1, :-2]) & (centre == plane[1:-1, 2:])
     used = np.flatnonzero(pixels)
-    counts = np.stack([pixels, np.bincount(centre[solid], minlength=len(pixels))], 1)[used]
+    solid = level = _count_like_neighbours(plane, plane, 1, 0)
+    if len(used) > 2:
+        brightness = plane if shades is None else shades[plane]
+        level = _count_like_neighbours(plane, brightness, _RIPPLE_REACH, _RIPPLE)
+    counts = np.stack([pixels, solid, level], 1)[used]
     indices = used.tolist() if image.mode == "P" else [NO_INDEX] * len(used)
     entries = tuple(zip(indices, (used if shades is None else shades[used]).tolist(), strict=True))
     places = (np.cumsum(pixels > 0) - 1).astype(np.min_scalar_type(len(used) - 1))
     return MaskFile(places[nearest(plane, size)], entries, counts, lossy)
+
+
+def _count_like_neighbours(plane: Array, values: Array, reach: int, tolerance: int) -> Array:
+    """Counts, for each number in `plane`, the pixels that resemble four at distance `reach`."""
+    before, inner, after = slice(-2 * reach), slice(reach, -reach), slice(2 * reach, None)
+    centre = values[inner, inner]
+    alike = np.ones(centre.shape, bool)
+    for place in ((before, inner), (after, inner), (inner, before), (inner, after)):
+        alike &= np.maximum(centre, values[place]) - np.minimum(centre, values[place]) <= tolerance
+    return np.bincount(plane[inner, inner][alike], minlength=int(plane.max()) + 1)
 
 
 def _same_shape(first: Size, second: Size) -> bool:

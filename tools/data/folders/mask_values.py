@@ -1,7 +1,7 @@
 """Decides which class each value stands for, from the values that all the masks use."""
 
 import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ class Census:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lossy = folder, False
-        self._counts = collections.defaultdict[Entry, Array](lambda: np.zeros(2, np.int64))
+        self._counts = collections.defaultdict[Entry, Array](lambda: np.zeros(3, np.int64))
         self._first_file: dict[Entry, Path] = {}
         self._white_beside_a_class = False
 
@@ -89,26 +89,23 @@ class Census:
 
         Masks of several classes cannot be recovered from such blends, and are refused.
         """
-        counts = collections.defaultdict[int, Array](lambda: np.zeros(2, np.int64))
+        counts = collections.defaultdict[int, Array](lambda: np.zeros(3, np.int64))
         for (_, shade), each in self._counts.items():
             counts[shade] += each
         shades = sorted(counts)
         if shades[-1] == 0 or (len(shades) <= 2 and shades[0] == 0 and not self._lossy):
             return False
 
-        def solid(chosen: Iterable[int]) -> bool:
-            pixels, inner = sum((counts[shade] for shade in chosen), np.zeros(2))
-            return bool(inner > pixels / 4)
-
+        solid = {shade for shade, (pixels, equal, _) in counts.items() if equal > pixels / 4}
+        greys, _, level_greys = sum((counts[s] for s in shades if s in _MID_GREYS), np.zeros(3))
         between = [shade for shade in shades if 0 < shade < _WHITE]
         reaches_white = _MID_GREYS.stop <= shades[-1] <= _WHITE
-        blends = [shade for shade in shades if not solid([shade]) and shade >= _MID_GREYS.start]
+        blends = [shade for shade in shades if shade not in solid and shade >= _MID_GREYS.start]
         bright_blends = sum(_WHITE // 2 < shade < _WHITE for shade in blends)
         smooth = self._lossy or (len(between) >= 3 and bright_blends > 0)
-        if smooth and reaches_white and not solid(set(shades).intersection(_MID_GREYS)):
+        if smooth and reaches_white and level_greys <= greys / 8:
             return True
-        has_regions = any(solid([shade]) for shade in shades)
-        blended = has_regions and len(blends) >= max(_FEW_BLENDS, len(shades) / 2)
+        blended = bool(solid) and len(blends) >= max(_FEW_BLENDS, len(shades) / 2)
         if self._lossy or blended:
             how = "JPEG" if self._lossy else "smoothing"
             advice = "save them as PNG, and resize them only by nearest neighbour"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +56,24 @@ def read_npz(
     return main, held_out
 
 
+def read_npz_inputs(path: Path, input_names: Sequence[str]) -> Source:
+    """Returns the inputs to predict for: the test part, or else the next one that is there.
+
+    The file needs no targets, and may be a single array. The source's targets are all 0.
+    """
+    with open_archive(path) as archive, blame(str(path)):
+        rows = functools.cache(lambda key: archive[key]())
+        arrays = _Arrays(path, list(archive), rows, input_names, first_edition=False)
+        parts = [*map(_spellings, reversed(HELD_OUT)), [""], _spellings(Part.TRAINING)]
+        found = next(filter(None, map(arrays.input_keys, parts)), {})
+        if len(archive) == len(input_names) == 1:
+            found = {input_names[0]: next(iter(archive))}
+        arrays.require_inputs(found)
+        first = next(iter(found.values()))
+        targets = Rows.of(np.zeros(len(rows(first)), np.uint8))
+        return Source(path, arrays.checked(found, targets), targets, key=first or path.stem)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Arrays:
     path: Path
@@ -66,32 +84,45 @@ class _Arrays:
 
     def part(self, marks: Collection[str], part: Part) -> Source | None:
         """Returns the arrays that carry one of `marks`, or None if the file has no such part."""
-        aliases = _INPUTS if len(self.input_names) == 1 else ()
-        chosen = {name: self._find(self.keys, [name, *aliases], marks) for name in self.input_names}
-        found = {name: key for name, key in chosen.items() if key is not None}
+        found = self.input_keys(marks)
         others = [key for key in self.keys if key not in found.values()]
         target = self._find(others, _TARGETS, marks)
-        missing = [name for name in self.input_names if name not in found]
         # Competitions publish their test examples without labels.
-        if (not found and target is None) or (part is Part.TEST and (missing or target is None)):
+        complete = len(found) == len(self.input_names) and target is not None
+        if (not found and target is None) or (part is Part.TEST and not complete):
             return None
-        listed = some(list(map(repr, missing)), 3)
-        require(not missing, f"it has no array for input {listed} among {_listed(self.keys)}")
+        self.require_inputs(found)
         first = next(iter(found.values()))
         if target is None:
             has = f"; the other arrays are {_listed(others)}" if others else ""
             raise InputError(f"{first!r} has no targets, such as an array y{has}")
-        for key in (*found.values(), target):
-            rows, targets = self.rows(key), self.rows(target)
-            with blame(f"array {key!r}"):
-                _check(rows, targets, may_be_text=key == target)
-        inputs, targets = {name: self.rows(key) for name, key in found.items()}, self.rows(target)
+        targets = self.rows(target)
+        inputs = self.checked(found, targets)
+        with blame(f"array {target!r}"):
+            _check(targets, targets, may_be_text=True)
         targets = targets.map(self._text) if targets.dtype.kind in "SU" else targets
         return Source(self.path, inputs, targets, self._class_names(), key=first)
 
+    def input_keys(self, marks: Collection[str]) -> dict[str, str]:
+        """Returns the key of each input that has an array with one of `marks`."""
+        aliases = _INPUTS if len(self.input_names) == 1 else ()
+        keys = {name: self._find(self.keys, [name, *aliases], marks) for name in self.input_names}
+        return {name: key for name, key in keys.items() if key is not None}
+
+    def require_inputs(self, found: Collection[str]) -> None:
+        missing = some([repr(name) for name in self.input_names if name not in found], 3)
+        require(not missing, f"it has no array for input {missing} among {_listed(self.keys)}")
+
+    def checked(self, keys: Mapping[str, str], targets: Rows) -> dict[str, Rows]:
+        inputs = {name: self.rows(key) for name, key in keys.items()}
+        for name, rows in inputs.items():
+            with blame(f"array {keys[name]!r}"):
+                _check(rows, targets, may_be_text=False)
+        return inputs
+
     def refuse_selectors(self) -> None:
         """Refuses a file whose test examples lie among the others, marked by a list of rows."""
-        if self._find(self.keys, [*self.input_names[:1], *_INPUTS], _spellings(Part.TRAINING)):
+        if self.input_keys(_spellings(Part.TRAINING)):
             return
         for key in self.keys:
             selects = part_of(key) is not None and not _SELECTORS.isdisjoint(words(key))
