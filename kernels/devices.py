@@ -84,6 +84,10 @@ def register(options: onnxruntime.SessionOptions, *, device: str = "auto") -> No
     _registered[options] = gpu
 
 
+def is_registered(options: onnxruntime.SessionOptions) -> bool:
+    return options in _registered
+
+
 def registered_gpu(options: onnxruntime.SessionOptions) -> int | None:
     return _registered.get(options)
 

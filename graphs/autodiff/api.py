@@ -10,10 +10,12 @@ from ortgrad.graphs.autodiff.prepare import prepare
 from ortgrad.graphs.autodiff.rules import RULES
 from ortgrad.graphs.convert.api import map_model
 from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, to_proto
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.parameters import trainable
+from ortgrad.graphs.quantization.simulate import simulate
+from ortgrad.graphs.quantization.view import trainable_names
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN
@@ -85,6 +87,7 @@ def _seeded(
     source: ModelSource | ir.Model, wrt: Iterable[str] | None, batch_norm: str
 ) -> tuple[ir.Model, dict[ir.Value, ir.Value], list[ir.Value]]:
     """Returns the prepared model, its new input for each output, and the values of `wrt`."""
+    source = simulate(load_model(source))
     model = prepare(map_model(source, precision=None, math=None, raise_old=True).model, batch_norm)
     graph = model.graph
     variables = _variables(model, wrt)
@@ -108,7 +111,7 @@ def is_float_tensor(value: ir.Value) -> bool:
 
 def _variables(model: ir.Model, wrt: Iterable[str] | None) -> list[ir.Value]:
     if wrt is None:
-        parameters = trainable(model)
+        parameters = [model.graph.initializers[name] for name in trainable_names(model)]
         require(bool(parameters), "the model has no trainable parameter; name some tensors in wrt")
         return parameters
     listed = isinstance(wrt, Iterable) and not isinstance(wrt, str | bytes)

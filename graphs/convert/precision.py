@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert.casts import Caster, is_opaque, is_tensor
 from ortgrad.graphs.ir.editing import fed_inputs
+from ortgrad.opset.core.marks import is_quantizer
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32
 from ortgrad.opset.core.operator import Operator, Role
 from ortgrad.opset.core.shapes import shape_of
@@ -81,7 +82,7 @@ def _candidates(model: ir.Model, nodes: list[ir.Node], target: ir.DataType) -> s
             results = [value for port, value in ports if port.role is Role.DATA]
         elif is_opaque(node):
             results = [value for value in results if value.dtype == target]
-        elif not fed or has_trait(node, Trait.STAYS_WIDE):
+        elif not fed or has_trait(node, Trait.STAYS_WIDE) or is_quantizer(node):
             results = []
         elif not found.issuperset(fed):
             results = [value for value in results if value in rounded_anyway]

@@ -76,6 +76,7 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
                 if not is_used(mask):
                     mask.type = mask.shape = None
     weights = [value.const_value for value in initializers(model)]
+    notes = {n.name: n.metadata_props for n in model.graph if n.name and n.metadata_props}
     for node in model.graph.all_nodes():
         if _confuses_converter(node, standard_opset(model)):
             node.domain, node.op_type = _HIDDEN, f"{node.domain}:{node.op_type}"
@@ -89,6 +90,8 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     raised = ir.serde.deserialize_model(proto)
     del raised.opset_imports[_HIDDEN]
     raised.metadata_props.update(model.metadata_props)
+    for node in raised.graph:
+        node.metadata_props.update(notes.get(node.name or "", {}))
     defaults = {value.name: value.const_value for value in _overridable(model)}
     for value in initializers(raised):
         if isinstance(value.const_value, ir.ExternalTensor):

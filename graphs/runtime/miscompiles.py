@@ -49,6 +49,8 @@ def _mistakes(node: ir.Node, perms: frozenset[tuple[int, ...]]) -> Iterator[str]
             yield "FuseReluClip"  # It throws, and the session does not load.
         case "MatMul" if any(map(_moves_last_axis, perms)) and _may_be_vector(optional(node, 1)):
             yield "MatmulTransposeFusion"  # The fused product with a vector ignores the Transpose.
+        case "QuantizeLinear":
+            yield "WeightBiasQuantization"  # It rounds the weights that a file keeps in float.
         case "Resize" if any(_cannot_resize_before(node, perm) for perm in perms):
             yield "TransposeOptimizer_CPUExecutionProvider"
 

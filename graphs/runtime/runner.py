@@ -14,10 +14,11 @@ import onnx_ir as ir
 import onnxruntime
 
 from ortgrad.graphs.files.models import fits_one_file, to_proto, write_model
+from ortgrad.graphs.quantization.exact import SESSION_SETTINGS, with_exact_kernels
 from ortgrad.graphs.runtime.arrays import from_ort_value, is_cupy, to_feed
 from ortgrad.graphs.runtime.footprint import check_fits
 from ortgrad.graphs.runtime.miscompiles import faulty_optimizers
-from ortgrad.kernels.devices import register, registered_gpu
+from ortgrad.kernels.devices import is_registered, register, registered_gpu
 from ortgrad.kernels.library import require_supported_onnxruntime
 from ortgrad.opset.core.errors import InputError, OrtGradError, require
 from ortgrad.opset.core.machine import default_threads
@@ -60,6 +61,8 @@ def session_options(device: str | None, threads: int | None = None) -> onnxrunti
         # On the CPU, a memory pattern saves no time, and is a second block beside the arena's.
         options.enable_mem_pattern = on_gpu
         options.add_session_config_entry("session.record_ep_graph_assignment_info", f"{on_gpu:d}")
+        for key, setting in SESSION_SETTINGS.items():
+            options.add_session_config_entry(key, setting)
     return options
 
 
@@ -72,6 +75,8 @@ class Runner:
         self._gpu = registered_gpu(options)
         if self._gpu is None:
             check_fits(model.graph)
+        if is_registered(options):
+            model = with_exact_kernels(model)
         # A list of providers would replace the one that the options hold.
         providers = [provider or "CPUExecutionProvider"] if self._gpu is None else None
         with self._calling_ort(), _serialized(model) as source:

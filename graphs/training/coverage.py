@@ -10,6 +10,7 @@ from ortgrad.graphs.files.models import initializers
 from ortgrad.graphs.ir.editing import is_standard, is_used
 from ortgrad.graphs.ir.parameters import constant_reasons
 from ortgrad.graphs.ir.weights.roles import IN_LOOP, UNKNOWN_ROLE
+from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel, Weights
 from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.shapes import LONGEST_LIST
@@ -37,7 +38,7 @@ class Coverage:
 def coverage(
     weightless: WeightlessModel, weights: Weights, trained: Collection[str], frozen: Collection[str]
 ) -> Coverage:
-    model = weightless.model(weights)
+    model = without_rounding(weightless.model(weights))
     sizes = {value.name or "": _size(value) for value in model.graph.initializers.values()}
     untrained: dict[str, dict[str, int]] = {}
     for name in weightless.parameters:

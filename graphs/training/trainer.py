@@ -14,7 +14,7 @@ from ortgrad.graphs.files.models import ModelSource, write_model
 from ortgrad.graphs.files.writing import Role, check_outputs, real_path
 from ortgrad.graphs.runtime.fallbacks import CpuFallback
 from ortgrad.graphs.runtime.fixed_options import FixedOptions
-from ortgrad.graphs.training.build.export import standard_model, switch_to_inference, widen
+from ortgrad.graphs.training.build.export import exported_model
 from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.model_import import ImportedModel, import_model, read_loss
 from ortgrad.graphs.training.build.portable import portable_step
@@ -207,11 +207,7 @@ class Trainer(FixedOptions):
         state, path = self._engine.state, self._output("the export", path, self._loaded_from)
         with self._lock:
             weightless, weights = state.held.weightless, state.file_weights(state.views[-1])
-            model = weightless.model(weights)
-            switch_to_inference(model)
-            if float32:
-                widen(model, weightless.weight_names, weights)
-            write_model(standard_model(model), path)
+            write_model(exported_model(weightless, weights, float32=float32), path)
 
     def export_training_graph(self, path: FilePath) -> None:
         """Write one step as a model for stock ORT with the library loaded, with today's state."""
@@ -339,7 +335,7 @@ def output_meaning(trainer: Trainer) -> OutputMeaning:
 
 def _with_norms(taken: ImportedModel, settings: Settings) -> HeldModel:
     """Puts back the folded batch norms, where the settings let a layer change."""
-    if settings.batch_norm != "batch":
+    if settings.batch_norm != "batch" or taken.weightless.quantized is not None:
         return HeldModel(taken.weightless, settings, taken.weight)
     stopped = (name for name, scale in settings.lr_scales.items() if scale == 0)
     fixed = {*settings.frozen, *stopped, *taken.new_head}

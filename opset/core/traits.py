@@ -77,3 +77,10 @@ class Trait(enum.Flag):
     STAYS_WIDE = enum.auto()
     # ORT's CPU kernel is well tuned, and works along the last axes, so our layout gains nothing.
     FAST_IN_ORT = enum.auto()
+
+    # It takes or gives codes: integers that stand for multiples of a scale.
+    QUANTIZED = enum.auto()
+    # It only rounds floats to codes.
+    QUANTIZES = enum.auto()
+    # It only turns codes into floats.
+    DEQUANTIZES = enum.auto()

@@ -35,6 +35,9 @@ class Record:
     reads: int | None = None
     # The input that can make the result arbitrarily large by coming close to zero.
     pole: int | None = None
+    # The inputs that hold the codes and the zero point of each weight that it multiplies as 8-bit
+    # integers.
+    integer_weights: tuple[tuple[int, int], ...] = ()
     # The built-in loss that applies this activation itself, and so takes it off a model's end.
     loss: str | None = None
     # Without a shape rule, an elementwise operator broadcasts, and any other gets ONNX's inference.

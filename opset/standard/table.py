@@ -11,8 +11,8 @@ from ortgrad.opset.standard.records import (
     matrices,
     movement,
     normalization,
-    opaque,
     pooling,
+    quantized,
     reductions,
     resize,
     sources,
@@ -32,9 +32,9 @@ _FAMILIES = (
     matrices,
     movement,
     normalization,
-    opaque,
     patches,
     pooling,
+    quantized,
     ranking,
     recurrent,
     reductions,
@@ -55,4 +55,4 @@ CONTRIB: dict[tuple[str, str], Record] = {
     (record.domain, record.name): record
     for family in _CONTRIB_FAMILIES
     for record in family.RECORDS
-}
+} | {(record.domain, record.name): record for record in quantized.CONTRIB_RECORDS}

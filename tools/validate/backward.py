@@ -21,8 +21,9 @@ from ortgrad.graphs.autodiff.backward import AppliedRule
 from ortgrad.graphs.autodiff.rules import has_users_rule
 from ortgrad.graphs.convert.api import convert_model
 from ortgrad.graphs.files.models import copy_model
-from ortgrad.graphs.ir.parameters import trainable
 from ortgrad.graphs.ir.subgraphs import lift_initializers
+from ortgrad.graphs.quantization.simulate import simulate
+from ortgrad.graphs.quantization.view import trainable_names
 from ortgrad.graphs.reference.evaluate import NoReference
 from ortgrad.graphs.runtime.runner import Runner, session_options
 from ortgrad.opset.core.errors import InputError
@@ -56,9 +57,10 @@ def validate_backward(
 ) -> Report:
     """Validates the gradient with respect to the parameters, or the inputs if there are none."""
     lift_initializers(model)
+    model = simulate(model)
     forward = _Forward(model, feeds, shapes, seed, trace)
     inputs = [value.name or "" for value in model.graph.inputs if is_float_tensor(value)]
-    wrt = None if trainable(model) or not inputs else inputs
+    wrt = None if trainable_names(model) or not inputs else inputs
     prepared, rules = applied_rules(copy_model(model), wrt)
     counter = _ProgressCounter(progress, len(rules) + 1)
     verdicts = RuleVerdicts({node.name: node.op_type for node in model.graph})

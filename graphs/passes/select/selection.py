@@ -35,7 +35,7 @@ class KernelSelection(Pass):
             return False
         if has_trait(node, Trait.KEEPS_AXES) and self._continues_ours(node):
             self._moved_data.update(node.outputs)
-        return not has_trait(node, Trait.MOVES_DATA)
+        return not has_trait(node, Trait.MOVES_DATA | Trait.QUANTIZED)
 
     def rewrite(self, node: ir.Node) -> None:
         if not self._everything:

@@ -16,10 +16,24 @@ from ortgrad.graphs.ir.editing import (
     remove_unused_constants,
     set_attributes,
 )
-from ortgrad.graphs.training.build.weightless_model import Weights, make_masters
-from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
+from ortgrad.graphs.quantization.write_back import written_back
+from ortgrad.graphs.training.build.weightless_model import WeightlessModel, Weights, make_masters
+from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.operator import DOMAINS
 from ortgrad.opset.core.table import parameter_roles
+
+
+def exported_model(weightless: WeightlessModel, weights: Weights, *, float32: bool) -> ir.Model:
+    """Returns the file's model with these weights, for inference in stock ORT."""
+    model, names = weightless.model(weights), weightless.weight_names
+    if weightless.quantized is not None:
+        model = written_back(weightless.quantized, model, names)
+        stored = model.graph.initializers
+        names = [name for name in names if name in stored and stored[name].dtype in DATA_TYPES]
+    switch_to_inference(model)
+    if float32:
+        _widen(model, names, weights)
+    return _standard_model(model)
 
 
 def switch_to_inference(model: ir.Model) -> None:
@@ -34,12 +48,12 @@ def switch_to_inference(model: ir.Model) -> None:
             remove_unused_constants([mode])
 
 
-def standard_model(model: ir.Model) -> ir.Model:
+def _standard_model(model: ir.Model) -> ir.Model:
     ours = any(node.domain in DOMAINS for node in model.graph.all_nodes())
     return lower_model(model) if ours else model
 
 
-def widen(model: ir.Model, names: Collection[str], weights: Weights) -> None:
+def _widen(model: ir.Model, names: Collection[str], weights: Weights) -> None:
     """Put float32 wherever the model says bf16 or fp16, its inputs and outputs included."""
     make_masters(model, names, weights)
     nodes = list(model.graph.all_nodes())

@@ -12,7 +12,9 @@ from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, model_files, read_model, tensor_array, to_proto
 from ortgrad.graphs.files.writing import Role
 from ortgrad.graphs.ir.parameters import trainable
+from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.training.build.losses import LOSSES
+from ortgrad.graphs.training.build.quantized import open_head
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel
 from ortgrad.graphs.training.coverage import unsupported_weights
 from ortgrad.graphs.training.head.api import set_head
@@ -69,7 +71,8 @@ def import_model(
     model = read_model(source)
     files = model_files("the model", source, model)
     model = load_model(model)
-    if not trainable(model):  # Some exporters write every weight as a Constant node.
+    plain = without_rounding(model)
+    if not trainable(plain):  # Some exporters write every weight as a Constant node.
         LiftConstantsToInitializersPass(size_limit=1)(model)
     lift_statistics(model)
     random = next(filter(_draws_from_ort, model.graph.all_nodes()), None)
@@ -77,6 +80,7 @@ def import_model(
         message = f"{describe(random)} draws from ORT's generator, so runs will not repeat"
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
 
+    open_head(model, plain, output, loss, replaced=classes is not None)
     chosen = default = choose_output(model, output)
     new_head: list[str] = []
     if classes is not None:
@@ -89,7 +93,7 @@ def import_model(
         message = f"the loss receives only {name!r} of {names}; choose one with output="
         warnings.warn(message, TrainingWarning, stacklevel=_CALLER)
     fit_activation(model, chosen, loss, _CALLER)
-    if left_out := unsupported_weights(model):
+    if left_out := unsupported_weights(plain):
         warnings.warn(f"some weights cannot train: {left_out}", TrainingWarning, stacklevel=_CALLER)
     return ImportedModel(*WeightlessModel.of(model), name, new_head, files)
 

@@ -8,9 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ortgrad.graphs.files.models import read_model, to_proto
+from ortgrad.graphs.files.models import copy_model, read_model, to_proto
 from ortgrad.graphs.ir.editing import is_used
 from ortgrad.graphs.ir.parameters import Kind, classify, untie
+from ortgrad.graphs.quantization.simulate import is_quantized, simulate
+from ortgrad.graphs.quantization.view import without_rounding
+from ortgrad.graphs.quantization.weights import separate_biases
+from ortgrad.graphs.quantization.write_back import without_weights
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array, type_name
 
@@ -20,24 +24,37 @@ Weights = Callable[[str], Array]
 
 @dataclasses.dataclass(frozen=True)
 class WeightlessModel:
-    """`graph` is a serialized model, in which the weights have a type and a shape but no data."""
+    """`graph` is a serialized model, in which the weights have a type and a shape but no data.
+
+    For a quantised file it is the float simulation, and `quantized` is the file's own graph.
+    """
 
     graph: bytes
     parameters: list[str]
     statistics: list[str]
+    quantized: bytes | None = None
 
     @classmethod
     def of(cls, model: ir.Model) -> tuple["WeightlessModel", dict[str, ir.TensorProtocol]]:
         """Also returns the weights. The model is used up."""
         untie(model)
-        kinds = {value: kind for value, kind in classify(model).items() if kind != Kind.CONSTANT}
+        file = model if is_quantized(model) else None
+        if file is not None:
+            separate_biases(file)
+            model = simulate(copy_model(file))
+        kinds = {
+            model.graph.initializers[value.name or ""]: kind
+            for value, kind in classify(without_rounding(model)).items()
+            if kind != Kind.CONSTANT
+        }
         tensors = {value.name or "": _take_tensor(value) for value in kinds}
         parameters, statistics = (
             [value.name or "" for value, kind in kinds.items() if kind is wanted]
             for wanted in (Kind.PARAMETER, Kind.STATISTIC)
         )
         require(bool(parameters), "the model has no parameter to train")
-        return cls(to_proto(model).SerializeToString(), parameters, statistics), tensors
+        quantized = None if file is None else without_weights(file, tensors)
+        return cls(to_proto(model).SerializeToString(), parameters, statistics, quantized), tensors
 
     @property
     def weight_names(self) -> list[str]:

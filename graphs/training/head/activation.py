@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_standard
+from ortgrad.graphs.ir.editing import is_standard, operand
 from ortgrad.graphs.training.head.axes import Axes
 from ortgrad.graphs.training.head.probing import TOLERANCE, Formula, formulas, slope
 from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.marks import is_quantizer
 from ortgrad.opset.core.numerics import Array, is_float
 from ortgrad.opset.core.table import attributes_of, has_trait
 from ortgrad.opset.core.traits import Trait
@@ -72,7 +73,8 @@ class _Search:
         self.read = functools.cache(self._read)
 
     def _read(self, value: ir.Value, depth: int) -> Probabilities | None:
-        node = value.producer()
+        while (node := value.producer()) and is_quantizer(node) and node.inputs:
+            value = operand(node, 0)  # Rounding changes no value's meaning.
         integral = value.dtype is not None and not is_float(value.dtype.numpy())
         if node is None or not depth or integral or not (sources := self._axes.data_inputs(node)):
             return None

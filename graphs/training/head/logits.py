@@ -11,7 +11,7 @@ from ortgrad.graphs.ir.editing import discard, hand_over
 from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.training.head.activation import Activation, Probabilities, probabilities_in
 from ortgrad.graphs.training.head.axes import Axes
-from ortgrad.graphs.training.head.meaning import class_axis
+from ortgrad.graphs.training.head.meaning import choose_output, class_axis
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError, TrainingWarning
 from ortgrad.opset.core.numerics import FLOAT32
@@ -97,6 +97,12 @@ def fit_activation(model: ir.Model, output: ir.Value, loss: str | None, stacklev
     discard(output.producer())
     model.graph.sort()
     infer_shapes(model)
+
+
+def suits_loss(model: ir.Model, output: str, loss: str | None) -> bool:
+    """Whether an output ends in no activation, or in the one that the loss trains."""
+    found = probabilities_in(Axes(model), choose_output(model, output))
+    return found is None or _suits(found, loss)
 
 
 def _suits(found: Probabilities, loss: str | None) -> bool:

@@ -1,14 +1,16 @@
 """Tells what an output of a classifier holds: logits or probabilities, and of how many classes."""
 
+import contextlib
 import dataclasses
 import re
 
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.training.head.activation import Activation, Probabilities, probabilities_in
 from ortgrad.graphs.training.head.axes import Axes
-from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import DATA_TYPES, Array
 
 _AUXILIARY = re.compile(r"(?<![a-z])aux", re.IGNORECASE)
@@ -63,6 +65,8 @@ def is_auxiliary(value: ir.Value) -> bool:
 
 def describe_output(model: ir.Model, name: str | None = None) -> OutputMeaning:
     """Describes an output of a loaded model, by default the one that a trainer would choose."""
+    with contextlib.suppress(InputError):  # A quantised model that cannot train is read as it is.
+        model = without_rounding(model)
     output, axes = choose_output(model, name), Axes(model)
     found = probabilities_in(axes, output)
     axis = class_axis(axes, output, found)

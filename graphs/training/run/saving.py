@@ -33,6 +33,8 @@ def save(path: Path, engine: Engine, belongings: Belongings) -> None:
     state, settings = engine.state, engine.settings
     weightless = state.held.weightless
     graphs = {"model": weightless.graph}
+    if weightless.quantized is not None:
+        graphs["quantized"] = weightless.quantized
     if isinstance(settings.loss, bytes):
         graphs["loss"] = settings.loss
     graphs |= {_ATTACHED + name: data for name, data in belongings.attachments.items()}
@@ -51,7 +53,9 @@ def resume(
     file: Checkpoint, placement: Placement, loss: PythonLoss | None
 ) -> tuple[Engine, Belongings]:
     fields, graphs = file.fields, file.graphs
-    weightless = WeightlessModel(graphs["model"], fields["parameters"], fields["statistics"])
+    weightless = WeightlessModel(
+        graphs["model"], fields["parameters"], fields["statistics"], graphs.get("quantized")
+    )
     settings = Settings.from_json(fields["settings"], graphs.get("loss"), loss)
     progress = Progress.from_json(fields["progress"])
     engine = Engine(HeldModel(weightless, settings, file.array), placement, progress)

@@ -1,5 +1,6 @@
 """Arithmetic and elementary functions, element by element."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -10,12 +11,13 @@ import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.marks import is_straight_through
 from ortgrad.opset.core.numerics import FLOAT32, Array
 from ortgrad.opset.core.operator import READABLE_TYPES
 from ortgrad.opset.core.sums import roundoff_along
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.program import RESULT_TYPES
-from ortgrad.opset.standard import bounds, folds, mixing, shape_rules
+from ortgrad.opset.standard import bounds, folds, shape_rules
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
@@ -28,6 +30,10 @@ _BOOL = ir.DataType.BOOL
 
 def _zero_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
     return []
+
+
+def _round_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    return [dy] if is_straight_through(node.source) else []
 
 
 def _sum_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
@@ -188,7 +194,7 @@ RECORDS = (
     ),
     _stepwise("Ceil", fold=folds.CEIL),
     _stepwise("Floor", fold=folds.FLOOR),
-    _stepwise("Round"),
+    dataclasses.replace(_stepwise("Round"), gradient=_round_gradient),
     _stepwise("Sign"),
     Record("Mod", Trait.ELEMENTWISE, fold=folds.mod),
     _operation("Abs", Trait.SELECTS, gradient=lambda op, node, dy: [dy * op("Sign", node.x)]),
@@ -245,7 +251,6 @@ RECORDS = (
         fast=_fast_cast,
         example={"to": ir.DataType.FLOAT},
     ),
-    Record("DequantizeLinear", mixes=mixing.quantized),
     Record("BitCast", Trait.FIXED_TYPES),
     Record(
         "CastLike",

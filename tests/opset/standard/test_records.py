@@ -23,8 +23,10 @@ SHAPE = (2, SIZE, 3, SIZE)
 # An example's inputs are drawn from the first of these ranges in which its result is finite.
 RANGES = ((-2, 2), (0.1, 0.9), (1.1, 2))
 
-WITH_RULES = [name for name, each in STANDARD.items() if each.fast or ("", name) in RULES]
-ON_OUR_KERNELS = [name for name, each in STANDARD.items() if each.fast or each.decomposition]
+# test_quantized.py has the others, whose inputs are codes.
+ON_FLOATS = {name: each for name, each in STANDARD.items() if Trait.QUANTIZED not in each.traits}
+WITH_RULES = [name for name, each in ON_FLOATS.items() if each.fast or ("", name) in RULES]
+ON_OUR_KERNELS = [name for name, each in ON_FLOATS.items() if each.fast or each.decomposition]
 DIFFERENTIABLE = [name for name in WITH_RULES if ("", name) in RULES]
 
 

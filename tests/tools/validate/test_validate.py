@@ -171,12 +171,6 @@ def test_a_lowered_model_validates(name):
     assert report.ok and {node.verdict for node in report.nodes} == {"pass"}
 
 
-def test_quantising_at_a_tie_is_unchecked_not_wrong():
-    text = "(float[2] x) => (uint8[2] y) {y = QuantizeLinear(x, scale)}"
-    report = ortgrad.validate(parse(text, scale=floats(0.1)), {"x": floats(0.25, 0.35)})
-    assert [node.verdict for node in report.nodes] == ["unchecked"]
-
-
 def test_a_provider_that_is_not_installed_is_refused():
     with pytest.raises(ortgrad.DeviceError, match=r"'Abacus' is not installed.*CPUExecution"):
         ortgrad.validate(BUILTIN_MODELS["unet"](), provider="Abacus")

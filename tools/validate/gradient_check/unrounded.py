@@ -11,6 +11,7 @@ from ortgrad.graphs.ir.editing import reachable, reads
 from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_array, widened
 from ortgrad.graphs.runtime.footprint import last_uses
 from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.marks import is_straight_through
 from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.table import attributes_of, describe, float_settings, has_trait
 from ortgrad.opset.core.traits import Trait
@@ -21,7 +22,8 @@ Tensors = dict[ir.Value, Array]
 class UnroundedEvaluator(Evaluator):
     """Evaluates nodes in float64, as a smooth and repeatable function.
 
-    A Cast to any float type changes nothing, and a Dropout draws the same mask in every run.
+    A Cast to any float type changes nothing, nor does a quantiser's Round, since both have the
+    gradient of the identity. A Dropout draws the same mask in every run.
     """
 
     def __init__(self, model: ir.Model, seed: int) -> None:
@@ -30,7 +32,7 @@ class UnroundedEvaluator(Evaluator):
 
     def run_node(self, node: ir.Node, inputs: list[Array | None]) -> Sequence[Array]:
         first = inputs[0] if inputs else None
-        if first is not None and _casts_between_floats(node, inputs):
+        if first is not None and (is_straight_through(node) or _casts_between_floats(node, inputs)):
             return [first]
         try:
             results = super().run_node(node, inputs)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert.lower import lower_model
 from ortgrad.graphs.ir.single_node import by_port, single_node_model
+from ortgrad.graphs.quantization.exact import likely_cause
 from ortgrad.graphs.runtime.runner import Runner, session_options
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import Array, is_float, widen
@@ -46,7 +47,13 @@ def result_of(finding: Finding, *, always_cross_check: bool) -> NodeResult:
     result = NodeResult("", "", "pass", comparison.ratio, worst=element)
     if comparison.ok:
         return _cross_checked(finding, result) if always_cross_check else result
-    result = dataclasses.replace(result, verdict="fail", detail=f"{tensor!r} {comparison.detail}")
+    detail = f"{tensor!r} {comparison.detail}"
+    # Our own runs avoid these faults of ORT's quantised kernels, and are always cross-checked.
+    if not always_cross_check and (
+        cause := next(filter(None, map(likely_cause, finding.span)), "")
+    ):
+        detail += f"; a likely cause: {cause}"
+    result = dataclasses.replace(result, verdict="fail", detail=detail)
     return _cross_checked(finding, result)
 
 

@@ -1,0 +1,1 @@
+"""References of the quantised operators. A code q with zero point z stands for (q - z) · scale."""
