@@ -15,10 +15,11 @@ import onnx_ir as ir
 from ortgrad.graphs.autodiff.builder import BackwardBuilder
 from ortgrad.graphs.autodiff.rules import downstream
 from ortgrad.graphs.ir.editing import operands, optional, reads
-from ortgrad.opset.core.errors import require
+from ortgrad.graphs.ir.subgraphs import why_no_gradient
+from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import FLOAT32
 from ortgrad.opset.core.shapes import ValueInfo
-from ortgrad.opset.core.table import attributes_of, describe, has_trait, subgraphs_of
+from ortgrad.opset.core.table import attributes_of, has_trait
 from ortgrad.opset.core.traits import Trait
 
 Terms = list[tuple[ir.Value, ir.Value]]  # Each is a value, and a part of its gradient.
@@ -41,10 +42,8 @@ class SubgraphGradient:
 
     def terms(self, arriving: Sequence[ir.Value | None]) -> Terms:
         node = self._node
-        require(node.op_type != "SequenceMap", "a gradient cannot pass through a sequence")
-        inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
-        for each in filter(_draws, inner):
-            require(False, f"its gradient must repeat {describe(each)}, which would draw anew")
+        if reason := why_no_gradient(node):
+            raise InputError(reason)
         for value in self._captured:
             _gradient_type(value)
         if has_trait(node, Trait.BRANCHES):
@@ -131,8 +130,6 @@ class SubgraphGradient:
         op, node, body = self._op, self._node, attributes_of(self._node)["body"]
         first = [value for value in node.inputs[2:] if value]
         count, types = len(first), [value.dtype for value in body.inputs]
-        tensors = all(isinstance(value.type, ir.TensorType) for value in body.inputs)
-        require(tensors, "a gradient cannot pass through a Loop that carries more than tensors")
 
         def remember(*given: ir.Value) -> list[ir.Value]:
             own, kept = given[: len(types)], given[len(types) :]
@@ -264,8 +261,3 @@ def _gradient_type(value: ir.Value) -> ir.DataType:
     is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
     require(is_tensor, f"a gradient cannot pass through {value.name!r}, which is no tensor")
     return ir.DataType.DOUBLE if value.dtype == ir.DataType.DOUBLE else FLOAT32
-
-
-def _draws(node: ir.Node) -> bool:
-    """Whether a node is random. A Dropout is so only if it can be in training mode."""
-    return has_trait(node, Trait.RANDOM) and (node.op_type != "Dropout" or bool(optional(node, 2)))

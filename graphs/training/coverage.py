@@ -75,8 +75,6 @@ def _constants(model: ir.Model, weights: Collection[str]) -> dict[str, dict[str,
                 reasons[value] = _QUANTIZED
         elif not value.is_initializer():
             reasons[value] = "Constant nodes"
-        elif value.graph is not model.graph:
-            reasons[value] = "initializers of subgraphs"
     grouped: dict[str, dict[str, int]] = {}
     for value, reason in reasons.items():
         if value.name not in weights:

@@ -17,13 +17,13 @@ def nested_if(outer, inner):
     text = """(float[n, 3] x, bool outer, bool inner) => (float[n, 3] y) {
         a = Tanh(x)
         [choice] b = If(outer) <
-            then_branch = yes () => (float[n, 3] r) <float[3] gain = {0.5, 1.5, -2.0}> {
+            then_branch = yes () => (float[n, 3] r) <float[3] gain = {0.513, 1.477, -2.091}> {
                 [product] p = MatMul(a, w)
                 [nested] r = If(inner) <
                     then_branch = deep () => (float[n, 3] s) { [scaled] s = Mul(p, gain) },
                     else_branch = flat () => (float[n, 3] s) { [squared] s = Mul(p, a) }>
             },
-            else_branch = no () => (float[n, 3] r) <float[3] gain = {0.1, 0.2, 0.3}> {
+            else_branch = no () => (float[n, 3] r) <float[3] gain = {0.137, -0.219, 0.353}> {
                 [shifted] p = Add(a, gain)
                 [other] r = Sigmoid(p)
             }>

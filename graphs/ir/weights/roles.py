@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import input_dependent, is_standard, operand, optional
+from ortgrad.graphs.ir.subgraphs import why_no_gradient
 from ortgrad.graphs.ir.weights.fixed import FixedTensors
 from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.table import (
@@ -191,7 +192,10 @@ def _takes_number(node: ir.Node) -> bool:
 
 
 def _looped_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Yields the nodes in the bodies of loops, through which no gradient passes."""
+    """Yields the nodes in the bodies of those loops through which no gradient passes."""
     for node in graph.all_nodes():
-        for body in () if is_standard(node, "If") else subgraphs_of(node):
-            yield from body.all_nodes()
+        for body in subgraphs_of(node):
+            if not has_trait(node, Trait.BRANCHES) and (
+                not has_trait(node, Trait.REPEATS) or why_no_gradient(node)
+            ):
+                yield from body.all_nodes()

@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import captured, fed_inputs
+from ortgrad.graphs.ir.folding import fold_value
+from ortgrad.graphs.ir.subgraphs import branch_nodes, inline_decided_branches
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, declarable, element_count, shape_of
@@ -24,6 +26,7 @@ from ortgrad.opset.core.table import (
     parameter_roles,
     read_inputs,
     record_of,
+    subgraphs_of,
 )
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import mixing
@@ -66,6 +69,7 @@ def fixed_batch(model: ir.Model) -> int | None:
 
 def free_batch(model: ir.Model) -> bool:
     """Makes the first axis dynamic. Returns False, with the model used up, if that is wrong."""
+    inline_decided_branches(model)
     try:
         lifted = _Lifter(model).run()
     except (_ExamplesMixError, InputError):
@@ -96,7 +100,7 @@ class _Lifter:
 
     def run(self) -> dict[ir.Value, _Place]:
         """Returns the place of the examples in each of the graph's inputs and outputs."""
-        for node in list(self._graph):
+        for node in list(branch_nodes(self._graph)):
             self._visit(node)
         edges = (*self._graph.inputs, *self._graph.outputs)
         places = {value: self._places[value] for value in edges if value in self._places}
@@ -107,6 +111,9 @@ class _Lifter:
         return places
 
     def _visit(self, node: ir.Node) -> None:
+        if has_trait(node, Trait.BRANCHES):
+            self._join_branches(node)
+            return
         _require(
             not any(each in self._places or self._counts_batch(each) for each in captured(node))
         )
@@ -117,6 +124,7 @@ class _Lifter:
             return
         if carriers:
             self._repeat_shared_operands(node, carriers[0])
+            self._repeat_initial_states(node, carriers[0])
             self._free_size_list(node, carriers[0])
         self._free.infer(node)
         reads_examples = any(each in self._places for each in read_inputs(node))
@@ -144,7 +152,7 @@ class _Lifter:
         mergers = {self._places[value][1:] for value in carriers}
         for index, value in enumerate(node.outputs):
             axes = self._batch_axes(value)
-            if index and (not value.name or (not axes and has_trait(node, Trait.NORMALIZES))):
+            if not value.name or (index and not axes and has_trait(node, Trait.NORMALIZES)):
                 continue
             # The indices that a pool gives count the cells of earlier examples too.
             _require(
@@ -157,6 +165,19 @@ class _Lifter:
             _require(len(mergers) <= 1 and self._is_at(value, place))
             axis = place.axis - len(self._old_shape(value))
             _require(all(self._fits_any_batch(each, axis) for each in _broadcast_operands(node)))
+
+    def _join_branches(self, node: ir.Node) -> None:
+        """All examples must take one branch, and both branches must leave them in one place."""
+        _require(not any(each in self._places for each in node.inputs))
+        self._free.infer(node)
+        for output, *results in zip(
+            node.outputs, *(g.outputs for g in subgraphs_of(node)), strict=True
+        ):
+            places = {self._places.get(each) for each in results}
+            _require(len(places) == 1 and not any(map(self._counts_batch, results)))
+            if (place := places.pop()) is not None:
+                _require(self._is_at(output, place))
+                self._places[output] = place
 
     def _fits_any_batch(self, operand: ir.Value, axis: int) -> bool:
         """Whether an operand broadcasts to a result with the batch on `axis`, counted from the end.
@@ -217,6 +238,26 @@ class _Lifter:
                 one = value if size == 1 else op("Slice", value, [0], [1], [axis])
                 sizes = op.concat(_size_of(op, carrier, axis), *[[1]] * (-1 - axis))
                 node.replace_input_with(index, op("Expand", one, sizes))
+
+    def _repeat_initial_states(self, node: ir.Node, x: ir.Value) -> None:
+        """Gives each example the state that a recurrent layer starts with, if there is only one."""
+        if not has_trait(node, Trait.RECURRENT):
+            return
+        _require(x is node.inputs[0])
+        axis, roles = self._places[x].axis, parameter_roles(node)
+        for index, value in enumerate(node.inputs):
+            if value is None or value in self._places or roles.get(index, "state") != "state":
+                continue
+            # Lengths of sequences that the file holds are those of its own examples.
+            _require(index in roles)
+            array = fold_value(value)
+            blank = self._is_repeated(value, axis - 3) or (array is not None and not array.any())
+            _require(blank or self._old_size(value, axis - 3) == 1)
+            op = Builder(node, self._names)
+            sizes = op.concat(_size_of(op, x, axis), *[[1]] * (2 - axis))
+            node.replace_input_with(
+                index, op("Expand", op("Slice", value, [0], [1], [axis]), sizes)
+            )
 
     def _is_repeated(self, value: ir.Value, axis: int) -> bool:
         """Whether a value is known to be the same all along an axis."""
@@ -292,6 +333,8 @@ def _size_of(op: Builder, value: ir.Value, axis: int) -> ir.Value:
 
 
 def _broadcast_operands(node: ir.Node) -> list[ir.Value]:
+    if has_trait(node, Trait.RECURRENT):  # Its bias goes to the gates.
+        return []
     roles, every = parameter_roles(node), has_trait(node, Trait.ELEMENTWISE)
     return [
         value

@@ -12,6 +12,7 @@ from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, model_files, read_model, tensor_array, to_proto
 from ortgrad.graphs.files.writing import Role
 from ortgrad.graphs.ir.parameters import trainable
+from ortgrad.graphs.ir.subgraphs import lift_initializers
 from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.quantized import open_head
@@ -71,6 +72,7 @@ def import_model(
     model = read_model(source)
     files = model_files("the model", source, model)
     model = load_model(model)
+    lift_initializers(model)
     plain = without_rounding(model)
     if not trainable(plain):  # Some exporters write every weight as a Constant node.
         LiftConstantsToInitializersPass(size_limit=1)(model)

@@ -110,7 +110,7 @@ def test_a_branch_trains_with_its_norm_and_dropout(precision, tmp_path):
         size = Shape<start = 2>(x)
         long = Greater(size, four)
         y = If(long) <
-            then_branch = yes () => (a) <float[2, 2, 1] w = {1, 0.5, -0.5, 2}> {
+            then_branch = yes () => (a) <float[2, 2, 1] w = {1.13, 0.57, -0.49, 1.91}> {
                 c = Conv(x, w)
                 b = BatchNormalization(c, scale, bias, mean, var)
                 a = Dropout(b, ratio, on)
@@ -124,9 +124,9 @@ def test_a_branch_trains_with_its_norm_and_dropout(precision, tmp_path):
     assert set(trainer.trained) == {"w", "scale", "bias"}
     x = normal((4, 2, 8))
     trainer.step(x[..., :3], x[..., :3])
-    np.testing.assert_array_equal(trainer.weights["mean"], vectors["mean"])
+    np.testing.assert_array_equal(trainer.weights()["mean"], vectors["mean"])
     losses = [trainer.step(x, x) for _ in range(30)]
-    assert losses[-1] < losses[0] / 2 and np.abs(trainer.weights["mean"]).max() < 0.5
+    assert losses[-1] < losses[0] / 2 and np.abs(trainer.weights()["mean"]).max() < 0.5
     trainer.export(tmp_path / "tuned.onnx")
     (y,) = run_stock(onnx.load(tmp_path / "tuned.onnx"), {"x": x})
     np.testing.assert_allclose(y, trainer.evaluate(x)[0], atol=0.05 if precision else 1e-5)

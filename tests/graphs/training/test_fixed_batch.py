@@ -29,6 +29,7 @@ def model_with(body, batch):
         "apart": [3, batch, 4],
         "flat": [batch, -1],
         "larger": [batch, 6, 4],
+        "whole": [batch, 3, 4],
     }
     constants = {name: sizes(*items) for name, items in lists.items()}
     constants |= {"first": np.int64(0), "order": np.arange(batch)[::-1].copy()}
@@ -149,3 +150,40 @@ def test_an_einsum_is_lifted_only_if_its_constant_serves_all_examples(equation):
     assert_lifted(model_with(body, 2), 2, freeze="token")
     body = f'e = Einsum<equation="{equation}">(x, own) y = MatMul(e, a)'
     assert_stays(model_with(body, 2), freeze="own")
+
+
+def recurrent(batch, ports, **constants):
+    """A bidirectional GRU over the 3 tokens, as PyTorch exports it with `batch_first`."""
+    text = f"""(float[{batch}, 3, 4] x) => (y) {{
+        t = Transpose<perm = [1, 0, 2]>(x)
+        "", last = GRU<hidden_size = 2, direction = "bidirectional">(t, w, r, b, {ports})
+        y = Transpose<perm = [1, 0, 2]>(last)
+    }}"""
+    return parse(text, w=normal((2, 6, 4)), r=normal((2, 6, 2)), b=normal((2, 12)), **constants)
+
+
+@pytest.mark.parametrize("state", [np.zeros((2, 2, 2), np.float32), normal((2, 1, 2))])
+def test_a_recurrent_layer_starts_every_example_in_its_one_state(state):
+    batch = state.shape[1]
+    trainer, x, y = assert_lifted(recurrent(batch, ", h", h=state), batch)
+    assert set(trainer.trained) == {"w", "r", "b"} | ({"h"} if state.any() else set())
+    assert trainer.step(x, -y) > trainer.step(x, -y)
+
+
+def test_a_state_or_a_length_for_each_example_fixes_the_batch():
+    assert_stays(recurrent(2, ", h", h=normal((2, 2, 2))))
+    assert_stays(recurrent(2, "lengths", lengths=np.int32([3, 2])))
+
+
+def branching(condition, other, batch):
+    """No analysis can decide a condition that depends on a weight or on the data."""
+    branches = f"""then_branch = yes () => (p) {{ p = Softmax(a) }},
+        else_branch = no () => (q) {{ q = {other} }}"""
+    body = f"s = ReduceSum<keepdims=0>({condition}) c = Less(s, step) y = If(c) <{branches}>"
+    return model_with(body, batch)
+
+
+def test_the_batch_is_followed_through_both_branches():
+    assert_lifted(branching("w", "Reshape(a, whole)", 1), 1)
+    assert_stays(branching("w", "Softmax<axis=0>(a)", 2))
+    assert_stays(branching("a", "Neg(a)", 2))
