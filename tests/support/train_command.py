@@ -1,7 +1,9 @@
 """Runs `ortgrad train` in the current folder, on a small model and small data."""
 
 import json
+import os
 import shlex
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from ortgrad import Trainer
 from ortgrad.tools.cli import main
 from support.training import classifier
 
@@ -33,6 +36,18 @@ def train(flags="", status=0):
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
+
+
+def signal_at(monkeypatch, method, call, number=signal.SIGINT):
+    original, calls = getattr(Trainer, method), []
+
+    def signalling(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            os.kill(os.getpid(), number)
+        return original(*arguments)
+
+    monkeypatch.setattr(Trainer, method, signalling)
 
 
 def recorded(key, path="out.onnx"):

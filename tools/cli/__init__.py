@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ortgrad.tools.cli import bench, export, flags, train, validate
+from ortgrad.tools.cli import bench, export, flags, train, use, validate
 from ortgrad.tools.console import messages_as_text, say, tell
 
 if TYPE_CHECKING:
@@ -95,4 +95,6 @@ def _read_for(output: Path, path: Path) -> "ir.Model":
 main.add_command(validate.validate)
 main.add_command(export.export)
 main.add_command(train.train)
+main.add_command(use.predict)
+main.add_command(use.evaluate)
 main.add_command(bench.bench)

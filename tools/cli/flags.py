@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Callable
+from math import isfinite
 from pathlib import Path
+from typing import Any
 
 import click
 
+_IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
 PRECISIONS = ("fp32", "bf16", "fp16")
 # Click does not check paths, because our readers and writers report a bad one in a single line.
 PATH = click.Path(path_type=Path, readable=False)
@@ -23,6 +26,28 @@ def _parse_shapes(
         if shapes.setdefault(match[1], sizes) != sizes:
             raise click.BadParameter(f"{match[1]!r} is given two shapes")
     return shapes
+
+
+def _image_size(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    found = re.fullmatch(r"([1-9]\d{0,4})(?:[x,]([1-9]\d{0,4}))?", text.strip().lower())
+    if found is None:
+        raise click.BadParameter(f"{text!r} is not a size such as 224 or 120x160")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _normalize(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    halves = (_IMAGENET if text.lower() == "imagenet" else text).split("/")
+    try:
+        mean, std = (tuple(map(float, half.split(","))) for half in halves)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither imagenet nor like {_IMAGENET}") from None
+    if not all(map(isfinite, mean + std)) or min(std) <= 0:
+        raise click.BadParameter("each number must be finite, and each STD above 0")
+    return mean, std
 
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -52,4 +77,20 @@ shapes: _Decorator = click.option(
     callback=_parse_shapes,
     metavar="NAME=2,3,64,64",
     help="The shape of a random input. May be repeated.",
+)
+device: _Decorator = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+ignore_index: _Decorator = click.option(
+    "--ignore-index", default=-100, help="The label that counts for nothing."
+)
+normalize: _Decorator = click.option(
+    "--normalize",
+    metavar="imagenet|MEAN/STD",
+    callback=_normalize,
+    help="Applied to pixels from 0 to 1: one number each, or one for each channel.",
+)
+image_size: _Decorator = click.option(
+    "--image-size",
+    metavar="H[xW]",
+    callback=_image_size,
+    help="Resize pictures to this. By default, the model's size, or else the data's.",
 )

@@ -1,9 +1,7 @@
 """Defines `ortgrad train`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
 import functools
-import math
 import os
-import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,13 +10,12 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ortgrad.opset.core.errors import require
 from ortgrad.tools.cli import flags
+from ortgrad.tools.cli.guards import check_files
 
-_IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
+_LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "dice_cross_entropy", "mse", "l1")
 _AUGMENTATIONS = ("flip", "crop", "rotate", "color")
 _POSITIVE = click.IntRange(min=1)
-_SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
 
 
 class _OptimizerName(click.Choice[str]):
@@ -38,26 +35,35 @@ class _OptimizerName(click.Choice[str]):
         return tuple(sorted(map(str.lower, OPTIMIZERS)))
 
 
-def _image_size(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
-    if text is None:
-        return None
-    found = re.fullmatch(r"([1-9]\d{0,4})(?:[x,]([1-9]\d{0,4}))?", text.strip().lower())
-    if found is None:
-        raise click.BadParameter(f"{text!r} is not a size such as 224 or 120x160")
-    return int(found[1]), int(found[2] or found[1])
+class _Loss(click.Choice[str]):
+    """Offers the built-in losses, and also takes the path of a file."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value not in self.choices and not os.path.isfile(value):  # noqa: PTH113 (never raises)
+            self.fail(
+                f"{value!r} is neither one of {', '.join(self.choices)} nor a file", param, ctx
+            )
+        return str(value)
 
 
-def _normalize(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
-    if text is None:
-        return None
-    halves = (_IMAGENET if text.lower() == "imagenet" else text).split("/")
+def _class_weights(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
+    if text is None or text == "balanced":
+        return text
     try:
-        mean, std = (tuple(map(float, half.split(","))) for half in halves)
+        return tuple(map(float, text.split(",")))
     except ValueError:
-        raise click.BadParameter(f"{text!r} is neither imagenet nor like {_IMAGENET}") from None
-    if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
-        raise click.BadParameter("each number must be finite, and each STD above 0")
-    return mean, std
+        raise click.BadParameter(f"{text!r} is neither balanced nor like 1,2.5,1") from None
+
+
+def _lr_scales(_context: click.Context, _flag: click.Parameter, texts: tuple[str, ...]) -> Any:
+    scales = []
+    for text in texts:
+        try:
+            pattern, factor = text.rsplit("=", 1)
+            scales.append((pattern, float(factor)))
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not PATTERN=FACTOR, as 'layer1.*=0.1'") from None
+    return tuple(scales)
 
 
 def _augment(_context: click.Context, _flag: click.Parameter, text: str | None) -> tuple[str, ...]:
@@ -80,18 +86,8 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @flags.output
 @click.option("--val", type=flags.PATH, help="Validation data, of either kind.")
 @click.option("--val-split", default=0.1, callback=_share, help="Or, the share to hold out.")
-@click.option(
-    "--image-size",
-    metavar="H[xW]",
-    callback=_image_size,
-    help="Resize pictures to this. By default, the model's size, or else the data's.",
-)
-@click.option(
-    "--normalize",
-    metavar="imagenet|MEAN/STD",
-    callback=_normalize,
-    help="Applied to pixels from 0 to 1: one number each, or one for each channel.",
-)
+@flags.image_size
+@flags.normalize
 @click.option(
     "--augment",
     metavar=",".join(_AUGMENTATIONS),
@@ -107,12 +103,17 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     help="Whose statistics to use.",
 )
 @click.option(
-    "--loss",
-    type=click.Choice(("cross_entropy", "binary_cross_entropy", "mse", "l1")),
-    default="cross_entropy",
+    "--loss", type=_Loss(_LOSSES), default="cross_entropy", help="Or an ONNX file with one target."
 )
 @click.option("--loss-on", metavar="NAME", help="The output to train, if there are several.")
-@click.option("--ignore-index", default=-100, help="The label that counts for nothing.")
+@flags.ignore_index
+@click.option("--label-smoothing", default=0.0, help="The share of a label that is spread evenly.")
+@click.option(
+    "--class-weights",
+    metavar="balanced|W,W,...",
+    callback=_class_weights,
+    help="How much each class counts in the loss.",
+)
 @click.option("--epochs", type=_POSITIVE, default=5, help="Passes over the data.")
 @click.option("--steps", type=_POSITIVE, help="The run's length in batches, in place of epochs.")
 @click.option("--batch-size", type=_POSITIVE, help="By default 32, unless the model fixes it.")
@@ -123,11 +124,34 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 )
 @click.option("--momentum", default=0.9, help="SGD's momentum, or AdamW's first beta.")
 @click.option("--weight-decay", type=float, help="By default 0.01 for AdamW, and 0 for SGD.")
+@click.option(
+    "--lr-scale",
+    metavar="PATTERN=FACTOR",
+    multiple=True,
+    callback=_lr_scales,
+    help="Multiply the rate of some weights.",
+)
+@click.option("--no-decay", metavar="PATTERN", multiple=True, help="Weights that do not decay.")
+@click.option(
+    "--accumulate", metavar="N", type=_POSITIVE, default=1, help="Update once in this many batches."
+)
+@click.option("--ema", metavar="DECAY", type=float, help="Write a moving average of the weights.")
 @click.option("--clip-norm", type=float, help="The most that the gradient's L2 norm may be.")
 @flags.precision
 @flags.math
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides all that is random.")
-@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+@click.option(
+    "--keep",
+    type=click.Choice(("last", "best")),
+    default="last",
+    help="Write the last model, or that of the epoch that validated best.",
+)
+@click.option(
+    "--patience", metavar="N", type=_POSITIVE, help="Stop after this many epochs without progress."
+)
+@click.option("--log", type=flags.PATH, metavar="FILE", help="Write JSON Lines as the run goes.")
+@click.option("--html", type=flags.PATH, metavar="FILE", help="Write the results as a web page.")
+@flags.device
 @click.option("--threads", type=_POSITIVE, help="By default, one for each usable core.")
 @click.option(
     "--checkpoint",
@@ -147,6 +171,8 @@ def train(
     data: Path,
     output: Path,
     val: Path | None,
+    log: Path | None,
+    html: Path | None,
     device: str,
     threads: int | None,
     checkpoint: Path | None,
@@ -160,9 +186,11 @@ def train(
     class, or a folder with images/ and masks/. Ctrl-C saves a checkpoint, and the same command
     with --resume continues from it.
     """
+    from ortgrad.graphs.files.models import model_files
     from ortgrad.graphs.files.writing import locked
     from ortgrad.tools.train.checkpoints import checkpoint_to_resume, default_checkpoint
     from ortgrad.tools.train.display import Display
+    from ortgrad.tools.train.loop.ending import finish
     from ortgrad.tools.train.recipe import EDITION, Recipe
     from ortgrad.tools.train.start import Request, set_up
 
@@ -174,31 +202,13 @@ def train(
         raise click.UsageError("Give --val or --val-split, not both.")
 
     own = checkpoint or default_checkpoint(output)
-    _check_outputs(model, {"--data": data, "--val": val}, output, own)
+    written = {"--output": output, "--checkpoint": own, "--log": log, "--html": html}
+    loss = [] if choices["loss"] in _LOSSES else model_files("--loss", choices["loss"])
+    check_files(list(written.items()), model, [("--data", data), ("--val", val), *loss])
     display = Display()
-    with locked(own), display.showing_warnings():
+    with locked(own), locked(log) if log else nullcontext(), display.showing_warnings():
         resume_from = (checkpoint or checkpoint_to_resume(output)) if resume else None
-        request = Request(model, data, val, output, own, resume_from, device, threads)
+        request = Request(model, data, val, output, own, log, html, resume_from, device, threads)
         with locked(resume_from) if resume_from and resume_from != own else nullcontext():
             run = set_up(request, Recipe(**choices, edition=EDITION), given, display)
-        stopped_by = run.finish(checkpoint_every)
-    if stopped_by is not None:
-        sys.exit(_SIGNAL_STATUS + stopped_by)
-
-
-def _check_outputs(
-    model: Path, data: dict[str, Path | None], output: Path, checkpoint: Path
-) -> None:
-    """Refuses an output or a checkpoint that would overwrite the model, the data or a run."""
-    from ortgrad.graphs.files.models import model_files
-    from ortgrad.graphs.files.writing import check_outputs
-    from ortgrad.graphs.training.run.checkpoint import is_checkpoint
-    from ortgrad.tools.data.folders.layout import pictures_at_risk
-
-    written = [("--output", output), ("--checkpoint", checkpoint)]
-    check_outputs(written, [*model_files("MODEL", model), *data.items()])
-    for flag, path in data.items():
-        if path is not None and os.path.isdir(path):  # noqa: PTH112 (never raises)
-            pictures = pictures_at_risk(path, [output, checkpoint])
-            check_outputs(written, [(f"a picture of {flag}", each) for each in pictures])
-    require(not is_checkpoint(output), f"{output}: --output would overwrite a checkpoint")
+        sys.exit(finish(run, checkpoint_every))

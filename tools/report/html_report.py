@@ -1,11 +1,10 @@
 """Renders a report as one HTML page that needs no network and no script."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from importlib import resources
+from collections.abc import Mapping, Sequence
 
-import ortgrad
 from ortgrad.tools.report import Report, wording
 from ortgrad.tools.report.error_map import error_map
+from ortgrad.tools.report.page import page, table
 from ortgrad.tools.report.ratio_chart import ratio_chart
 from ortgrad.tools.text import clip, count, markup
 
@@ -13,14 +12,13 @@ _NAME_WIDTH = 200
 _MOST_ROWS = 300
 _MOST_ITEMS = 50
 _MOST_UNFOLDED = 6
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def to_html(report: Report, title: str, commands: Mapping[str, str]) -> str:
     word = "PASS" if report.ok else "FAIL"
     facts = wording.failure_facts(report, _NAME_WIDTH) | {"judged": wording.tally(report)}
-    entries = [f"<dt>{label}<dd>{markup(text)}" for label, text in facts.items()]
-    entries += (f"<dt>{label}<dd><code>{markup(text)}</code>" for label, text in commands.items())
+    entries = {label: markup(text) for label, text in facts.items()}
+    entries |= {label: f"<code>{markup(text)}</code>" for label, text in commands.items()}
     sections = {
         "Error against bound, along the graph": ratio_chart(report.nodes),
         "Where the error lies": _picture(report),
@@ -30,24 +28,8 @@ def to_html(report: Report, title: str, commands: Mapping[str, str]) -> str:
         "The whole run": _outputs(report),
         "Nodes": _nodes(report),
     }
-    body = "\n".join(f"<h2>{name}</h2>\n{part}" for name, part in sections.items() if part)
-    style = resources.files("ortgrad.tools.report").joinpath("report.css").read_text("utf-8")
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="generator" content="ortgrad {ortgrad.__version__}">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{word}: {markup(title)}</title>
-<style>{style}</style>
-<body>
-<p class="quiet">ortgrad {ortgrad.__version__} · {markup(title)}</p>
-<h1><span class="{word.lower()}">{word}</span> {markup(wording.headline(report, _NAME_WIDTH))}</h1>
-<dl>{"".join(entries)}</dl>
-{body}
-</body>
-</html>
-"""
+    headline = wording.headline(report, _NAME_WIDTH)
+    return page(title, (word, word.lower()), headline, entries, sections)
 
 
 def _picture(report: Report) -> str:
@@ -84,7 +66,7 @@ def _outputs(report: Report) -> str:
     opened = " open" if wording.failed_outputs(report) else ""
     summary = wording.whole_run(report).capitalize()
     method = "Errors are relative to a run in float64. Runs that round at random give the bound."
-    body = f'<p class="quiet">{method}</p>{_table("outputs", heading, rows)}'
+    body = f'<p class="quiet">{method}</p>{table("outputs", heading, rows)}'
     return f"<details{opened}><summary>{summary}</summary>{body}</details>"
 
 
@@ -110,16 +92,11 @@ def _nodes(report: Report) -> str:
         for number, node in sorted(numbered[:_MOST_ROWS], key=lambda item: item[0])
     ]
     heading = ("#", "node", "operator", "verdict", "error/bound", "ORT's kernel", "detail")
-    table = _table("nodes", heading, rows)
+    listed = table("nodes", heading, rows)
     if len(rows) == len(numbered):
-        return table
+        return listed
     kept = f"The worst {len(rows)} of {len(numbered):,}. The JSON report lists them all."
-    return f'<p class="quiet">{kept}</p>{table}'
-
-
-def _table(kind: str, heading: Sequence[str], rows: Iterable[str]) -> str:
-    titles = "".join(f"<th>{title}" for title in heading)
-    return f'<div class="wide"><table class="{kind}"><tr>{titles}\n{"".join(rows)}</table></div>'
+    return f'<p class="quiet">{kept}</p>{listed}'
 
 
 def _row(failed: bool, *cells: str) -> str:

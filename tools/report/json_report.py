@@ -33,8 +33,8 @@ def _node(node: NodeResult) -> dict[str, object]:
         "name": node.name,
         "op_type": node.op_type,
         "verdict": node.verdict,
-        "ratio": _number(node.ratio),
-        "ort_ratio": _number(node.ort_ratio),
+        "ratio": json_number(node.ratio),
+        "ort_ratio": json_number(node.ort_ratio),
         "detail": node.detail,
         "problem": node.problem,
         "span": node.span,
@@ -48,10 +48,10 @@ def _output(output: OutputResult) -> dict[str, object]:
     return {
         "name": output.name,
         "ok": output.ok,
-        "error": _number(output.error),
-        "ort_error": _number(output.ort_error),
-        "ratio": _number(output.ratio),
-        "allowance": _number(output.allowance),
+        "error": json_number(output.error),
+        "ort_error": json_number(output.ort_error),
+        "ratio": json_number(output.ratio),
+        "allowance": json_number(output.allowance),
         "detail": output.detail,
         "worst": output.worst and _element(output.worst),
     }
@@ -61,13 +61,13 @@ def _element(element: Element) -> dict[str, object]:
     return {
         "tensor": element.tensor,
         "index": [int(index) for index in element.index],
-        "got": _number(element.got),
-        "expected": _number(element.expected),
-        "bound": _number(element.bound),
+        "got": json_number(element.got),
+        "expected": json_number(element.expected),
+        "bound": json_number(element.bound),
     }
 
 
-def _number(value: float | None) -> float | str | None:
+def json_number(value: float | None) -> float | str | None:
     """Returns NaN and infinity as strings, because JSON has no such numbers.
 
     These spellings convert back to floats in Python and JavaScript alike.

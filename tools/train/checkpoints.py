@@ -9,6 +9,13 @@ from ortgrad.opset.core.errors import require
 
 METADATA_KEY = "ortgrad train"
 
+# These name the checkpoint's attachments: the log, an ONNX loss, and each file of the best model.
+LOG, LOSS, BEST = "log", "loss", "best/"
+
+# The run has diverged after this many skipped steps in a row. fp16's loss scale needs at most 40 to
+# find its level.
+MOST_SKIPS = 50
+
 _MARK = ".run"
 
 
@@ -16,7 +23,7 @@ _MARK = ".run"
 class RunState:
     """Holds the state of a run that a checkpoint stores beside the trainer's own.
 
-    `step` counts skipped steps too.
+    `step` counts skipped steps too. A field that an older checkpoint lacks takes its default.
     """
 
     recipe: dict[str, Any]
@@ -27,7 +34,18 @@ class RunState:
     epoch_loss: float = 0.0  # The sum over this epoch's steps that were not skipped.
     epoch_steps: int = 0
     skips: int = 0
-    output_suffix: str | None = None  # Release 0.1.0 stored none.
+    output_suffix: str | None = None
+    validated: int = 0  # The step after which the model was last validated.
+    best_step: int | None = None
+    best_merit: list[float] | None = None
+    stale_epochs: int = 0  # The number of epochs since the validation's score last improved.
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached its length, has lost patience, or has diverged."""
+        patience = self.recipe.get("patience")
+        tired = patience is not None and self.stale_epochs >= patience
+        return self.step >= self.length or tired or self.skips >= MOST_SKIPS
 
 
 def read_run_state(path: Path) -> RunState:

@@ -15,6 +15,7 @@ from ortgrad.opset.core.numerics import Array
 EDITION = 2
 
 _LENGTH = frozenset({"epochs", "steps"})
+_SAMPLE = 256
 # The one-cycle shape has PyTorch's defaults.
 _RISE, _FIRST_RATE, _LAST_RATE = 0.3, 1 / 25, 1 / 250_000
 
@@ -23,7 +24,9 @@ _RISE, _FIRST_RATE, _LAST_RATE = 0.3, 1 / 25, 1 / 250_000
 class Recipe:
     """Holds the settings of a run, which a checkpoint stores.
 
-    Each field is the flag of its name.
+    Each field is the flag of its name. A field that was added after the first release has a
+    default: what runs did before it existed. A stored recipe that lacks the field takes that
+    default, so it goes on as it began. The defaults of new runs are those of the flags.
     """
 
     epochs: int
@@ -46,7 +49,15 @@ class Recipe:
     normalize: tuple[tuple[float, ...], tuple[float, ...]] | None
     val_split: float
     seed: int
-    math: str | None
+    math: str | None = None
+    label_smoothing: float = 0.0
+    class_weights: tuple[float, ...] | str | None = None
+    lr_scale: tuple[tuple[str, float], ...] = ()
+    no_decay: tuple[str, ...] = ()
+    accumulate: int = 1
+    ema: float | None = None
+    keep: str = "last"
+    patience: int | None = None
     augment: tuple[str, ...] = ()
     # This is no flag. It is 1 for a run that release 0.1.0 began, which keeps that release's ways.
     edition: int = 1
@@ -54,18 +65,17 @@ class Recipe:
     def continuing(self, stored: Mapping[str, Any], given: Collection[str]) -> "Recipe":
         """Returns the recipe with which a stored run is resumed.
 
-        Of the flags that are `given` again, only the run's length may differ from the stored ones.
+        Of the flags that are `given` again, only the length and the patience may differ.
         """
-        fields: dict[str, Any] = {"math": None}  # Release 0.1.0 stored none.
-        fields |= {"augment": (), "edition": 1}
-        fields |= {name: _with_tuples(value) for name, value in stored.items()}
-        for name in sorted(set(given) - _LENGTH):
-            old, new = fields[name], getattr(self, name)
-            began = "without it" if old in (None, ()) else f"with {old}"
-            require(old == new, f"--{name.replace('_', '-')} is {new}, but this run began {began}")
-        if not _LENGTH.isdisjoint(given):
-            fields |= {name: getattr(self, name) for name in _LENGTH}
-        return Recipe(**fields)
+        unknown = sorted(stored.keys() - {field.name for field in dataclasses.fields(self)})
+        require(not unknown, f"this run has settings that need a newer ortgrad: {unknown}")
+        began = Recipe(**{name: _with_tuples(value) for name, value in stored.items()})
+        free = {"patience"}.intersection(given).union(() if _LENGTH.isdisjoint(given) else _LENGTH)
+        for name in sorted(set(given) - free):
+            old, new = getattr(began, name), getattr(self, name)
+            how = "without it" if old in (None, ()) else f"with {old}"
+            require(old == new, f"--{name.replace('_', '-')} is {new}, but this run began {how}")
+        return dataclasses.replace(began, **{name: getattr(self, name) for name in free})
 
     def make_optimizer(self) -> Optimizer:
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
@@ -99,6 +109,11 @@ class Schedule:
         start = step % self.epoch_length * self.batch_size
         order = _order(self.recipe.seed, self.epoch(step), self.examples)
         return order[start : start + self.batch_size]
+
+    def sample(self) -> list[Array]:
+        """Returns the first few batches, which stand for all the training examples."""
+        steps = min(math.ceil(_SAMPLE / self.batch_size), self.epoch_length)
+        return [self.batch(step) for step in range(steps)]
 
     def rate(self, step: int) -> float:
         share, done = 1.0, step / self.length

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,24 +10,31 @@ import onnx_ir as ir
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import read_bytes, to_proto
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
-from ortgrad.graphs.training.head.meaning import choose_output
+from ortgrad.graphs.training.build.losses import LOSSES
+from ortgrad.graphs.training.build.model_import import read_loss
+from ortgrad.graphs.training.head.meaning import choose_output, describe_output
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.shapes import shape_of
 from ortgrad.tools.data.examples import Examples
 from ortgrad.tools.data.labels import class_names
 from ortgrad.tools.data.reader import Reader
 from ortgrad.tools.data.record import Record
-from ortgrad.tools.data.source import Choices
+from ortgrad.tools.data.source import Choices, Source
 from ortgrad.tools.text import count
-from ortgrad.tools.train.checkpoints import RunState, read_run_state
+from ortgrad.tools.train.balance import balanced_weights
+from ortgrad.tools.train.checkpoints import LOSS, RunState, read_run_state
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.examples import checked_examples
+from ortgrad.tools.train.loop.files import RunFiles
+from ortgrad.tools.train.loop.run import TrainingRun
 from ortgrad.tools.train.model import built_in_batch, set_picture_size
 from ortgrad.tools.train.recipe import Recipe, Schedule
-from ortgrad.tools.train.run import TrainingRun
+from ortgrad.tools.train.scoring.readout import kind_of_loss, record_output
 from ortgrad.tools.train.task import Task, choose_task
+from ortgrad.tools.train.validation import trainer_scorer
 
 BATCH_SIZE = 32
 
@@ -41,6 +48,8 @@ class Request:
     val: Path | None
     output: Path
     checkpoint: Path
+    log: Path | None
+    html: Path | None
     resume_from: Path | None
     device: str
     threads: int | None
@@ -76,9 +85,12 @@ def set_up(
         _adapt_input(model, names, reader)
         task = choose_task(model, main, names, recipe, given, display)
         recipe = dataclasses.replace(recipe, loss=task.loss)
-        trainer = _new_trainer(model, request, recipe, task)
+        trainer = _new_trainer(model, request, recipe, task, main)
     else:
         trainer = Trainer.load(source, device=request.device, threads=request.threads)
+        if "loss" in given and LOSS in trainer.attachments:
+            same = read_loss(recipe.loss)[0] == trainer.attachments[LOSS]
+            require(same, f"{source}: this run began with another loss than {recipe.loss} is now")
 
     training = checked_examples(main, names, reader.form, trainer, recipe)
     if held_out is None:
@@ -88,23 +100,28 @@ def set_up(
     schedule = Schedule(recipe, len(training), _batch_size(trainer, recipe, len(training)))
     if reader.form is not None:
         reader.form.require_room(schedule.batch_size)
+    _check_plan(schedule, validation)
     fields = dataclasses.asdict(recipe)
     state = RunState(fields, model_checksum, training.checksum(), schedule.length)
     if earlier is not None:
         with blame(str(source)):
             state = _continued(earlier, state, display)
     state.output_suffix = request.output.suffix
-    display.note(_summary(training, validation, schedule))
+    facts = {"run": _summary(training, validation, schedule), "weights": trainer.summary}
+    for line in facts.values():
+        display.note(line)
     return TrainingRun(
         trainer,
         training,
         validation,
+        trainer_scorer(trainer, schedule, names, request.threads, display),
         schedule,
         state,
-        request.output,
-        request.checkpoint,
-        replaces,
+        RunFiles(request.output, request.checkpoint, request.log, request.html, replaces, display),
         display,
+        request.device,
+        request.threads,
+        {"model": str(request.model), "data": str(request.data), **facts},
     )
 
 
@@ -128,7 +145,7 @@ def _holds_finished_run(path: Path) -> bool:
         return False
     state = read_run_state(path)
     stopped = f"{path}: it holds a run that stopped after step {state.step} of {state.length}"
-    require(state.step == state.length, f"{stopped}; add --resume, or delete it to start anew")
+    require(state.finished, f"{stopped}; add --resume, or delete it to start anew")
     return True
 
 
@@ -153,8 +170,13 @@ def _adapt_input(model: ir.Model, names: list[str] | None, reader: Reader) -> No
     reader.record(names).write(model.metadata_props)
 
 
-def _new_trainer(model: ir.Model, request: Request, recipe: Recipe, task: Task) -> Trainer:
-    return Trainer(
+def _new_trainer(
+    model: ir.Model, request: Request, recipe: Recipe, task: Task, source: Source
+) -> Trainer:
+    is_own_regression = recipe.loss not in LOSSES and is_float(source.targets.dtype)
+    kind = "values" if is_own_regression else kind_of_loss(recipe.loss)
+    record_output(model.metadata_props, task.output, kind)
+    trainer = Trainer(
         to_proto(model),
         loss=recipe.loss,
         optimizer=recipe.make_optimizer(),
@@ -169,7 +191,40 @@ def _new_trainer(model: ir.Model, request: Request, recipe: Recipe, task: Task) 
         clip_norm=recipe.clip_norm,
         ignore_index=recipe.ignore_index,
         output=task.output,
+        label_smoothing=recipe.label_smoothing,
+        class_weights=_class_weights(model, recipe, task, source),
+        lr_scales=dict(recipe.lr_scale),
+        no_decay=recipe.no_decay,
+        accumulate=recipe.accumulate,
+        ema=recipe.ema,
     )
+    loss = read_loss(recipe.loss)[0]
+    if isinstance(loss, bytes):
+        takes = f"it takes {count(len(trainer.targets), 'target')}, but the data gives one"
+        require(len(trainer.targets) == 1, f"{recipe.loss}: {takes}")
+        trainer.attachments[LOSS] = loss
+    return trainer
+
+
+def _class_weights(
+    model: ir.Model, recipe: Recipe, task: Task, source: Source
+) -> Sequence[float] | None:
+    if not isinstance(recipe.class_weights, str):
+        return recipe.class_weights
+    width = task.classes.width if task.classes else describe_output(model, task.output).width
+    kind = kind_of_loss(recipe.loss)
+    exclusive = kind != "values" and (kind != "labels" or width == 1)
+    require(exclusive and bool(width), "--class-weights balanced needs one class for each target")
+    return balanced_weights(source, class_names(source), max(width or 1, 2), recipe.ignore_index)
+
+
+def _check_plan(schedule: Schedule, validation: Examples) -> None:
+    recipe = schedule.recipe
+    has = f"the run has only {count(schedule.length, 'step')}"
+    require(recipe.accumulate <= schedule.length, f"--accumulate is {recipe.accumulate}, but {has}")
+    for flag, used in (("--keep best", recipe.keep == "best"), ("--patience", recipe.patience)):
+        advice = "give --val, or a larger --val-split"
+        require(len(validation) > 0 or not used, f"{flag} needs validation data; {advice}")
 
 
 def _batch_size(trainer: Trainer, recipe: Recipe, examples: int) -> int:

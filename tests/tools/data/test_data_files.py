@@ -157,7 +157,8 @@ def test_a_folder_with_all_that_does_not_belong_in_it():
     Path("set/dark/gone.png").symlink_to("absent")
     os.mkfifo("set/dark/pipe.png")
 
-    assert train("--data set --steps 1 --val-split 0.25 --image-size 6").stderr.splitlines() == [
+    told = train("--data set --steps 1 --val-split 0.25 --image-size 6").stderr.splitlines()
+    assert told[: told.index("Training 250 weights in 5 tensors.")] == [
         "Warning: set: skipped 1 file (outside any class's folder): cover.png",
         "Warning: set: skipped 1 file (damaged or too large): dark/cut.jpg",
         "Warning: set: skipped 2 files (not a regular file): dark/gone.png, dark/pipe.png",

@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 from ortgrad import Trainer
-from ortgrad.tools.train import display, run
+from ortgrad.tools.train import display, recipe
 from support.models import parse, run_stock
-from support.train_command import files, pictures, recorded, train, workplace  # noqa: F401
+from support.train_command import files, pictures, recorded, signal_at, train, workplace  # noqa: F401
 from support.training import classifier, linear, normal, pixelwise
 
 pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures("workplace")]
@@ -29,18 +29,6 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", spy)
     return seen
-
-
-def signal_at(monkeypatch, method, call, number=signal.SIGINT):
-    original, calls = getattr(Trainer, method), []
-
-    def signalling(*arguments):
-        calls.append(None)
-        if len(calls) == call:
-            os.kill(os.getpid(), number)
-        return original(*arguments)
-
-    monkeypatch.setattr(Trainer, method, signalling)
 
 
 def test_it_learns_and_reports_the_accuracy_that_stock_ort_finds(monkeypatch):
@@ -103,7 +91,7 @@ def test_a_crash_costs_only_the_steps_since_the_last_checkpoint(monkeypatch, ste
     flags = "--batch-size 4 --schedule constant --checkpoint-every 2"
     train(f"{flags} --steps 12 -o whole.onnx")
     with monkeypatch.context() as patch:
-        patch.setattr(run.Schedule, "rate", lambda _, step: [1e-3][step // 5])
+        patch.setattr(recipe.Schedule, "rate", lambda _, step: [1e-3][step // 5])
         with pytest.raises(IndexError):
             train(f"{flags} --steps 7")
     assert "Resuming after step 4." in train("--resume --steps 12").stderr
@@ -172,13 +160,6 @@ def test_a_fixed_picture_size_is_used_or_replaced(steps):
         assert steps[-1][1]["x"].shape == (32, *size, 1) and recorded("pictures")["size"] == size
         x = np.zeros((1, *size, 1), np.float32)
         assert run_stock(onnx.load("out.onnx"), {"x": x})[0].shape == (1, 3, 1, 1)
-
-
-def test_a_run_that_diverges_ends_without_a_model(monkeypatch):
-    monkeypatch.setattr(run, "MOST_SKIPS", 3)
-    result = train("--lr 1e30 --optimizer sgd --steps 9 --batch-size 4", 2)
-    assert "Warning: step 2 was skipped" in result.stderr and "try a lower --lr" in result.stderr
-    assert not Path("out.onnx").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Uses a trained model: `ortgrad predict` and `ortgrad evaluate`."""

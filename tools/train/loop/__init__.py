@@ -1,0 +1,1 @@
+"""Runs the steps of `ortgrad train`, and judges and writes what comes of them."""

@@ -1,0 +1,200 @@
+"""Runs the training loop, with validation after each epoch, checkpoints, and a stop that saves.
+
+The loop prints only through its `display`, and writes only through its `files`.
+"""
+
+import contextlib
+import dataclasses
+import math
+import signal
+from collections.abc import Iterator
+
+import numpy as np
+
+from ortgrad.graphs.training.trainer import Trainer
+from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.numerics import Array
+from ortgrad.tools.data.augment import Augmentation
+from ortgrad.tools.data.examples import Batch, Examples
+from ortgrad.tools.data.prefetch import prefetched
+from ortgrad.tools.report.scores import wording
+from ortgrad.tools.train.checkpoints import BEST, LOG, METADATA_KEY, RunState
+from ortgrad.tools.train.display import Display
+from ortgrad.tools.train.loop.files import RunFiles
+from ortgrad.tools.train.loop.history import History
+from ortgrad.tools.train.recipe import Schedule
+from ortgrad.tools.train.scoring.scorer import Scorer
+from ortgrad.tools.train.scoring.scores import Scores
+
+
+class Stopped(Exception):
+    """Ends a run that has received a signal."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@dataclasses.dataclass
+class TrainingRun:
+    trainer: Trainer
+    training: Examples
+    validation: Examples
+    scorer: Scorer
+    schedule: Schedule
+    state: RunState
+    files: RunFiles
+    display: Display
+    device: str
+    threads: int | None
+    facts: dict[str, str]  # These describe the run on its page.
+
+    def __post_init__(self) -> None:
+        self.history = History(self.trainer.attachments.get(LOG, b""))
+        self._signals: list[int] = []
+
+    def train(self, checkpoint_every: int) -> Scores | None:
+        """Trains to the end, and returns the last validation. A signal raises `Stopped`.
+
+        However it ends, the checkpoint holds every step that changed a weight.
+        """
+        state, first = self.state, self.state.step
+        self.files.begin_log(self.history.text())
+        try:
+            self.trainer.calibrate(self._sample_feeds())
+            scores = self._loop(checkpoint_every)
+        except Stopped:
+            self._save()
+            raise
+        except InputError:
+            if state.step > first and self.trainer.steps:
+                with contextlib.suppress(InputError):  # The first error is the one to report.
+                    self._save()
+            raise
+        return scores
+
+    def score(self, examples: Examples, scorer: Scorer | None = None) -> Scores | None:
+        with blame(examples.source.title):
+            return (scorer or self.scorer).score(examples, "Validating", self._stop_if_signalled)
+
+    def sample(self) -> Examples:
+        """Returns a fixed sample of the training examples."""
+        chosen = np.concatenate(self.schedule.sample())
+        return dataclasses.replace(self.training, rows=np.sort(self.training.rows[chosen]))
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that the last step belongs to, from 1."""
+        return self.schedule.epoch(self.state.step - 1) + 1
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Records signals for the loop to act on, so that no step or save is ever cut in half."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it, and so do we.
+            numbers.append(signal.SIGHUP)
+        before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)
+
+    def _loop(self, checkpoint_every: int) -> Scores | None:
+        state = self.state
+        with (
+            self.display.task("Training", state.length, state.step) as advance,
+            prefetched(self._batch, range(state.step, state.length)) as batches,
+        ):
+            # A run may have been stopped between an epoch's last step and its validation.
+            scores = self._end_epoch() if self._epoch_ends or state.finished else None
+            while not state.finished:
+                self._stop_if_signalled()
+                advance(self._step(*next(batches)))
+                if state.step % checkpoint_every == 0:
+                    self._save()
+                if self._epoch_ends:
+                    scores = self._end_epoch()
+        return scores
+
+    @property
+    def _epoch_ends(self) -> bool:
+        state = self.state
+        at_end = state.finished or state.step % self.schedule.epoch_length == 0
+        return at_end and state.validated < state.step
+
+    def _batch(self, step: int) -> Batch:
+        recipe = self.schedule.recipe
+        augmentation = Augmentation(recipe.augment, recipe.seed, step)
+        return self.training.batch(self.schedule.batch(step), self.trainer.inputs, augmentation)
+
+    def _sample_feeds(self) -> Iterator[dict[str, Array]]:
+        for chosen in self.schedule.sample():
+            self._stop_if_signalled()
+            yield self.training.batch(chosen, self.trainer.inputs)[0]
+
+    def _step(self, feeds: dict[str, Array], targets: Array) -> str:
+        """Makes one training step, and returns the remark for the progress bar."""
+        state, schedule, trainer = self.state, self.schedule, self.trainer
+        trainer.lr = schedule.rate(state.step)
+        loss = trainer.step(feeds, targets)
+        if state.step % schedule.epoch_length == 0:
+            state.epoch_loss, state.epoch_steps = 0.0, 0
+        state.step += 1
+        # A batch whose labels are all ignored is skipped too, but it is no sign of divergence.
+        empty = trainer.skipped and bool((targets == schedule.recipe.ignore_index).all())
+        if not trainer.skipped:
+            state.skips = 0
+            state.epoch_loss += loss
+            state.epoch_steps += 1
+        elif not empty:
+            state.skips += 1
+        norm = None if trainer.skipped else trainer.gradient_norm
+        line = self.history.add_step(
+            state.step, self.epoch, None if empty else loss, trainer.lr, norm
+        )
+        self.files.extend_log(line)
+        return f"epoch {self.epoch}, loss {loss:.4g}"
+
+    def _end_epoch(self) -> Scores | None:
+        """Validates, saves and reports. The state changes only once the validation is complete."""
+        state, recipe, line = self.state, self.schedule.recipe, b""
+        learnt = self.trainer.steps > 0
+        require(learnt or not state.finished, "every step was skipped, so nothing was learnt")
+        if recipe.edition > 1 and (len(self.validation) or state.finished):
+            self.trainer.update_statistics(self._sample_feeds())
+        scores = self.score(self.validation)
+        loss = state.epoch_loss / state.epoch_steps if state.epoch_steps else math.nan
+        if state.validated < state.step:
+            self._rank(scores)
+            state.validated = state.step
+            line = self.history.add_epoch(state.step, self.epoch, loss, scores)
+        self._save()
+        self.files.extend_log(line)
+        ending = "" if scores is None else f", validation {wording.brief(scores)}"
+        self.display.result(f"Epoch {self.epoch}, step {state.step}: loss {loss:.4g}{ending}")
+        return scores
+
+    def _rank(self, scores: Scores | None) -> None:
+        """Keeps the model if it is the best so far, and counts the epochs without progress.
+
+        A lower loss at the same score makes a model the best, but is no progress.
+        """
+        if scores is None:
+            return
+        state, merit = self.state, list(scores.merit)
+        best, usable = state.best_merit or [-math.inf], all(map(math.isfinite, merit))
+        if usable and merit > best:
+            if self.schedule.recipe.keep == "best":
+                files = self.files.exported(self.trainer)
+                self.trainer.attachments.update({BEST + name: data for name, data in files.items()})
+            state.best_step, state.best_merit = state.step, merit
+        state.stale_epochs = 0 if usable and merit[0] > best[0] else state.stale_epochs + 1
+
+    def _save(self) -> None:
+        self.trainer.metadata = {METADATA_KEY: dataclasses.asdict(self.state)}
+        self.trainer.attachments[LOG] = self.history.text()
+        self.files.save(self.trainer)
+
+    def _stop_if_signalled(self) -> None:
+        if self._signals:
+            raise Stopped(self._signals[0])

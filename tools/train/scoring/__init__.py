@@ -1,0 +1,1 @@
+"""Measures how well a model does on examples, for validation and for `ortgrad evaluate`."""
