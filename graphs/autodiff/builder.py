@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
+from ortgrad.graphs.ir.opset_builder import OpsetBuilder
 from ortgrad.opset.core.builder import Names, Operand
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES, Array
 from ortgrad.opset.core.shapes import ValueInfo
@@ -16,7 +17,7 @@ from ortgrad.opset.standard.schemas import MICROSOFT
 from ortgrad.opset.standard.table import STANDARD
 
 
-class BackwardBuilder(GradientBuilder):
+class BackwardBuilder(OpsetBuilder, GradientBuilder):
     """Appends nodes to a model.
 
     A new value has a type only if it is narrow or was cast. Inference finds the others.

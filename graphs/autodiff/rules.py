@@ -11,7 +11,8 @@ from ortgrad.graphs.convert.mapping.apply import RULES as MAPPED
 from ortgrad.graphs.ir.editing import captured
 from ortgrad.opset.core.errors import Declined, InputError, require
 from ortgrad.opset.core.operator import DOMAIN
-from ortgrad.opset.core.table import read_inputs
+from ortgrad.opset.core.table import has_trait, read_inputs
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import GradientRule, Record
@@ -58,6 +59,12 @@ def _through_parts(
 def _no_rule(node: ir.Node) -> GradientRule:
     if node.domain == "" and node.op_type in MAPPED:
         raise InputError("it has no gradient, as it is left to ONNX Runtime; `convert` says why")
+    if has_trait(node, Trait.BLOCKED):
+        raise InputError(
+            "it has no gradient, as ONNX Runtime saved this file at ORT_ENABLE_ALL, which "
+            "reorders the weights for one kind of CPU and does not record which; use the "
+            "original model, or save it with graph_optimization_level ORT_ENABLE_EXTENDED"
+        )
     operator = f"{node.domain}.{node.op_type}".lstrip(".")
     raise InputError(
         f"a gradient must pass through it, but {operator} has no rule; "
@@ -71,7 +78,7 @@ RULES: dict[tuple[str, str], GradientRule] = {
 } | {
     (record.domain, record.name): record.gradient or functools.partial(_through_parts, record)
     for record in (*STANDARD.values(), *CONTRIB.values())
-    if record.gradient or record.decomposition
+    if (record.gradient or record.decomposition) and Trait.BLOCKED not in record.traits
 }
 _BUILT_IN = dict(RULES)
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.convert.casts import insert_casts
 from ortgrad.graphs.convert.mapping.apply import OLDEST_OPSET, RULES, LeftToOrt, map_operators
 from ortgrad.graphs.convert.precision import set_precision
+from ortgrad.graphs.convert.splitting import split_fused_nodes
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
@@ -109,6 +110,7 @@ def map_model(
         model = raise_opset(model, OLDEST_OPSET)
         infer_shapes(model)
     op_types = {node.name or "": node.op_type for node in model.graph.all_nodes()}
+    split_fused_nodes(model, for_gradient=raise_old)
     left_to_ort = map_operators(model, for_gradient=raise_old)
 
     if math is not None:

@@ -55,7 +55,7 @@ def is_opaque(node: ir.Node) -> bool:
     """Whether a node's types cannot be changed, because we do not know all that they imply."""
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
     return (
-        node.domain != ""
+        (node.domain != "" and not has_trait(node, Trait.FUSED))
         or has_trait(node, Trait.FIXED_TYPES)
         or bool(subgraphs_of(node))
         or any(value.type is not None and not is_tensor(value) for value in values)

@@ -3,20 +3,19 @@
 It builds on the changes of structure in `editing.py`, which need neither.
 """
 
-import functools
 import operator
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import constant, discard, is_constant, is_standard, is_used
 from ortgrad.graphs.ir.folding import can_fold, fold
 from ortgrad.graphs.ir.onnx_tools import standard_opset
+from ortgrad.graphs.ir.opset_builder import OpsetBuilder
 from ortgrad.graphs.ir.provenance import add_origins, original, set_original, set_origins
-from ortgrad.opset.core.builder import Builder, Names, Operand
+from ortgrad.opset.core.builder import Names, Operand
 from ortgrad.opset.core.numerics import FLOAT32, Array
 from ortgrad.opset.core.shapes import LONGEST_LIST, Shape, ValueInfo, is_short, is_single
 from ortgrad.opset.core.table import attributes_of, has_trait, subgraphs_of
@@ -132,12 +131,12 @@ class Editor:
         return is_deterministic(node)
 
 
-class EditorBuilder(Builder):
+class EditorBuilder(OpsetBuilder):
     """Folds constants, and gives each new node its shapes and its origins."""
 
     def __init__(self, editor: Editor, anchor: ir.Node, *others: ir.Node) -> None:
         super().__init__(anchor, editor.names)
-        self.editor, self._sources = editor, (anchor, *others)
+        self.editor, self.opset, self._sources = editor, editor.opset, (anchor, *others)
 
     def known(self, value: ir.Value) -> ValueInfo:
         return self.editor.known[value]
@@ -154,10 +153,6 @@ class EditorBuilder(Builder):
         self.editor.infer(node)
 
     def __call__(self, op_type: str, /, *inputs: Operand | None, **attributes: Any) -> ir.Value:
-        if inputs[1:] and _takes_axes_as_attribute(op_type, self.editor.opset):
-            axes = inputs[1]
-            attributes["axes"] = self.integers(axes) if isinstance(axes, ir.Value) else axes
-            inputs = inputs[:1]
         values = [None if item is None else self.value(item) for item in inputs]
         if can_fold(op_type) and all(value and is_constant(value) for value in values):
             result = fold(op_type, attributes, list(map(constant, values)))
@@ -180,10 +175,3 @@ class EditorBuilder(Builder):
         if result is not value and not is_constant(result):
             self.editor.known[result] = ValueInfo(value.dtype, shape)
         return result
-
-
-@functools.cache
-def _takes_axes_as_attribute(op_type: str, opset: int) -> bool:
-    """Rules are written for recent opsets, in which the axes of such an operator are an input."""
-    schema = onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
-    return schema is not None and schema.max_input == 1 and "axes" in schema.attributes

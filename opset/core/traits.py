@@ -60,6 +60,11 @@ class Trait(enum.Flag):
     # It puts tensors into a sequence or an optional value, takes them out, or counts them.
     CONTAINER = enum.auto()
 
+    # ORT has it in place of standard nodes, into which its decomposition splits it again.
+    FUSED = enum.auto()
+    # Its tensors are in the blocked layout of the CPU that saved the file.
+    BLOCKED = enum.auto()
+
     # It makes a tensor of any size from small inputs.
     GENERATES = enum.auto()
     # The size of its output follows from float values, so a rounding can change it.

@@ -21,6 +21,16 @@ def schema_of(op_type: str, opset: int, domain: str = "") -> _Schema | None:
     return _added_by_ort(op_type, domain)
 
 
+def has_cpu_kernel(op_type: str, domain: str) -> bool:
+    return (domain, op_type) in _cpu_kernels()
+
+
+@functools.cache
+def _cpu_kernels() -> set[tuple[str, str]]:
+    kernels = onnxruntime_pybind11_state.get_all_opkernel_def()
+    return {(k.domain, k.op_name) for k in kernels if k.provider == "CPUExecutionProvider"}
+
+
 @functools.cache
 def _added_by_ort(op_type: str, domain: str) -> _Schema | None:
     """ORT gives each operator of its own only one version, and adds inputs to that."""

@@ -1,10 +1,10 @@
 """The tables of ONNX's operators, and of those that ONNX Runtime adds."""
 
-from ortgrad.opset.standard.contrib import activations as fused_activations
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.records import (
     activations,
     arithmetic,
+    contrib,
     convolution,
     indexing,
     losses,
@@ -48,7 +48,7 @@ STANDARD: dict[str, Record] = {
     record.name: record for family in _FAMILIES for record in family.RECORDS
 }
 
-_CONTRIB_FAMILIES = (fused_activations,)
+_CONTRIB_FAMILIES = (contrib,)
 
 # By domain and name. A few of them are in the default domain, though ONNX does not know them.
 CONTRIB: dict[tuple[str, str], Record] = {

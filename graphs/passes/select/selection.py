@@ -47,6 +47,7 @@ class KernelSelection(Pass):
         """Applies the fast form of the node's record, or else selects each of its parts."""
         editor, record, op = self.editor, record_of(node), self.editor.builder(node)
         decline_if(not (record.fast or record.decomposition), "we have no kernel for it")
+        decline_if(has_trait(node, Trait.BLOCKED), "its layout is ORT's own")
         ranked = all(editor.shape(v) is not None for v in (*operands(node), node.outputs[0]))
         decline_if(not ranked, "a rank is unknown")
         view = Node.of(node, editor.opset)
@@ -54,7 +55,7 @@ class KernelSelection(Pass):
             decline_if(any(map(is_used, node.outputs[1:])), "its other outputs are used")
             editor.replace(node, record.fast(op, view))
             return
-        require_float32([view.y, *(v for v in operands(node) if not _is_integer(v))])
+        require_float32([view.y, *(v for v in operands(node) if not _is_discrete(v))])
         results = record.decompose(op, view)
         decline_if(any(map(is_used, node.outputs[len(results) :])), "its other outputs are used")
         grows = has_trait(node, Trait.NORMALIZES) and not editor.same_shape(view.x, results[0])
@@ -75,5 +76,5 @@ def _is_ours(node: ir.Node | None) -> bool:
     return node is not None and (node.domain == STEP or operator_of(node) is not None)
 
 
-def _is_integer(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_integer()
+def _is_discrete(value: ir.Value) -> bool:
+    return value.dtype is not None and not value.dtype.is_floating_point()

@@ -10,17 +10,17 @@ from ortgrad.graphs.files.models import initializers, tensor_array
 from ortgrad.graphs.ir.editing import (
     discard,
     hand_over,
-    is_standard,
     is_used,
-    operands,
     remove_unused_constants,
     set_attributes,
 )
+from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.quantization.write_back import written_back
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel, Weights, make_masters
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.operator import DOMAINS
 from ortgrad.opset.core.table import parameter_roles
+from ortgrad.opset.standard.schemas import schema_of
 
 
 def exported_model(weightless: WeightlessModel, weights: Weights, *, float32: bool) -> ir.Model:
@@ -41,11 +41,17 @@ def switch_to_inference(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if "mean" in parameter_roles(node).values():
             _use_running_statistics(node)
-        elif is_standard(node, "Dropout") and len(node.inputs) > 2:
-            mode = operands(node)[-1]
-            node.resize_inputs(1 if node.inputs[1] is None else 2)
+        elif mode := _mode_input(node, standard_opset(model)):
+            node.resize_inputs(1 + max(i for i, value in enumerate(node.inputs[:-1]) if value))
             discard(mode.producer())
             remove_unused_constants([mode])
+
+
+def _mode_input(node: ir.Node, opset: int) -> ir.Value | None:
+    """Returns the `training_mode` of a Dropout, or of ORT's fused one. It is their last input."""
+    schema = schema_of(node.op_type, opset, node.domain)
+    ports = zip(schema.inputs if schema else (), node.inputs, strict=False)
+    return next((value for port, value in ports if port.name == "training_mode"), None)
 
 
 def _standard_model(model: ir.Model) -> ir.Model:

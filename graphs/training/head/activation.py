@@ -13,13 +13,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_standard, operand
+from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.training.head.axes import Axes
 from ortgrad.graphs.training.head.probing import TOLERANCE, Formula, formulas, slope
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.marks import is_quantizer
 from ortgrad.opset.core.numerics import Array, is_float
-from ortgrad.opset.core.table import attributes_of, has_trait
+from ortgrad.opset.core.table import attributes_of, has_trait, record_of
 from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard.call import Node
 
 _DEEPEST = 24
 _LOGIT_RANGE = 3.0  # No usual clip or epsilon matters within it.
@@ -78,6 +80,10 @@ class _Search:
         integral = value.dtype is not None and not is_float(value.dtype.numpy())
         if node is None or not depth or integral or not (sources := self._axes.data_inputs(node)):
             return None
+        if attributes_of(node).get("activation") == "Sigmoid":  # ORT has fused it into a layer.
+            splits = has_trait(node, Trait.FUSED)
+            write = functools.partial(_without_activation, node, standard_opset(self._axes.model))
+            return Probabilities(Activation.SIGMOID, logits=write if splits else None)
         if sources == [node.inputs[0]] and (_moves(node) or _blends(node)):
             inner = self.read(sources[0], depth - 1)
             return inner and self._through(node, [inner], value)
@@ -206,6 +212,14 @@ def _normalised_axes(p: Array) -> tuple[int, ...]:
 
 def _times(value: ir.Value, factor: float, op: Builder) -> ir.Value:
     return value if factor == 1 else _typed(op("Mul", op.cast(value), factor), op.cast(value))
+
+
+def _without_activation(node: ir.Node, opset: int, op: Builder) -> ir.Value:
+    """Emits the other parts of one of ORT's fused layers."""
+    bare = dataclasses.replace(
+        Node.of(node, opset), attributes=attributes_of(node) | {"activation": ""}
+    )
+    return _typed(record_of(node).decompose(op, bare)[0], node.outputs[0])
 
 
 def _moved(

@@ -198,10 +198,10 @@ def test_nodes_inside_functions_are_mapped():
 
 
 def test_a_convolution_after_an_operator_unknown_to_onnx_is_mapped():
-    body = "g = com.microsoft.Gelu(x) c = Conv(g, w) r = Relu(c) y = Resize(r, , s)"
+    body = "g = com.microsoft.Trilu(x) c = Conv(g, w) r = Relu(c) y = Resize(r, , s)"
     model = resize_model(21, body, w=np.ones((1, 1, 1, 1), F32), s=floats(1, 1, 2, 2))
     assert not unmapped(ortgrad.convert(model))
-    feeds = {"x": IMAGE + 10}  # Where Gelu changes nothing, and bf16 holds every value.
+    feeds = {"x": IMAGE + 10}  # bf16 holds every value.
     (y,) = ortgrad.InferenceSession(model, precision="bf16").run(None, feeds)
     assert np.array_equal(y, bare_session(model).run(None, feeds)[0])
 

@@ -316,9 +316,9 @@ def test_settings_get_no_gradient_and_no_alarm():
 
 
 def test_a_node_without_a_reference_is_unchecked_and_hides_no_other():
-    model = network("g = com.microsoft.Gelu(c) h = Sinh(g)")
+    model = network("g = com.microsoft.Trilu(c) h = Sinh(g)")
     model.graph.node[1].name, model.graph.node[2].name = "custom", "middle"
-    ortgrad.register_gradient("Gelu", lambda op, node, dy: [dy], domain="com.microsoft")
+    ortgrad.register_gradient("Trilu", lambda op, node, dy: [dy], domain="com.microsoft")
     sinh_rule()
     report = ortgrad.validate(model, backward=True)
     custom = next(node for node in report.nodes if node.name == "custom")
@@ -329,7 +329,9 @@ def test_a_node_without_a_reference_is_unchecked_and_hides_no_other():
     only_failure(model)
 
     sinh_rule()
-    ortgrad.register_gradient("Gelu", lambda op, _, dy: [op("Flatten", dy)], domain="com.microsoft")
+    ortgrad.register_gradient(
+        "Trilu", lambda op, _, dy: [op("Flatten", dy)], domain="com.microsoft"
+    )
     assert "gives the shape" in failures(ortgrad.validate(model, backward=True))["custom"].detail
 
 

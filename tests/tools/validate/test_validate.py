@@ -91,9 +91,9 @@ def test_the_bound_sees_one_image_missing_from_a_long_sum():
 
 
 def test_a_run_that_checks_nothing_is_not_ok():
-    report = ortgrad.validate(parse("(float[2] x) => (float[2] y) {y = com.microsoft.Gelu(x)}"))
+    report = ortgrad.validate(parse("(float[2, 2] x) => (y) {y = com.microsoft.Trilu(x)}"))
     assert not report.ok and [node.verdict for node in report.nodes] == ["unchecked"]
-    assert "Gelu" in report.nodes[0].detail
+    assert "Trilu" in report.nodes[0].detail
 
 
 def test_a_wrong_reference_is_the_odd_one_out(monkeypatch):
@@ -200,9 +200,9 @@ def test_all_three_runs_use_one_dropout_mask():
 
 
 def test_nodes_are_checked_even_if_the_whole_model_has_no_reference():
-    text = "(float[1, 1, 4] x) => (float[1, 1, 4] y) {c = Conv(x, w) y = com.microsoft.Gelu(c)}"
+    text = "(float[1, 1, 4] x) => (float[1, 1, 4] y) {c = Conv(x, w) y = com.microsoft.Trilu(c)}"
     report = ortgrad.validate(parse(text, w=ints((1, 1, 1))))
-    assert report.ok and not report.outputs and "Gelu" in report.notes[-1]
+    assert report.ok and not report.outputs and "Trilu" in report.notes[-1]
 
 
 def test_feeds_are_used_and_the_rest_are_seeded():

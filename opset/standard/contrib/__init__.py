@@ -1,1 +1,0 @@
-"""The records of the operators that ONNX Runtime adds to ONNX, a file for each family."""

@@ -1,0 +1,1 @@
+"""References of the float operators that ONNX Runtime adds, a file for each family."""
