@@ -19,6 +19,7 @@ from ortgrad.tools.compare import relative_error
 from support.models import bare_session
 
 STORED = Path(__file__).with_name("version1")
+RESULTS = STORED.with_name("results1")
 # The promise of math="fast", which is what lets two releases or two CPUs differ.
 ALLOWED = 1e-5
 
@@ -99,3 +100,18 @@ def test_a_json_report(name, arguments, tmp_path):
     assert (old["version"], new["version"], new["ok"]) == (1, 1, old["ok"])
     assert new.get("first_failure") == old.get("first_failure")
     assert_has_the_fields(new, old)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("line", [("predict",), ("evaluate", "--data")], ids=lambda line: line[0])
+def test_a_json_result(line, tmp_path):
+    """results1/ has the first version of each format, which is younger than release 0.1.0."""
+    command, *flag = line
+    path = tmp_path / f"{command}.json"
+    cli(command, STORED / "original.onnx", *flag, STORED / "data.npz", "--json", path)
+    old, new = (json.loads((folder / path.name).read_text()) for folder in (RESULTS, tmp_path))
+    assert_has_the_fields(new, old)
+    assert (old["version"], new["version"], new.get("confusion")) == (1, 1, old.get("confusion"))
+    for ours, stored in zip(new.get("predictions", ()), old.get("predictions", ()), strict=True):
+        assert ours["class"] == stored["class"]
+        assert ours["probability"] == pytest.approx(stored["probability"], rel=ALLOWED)

@@ -1,5 +1,6 @@
 """Defines `ortgrad predict` and `ortgrad evaluate`. Heavy imports wait until they run."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,16 @@ def predict(paths: tuple[Path, ...], json: Path | None, output: Path | None, **g
     use, display = Use(**given), Display()
     read = [("--class-names", use.class_names), *(("FILE_OR_FOLDER", path) for path in paths)]
     check_files([("--json", json)], use.model, read)
+    for path in paths:
+        require(os.path.exists(path), f"{path}: there is no such file or folder")  # noqa: PTH110
     files = list(dict.fromkeys(file for path in paths for file in walk(path)))
     require(bool(files), f"{some(list(map(str, paths)), 3)}: there is no picture")
     with display.showing_warnings():
         opened = OpenModel(use, display)
+        readout = opened.readout
+        if not (opened.kind_is_known or readout.names or readout.meaning.activation):
+            taken = f"Output {readout.meaning.name!r} is taken for the logits of unnamed classes"
+            display.note(f"{taken}; --class-names names them, and --kind reads it otherwise.")
         folder = MaskFolder(output, files, opened.reader.recorded.masks, json)
         answers = []
         for answer in predictions(opened, files, folder):
@@ -95,7 +102,11 @@ def predict(paths: tuple[Path, ...], json: Path | None, output: Path | None, **g
 @click.option("--data", type=flags.PATH, required=True, help="An .npz file, or a folder.")
 @click.option("--json", type=flags.PATH, metavar="FILE", help="Write the figures as JSON.")
 @click.option("--html", type=flags.PATH, metavar="FILE", help="Write them as a web page.")
-@flags.ignore_index
+@click.option(
+    "--ignore-index",
+    type=int,
+    help="The label that counts for nothing. By default, as in training.",
+)
 @_shared_flags
 def evaluate(data: Path, json: Path | None, html: Path | None, **given: Any) -> None:
     """Score MODEL on labelled data, with figures for each class.

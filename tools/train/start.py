@@ -32,7 +32,7 @@ from ortgrad.tools.train.loop.files import RunFiles
 from ortgrad.tools.train.loop.run import TrainingRun
 from ortgrad.tools.train.model import built_in_batch, set_picture_size
 from ortgrad.tools.train.recipe import Recipe, Schedule
-from ortgrad.tools.train.scoring.readout import kind_of_loss, record_output
+from ortgrad.tools.train.scoring.readout import OutputRecord, kind_of_loss
 from ortgrad.tools.train.task import Task, choose_task
 from ortgrad.tools.train.validation import trainer_scorer
 
@@ -175,7 +175,7 @@ def _new_trainer(
 ) -> Trainer:
     is_own_regression = recipe.loss not in LOSSES and is_float(source.targets.dtype)
     kind = "values" if is_own_regression else kind_of_loss(recipe.loss)
-    record_output(model.metadata_props, task.output, kind)
+    OutputRecord(task.output, kind, recipe.ignore_index).write(model.metadata_props)
     trainer = Trainer(
         to_proto(model),
         loss=recipe.loss,

@@ -118,6 +118,34 @@ def test_labels_and_values_are_told_from_classes_by_the_recorded_loss():
     assert values == pytest.approx(run_stock(onnx.load("out.onnx"), {"x": x})[0], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "name"),
+    [
+        ("names", "{0: 'tench', 1: 'shark', 2: 'ray'}", "shark"),
+        ("id2label", '{"1": "shark", "0": "tench", "2": "ray"}', "shark"),
+        ("names", "['tench', 'shark']", "1"),
+        ("labels", "print('x')", "1"),
+    ],
+)
+def test_an_exporters_class_names_are_used_if_they_fit(key, text, name):
+    colour_model()
+    model = onnx.load("model.onnx")
+    onnx.helper.set_model_props(model, {key: text})
+    onnx.save(model, "model.onnx")
+    paint("a.png", "green")
+    assert written("predict model.onnx a.png")["predictions"][0]["class"] == name
+
+
+def test_evaluate_ignores_the_label_that_training_ignored():
+    onnx.save(linear(), "model.onnx")
+    np.savez("data.npz", x=normal(4, 5), y=[0, 255, 1, 2])
+    train("--steps 1 --ignore-index 255")
+    assert sum(c["count"] for c in written("evaluate out.onnx --data data.npz")["classes"]) == 3
+    assert (
+        "255 is out of" in command("evaluate out.onnx --data data.npz --ignore-index 0", 2).stderr
+    )
+
+
 def test_bad_files_are_named_and_the_others_are_predicted():
     colour_model(classes=["\x1b[2Jred", "green", "blue"])
     paint("new/\x1b[1m.png", "red")

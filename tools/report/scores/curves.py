@@ -20,10 +20,11 @@ _LOG_SPAN = 100  # Values that span more than this factor get a log scale.
 _COLOURS = ("second", "first", "third")
 
 
-def curves(entries: Sequence[Entry], kept: int | None) -> str:
+def curves(entries: Sequence[Entry], kept: int, validation: str) -> str:
     """Charts the loss, and beside it the validation's figures or else the learning rate.
 
     `kept` is the step whose weights were written, which is marked unless it is the last.
+    `validation` names the curve of the validation's loss.
     """
     steps = [entry for entry in entries if entry["event"] == "step"]
     if not steps:
@@ -35,7 +36,7 @@ def curves(entries: Sequence[Entry], kept: int | None) -> str:
     ]
     last = steps[-1]["step"]
     marked = None if kept == last else kept
-    losses = {"validation": _points(checks, "loss"), "training": _points(steps, "loss")}
+    losses = {validation: _points(checks, "loss"), "training": _points(steps, "loss")}
     shares = [name for name in (checks[0] if checks else ()) if name in SHARES]
     if shares:
         series = {wording.title(name): _points(checks, name) for name in shares}

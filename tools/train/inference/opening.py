@@ -10,15 +10,15 @@ from ortgrad.graphs.training.head.meaning import choose_output, describe_output
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.opset.core.errors import blame, require
 from ortgrad.opset.core.shapes import shape_of
-from ortgrad.tools.data.folders.listing import read_lines
 from ortgrad.tools.data.pictures import Normalization, Size
 from ortgrad.tools.data.reader import Reader
 from ortgrad.tools.data.record import Record
 from ortgrad.tools.data.source import Choices
 from ortgrad.tools.train.display import Display
+from ortgrad.tools.train.inference.class_names import exporters_names, fit, read_names
 from ortgrad.tools.train.inference.network import Network
 from ortgrad.tools.train.model import built_in_batch, set_picture_size
-from ortgrad.tools.train.scoring.readout import Kind, Readout, recorded_output, usual_kind
+from ortgrad.tools.train.scoring.readout import Kind, OutputRecord, Readout, usual_kind
 
 _BATCH_SIZE = 16
 
@@ -36,7 +36,7 @@ class Use:
     batch_size: int | None
     device: str
     threads: int | None
-    ignore_index: int = -100
+    ignore_index: int | None = None
 
 
 class OpenModel:
@@ -48,31 +48,27 @@ class OpenModel:
     def __init__(self, use: Use, display: Display) -> None:
         Placement.choose(use.device, use.threads)
         self._use, self._display, self._model = use, display, load_model(use.model)
+        metadata = self._model.metadata_props
         with blame(str(use.model)):
-            record = Record.read(self._model.metadata_props)
-            name, kind = recorded_output(self._model.metadata_props)
-            if name not in (value.name for value in self._model.graph.outputs):
-                name = None  # A new head took the output's place.
-            if use.model_output not in (None, name or choose_output(self._model, None).name):
-                name, kind = use.model_output, None
-            meaning = describe_output(self._model, name)
+            record, trained = Record.read(metadata), OutputRecord.read(metadata)
+            # A new head may have taken the place of the output whose name was recorded.
+            present = trained.name in (value.name for value in self._model.graph.outputs)
+            usual = choose_output(self._model, trained.name if present else None).name
+            meaning = describe_output(self._model, use.model_output or usual)
             inputs = [describe_tensor(value) for value in fed_inputs(self._model.graph)]
             require(bool(inputs), "the model has no input")
+        names = record.classes or exporters_names(metadata, meaning.width)
         if use.class_names is not None:
-            record = dataclasses.replace(
-                record, classes=_read_names(use.class_names, meaning.width)
-            )
-        elif record.classes and not _fits(len(record.classes), meaning.width):
-            record = dataclasses.replace(
-                record, classes=None
-            )  # They name another output's classes.
-        kind = use.kind or kind
-        self.kind_is_known = kind is not None
-        self.readout = Readout(
-            meaning, kind or usual_kind(meaning), record.classes, use.ignore_index
+            names = read_names(use.class_names, meaning.width)
+        record = dataclasses.replace(
+            record, classes=names if fit(names or [], meaning.width) else None
         )
+        kind = use.kind or (trained.kind if meaning.name == usual else None)
+        ignored = trained.ignore_index if use.ignore_index is None else use.ignore_index
+        self.kind_is_known = kind is not None
+        self.readout = Readout(meaning, kind or usual_kind(meaning), record.classes, ignored)
         shape = shape_of(choose_output(self._model, meaning.name))
-        choices = Choices(use.image_size, use.normalize, use.ignore_index)
+        choices = Choices(use.image_size, use.normalize, ignored)
         self.reader = Reader(inputs, shape, record, choices, use.threads, display)
         fixed = built_in_batch(inputs)
         fits = fixed is None or use.batch_size in (None, fixed)
@@ -97,14 +93,3 @@ class OpenModel:
                 )
         with blame(str(use.model)):
             return Network(self._model, use.device, use.threads)
-
-
-def _read_names(path: Path, width: int | None) -> list[str]:
-    names = read_lines(path)
-    has = f"it names {len(names):,} classes, but the model's output has {width}"
-    require(_fits(len(names), width), f"{path}: {has}")
-    return names
-
-
-def _fits(classes: int, width: int | None) -> bool:
-    return width is None or classes == max(width, 2)

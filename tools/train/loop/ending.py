@@ -17,6 +17,7 @@ from ortgrad.tools.train.loop import verdict
 from ortgrad.tools.train.loop.run import Stopped, TrainingRun
 from ortgrad.tools.train.scoring.scores import Scores
 
+_DICE = ("dice", "dice_cross_entropy")
 _SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
 
 
@@ -109,6 +110,8 @@ def _fail(run: TrainingRun, cause: str, last: _Candidate, best: _Candidate | Non
 def _write_page(run: TrainingRun, word: str, shown: _Candidate, facts: dict[str, str]) -> None:
     if run.files.html is None:
         return
+    recipe = run.schedule.recipe
+    same = not (recipe.loss in _DICE or recipe.label_smoothing or recipe.class_weights)
     examples = run.validation if shown.held_out else run.sample()
     page = scores_page(
         str(run.files.output),
@@ -117,7 +120,9 @@ def _write_page(run: TrainingRun, word: str, shown: _Candidate, facts: dict[str,
         shown.held_out or shown.sample(),
         examples,
         noun="held-out example" if shown.held_out else "training example",
-        curves=curves(run.history.entries(), shown.step),
+        curves=curves(
+            run.history.entries(), shown.step, "validation" if same else "validation cross-entropy"
+        ),
     )
     run.files.write_page(page)
 

@@ -57,4 +57,6 @@ def divergence(losses: Sequence[float], held_out: Scores | None, sample: Sample)
 
 
 def _ruined(scores: Scores, limit: float) -> bool:
-    return scores.not_finite > 0 or scores.figures["loss"] > limit
+    """A model that beats chance is not ruined, however overconfident its mistakes are."""
+    useful = scores.baseline is not None and scores.baseline.beaten
+    return scores.not_finite > 0 or (scores.figures["loss"] > limit and not useful)

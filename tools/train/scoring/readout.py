@@ -1,5 +1,6 @@
 """Says what a model's output stands for, and lines it up with the targets."""
 
+import contextlib
 import dataclasses
 import json
 import typing
@@ -83,20 +84,26 @@ def usual_kind(meaning: OutputMeaning) -> Kind:
     return "labels" if independent else "classes"
 
 
-def record_output(metadata: MutableMapping[str, str], name: str | None, kind: Kind | None) -> None:
-    """Stores in a model which output was trained, and as what. None leaves either to the model."""
-    metadata[OUTPUT_KEY] = json.dumps({"name": name, "kind": kind})
+@dataclasses.dataclass(frozen=True)
+class OutputRecord:
+    """Holds which output of a model was trained, and as what. None leaves either to the model."""
 
+    name: str | None = None
+    kind: Kind | None = None
+    ignore_index: int = -100
 
-def recorded_output(metadata: Mapping[str, str]) -> tuple[str | None, Kind | None]:
-    try:
-        fields = json.loads(metadata.get(OUTPUT_KEY, "{}"))
-        name, kind = fields.get("name"), fields.get("kind")
-        if isinstance(name, str | None) and kind in (None, *typing.get_args(Kind)):
-            return name, kind
-    except (AttributeError, RecursionError, ValueError):
-        pass
-    raise InputError(f"the model's metadata entry {OUTPUT_KEY!r} is damaged")
+    @classmethod
+    def read(cls, metadata: Mapping[str, str]) -> "OutputRecord":
+        with contextlib.suppress(AttributeError, RecursionError, ValueError):
+            fields = json.loads(metadata.get(OUTPUT_KEY, "{}"))
+            record = cls(fields.get("name"), fields.get("kind"), fields.get("ignore_index", -100))
+            typed = isinstance(record.name, str | None) and isinstance(record.ignore_index, int)
+            if typed and record.kind in (None, *typing.get_args(Kind)):
+                return record
+        raise InputError(f"the model's metadata entry {OUTPUT_KEY!r} is damaged")
+
+    def write(self, metadata: MutableMapping[str, str]) -> None:
+        metadata[OUTPUT_KEY] = json.dumps(dataclasses.asdict(self))
 
 
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
