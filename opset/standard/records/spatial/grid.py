@@ -77,7 +77,7 @@ def _affine_grid_shape(attributes: Attributes, inputs: Inputs) -> Shapes:
 RECORDS = (
     Record(
         "AffineGrid",
-        Trait.STAYS_WIDE,
+        Trait.GENERATES | Trait.STAYS_WIDE,
         data=1,
         shape_rule=_affine_grid_shape,
         mixes=mixing.all_but_batch,
