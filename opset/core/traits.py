@@ -50,6 +50,8 @@ class Trait(enum.Flag):
     SUMS = enum.auto()
     # It divides by a statistic of its input, such as a deviation, or is the gradient of that.
     NORMALIZES = enum.auto()
+    # Runtimes differ on which of its results a NaN or an infinity in an input spoils.
+    SPREADS_NAN = enum.auto()
 
     # It is a layer that carries a state along a sequence, and gives that of every step first.
     RECURRENT = enum.auto()

@@ -268,10 +268,9 @@ class _Lifter:
         return copies or node.op_type == "ConstantOfShape"
 
     def _free_size_list(self, node: ir.Node, x: ir.Value) -> None:
-        """Exporters write a fixed batch into the sizes that a resize or an Expand is to give."""
-        takes_sizes = (
-            has_trait(node, Trait.RESIZES) or operator_of(node) or node.op_type == "Expand"
-        )
+        """Exporters write a fixed batch into the sizes of a resize, an Expand or an AffineGrid."""
+        generates = node.op_type in ("Expand", "AffineGrid")
+        takes_sizes = has_trait(node, Trait.RESIZES) or operator_of(node) or generates
         if not takes_sizes or x is not node.inputs[0] or "axes" in node.attributes:
             return
         axis = self._places[x].axis - len(self._old_shape(x))
@@ -281,9 +280,11 @@ class _Lifter:
                 if value and value.dtype == ir.DataType.INT64
                 else None
             )
-            if sizes and len(sizes) >= -axis and sizes[axis] == self._old_shape(x)[axis]:
+            # Only Expand's sizes are aligned with the last axes, as it broadcasts.
+            at = len(sizes or ()) + axis if node.op_type == "Expand" else self._places[x].axis
+            if sizes and 0 <= at < len(sizes) and sizes[at] == self._old_shape(x)[axis]:
                 op = Builder(node, self._names)
-                freed = op("ScatterElements", value, [len(sizes) + axis], _size_of(op, x, axis))
+                freed = op("ScatterElements", value, [at], _size_of(op, x, axis))
                 node.replace_input_with(index, freed)
 
     def _counts_batch(self, value: ir.Value) -> bool:

@@ -15,7 +15,6 @@ from ortgrad.opset.standard.record import Record, kind
 from ortgrad.opset.standard.reference import normalization
 
 _FIRST_OPSET_WITH_GROUP_SCALES_BY_CHANNEL = 21
-_FIRST_OPSET_WITH_PADS_AS_INPUT = 11
 _END = 2**63 - 1
 
 
@@ -69,7 +68,6 @@ def _batch_norm(op: Builder, node: Node) -> list[ir.Value]:
 def _lrn(op: Builder, node: Node) -> ir.Value:
     size, rank = node["size"], op.rank(node.x)
     decline_if(size < 1 or rank < 2, "it has no window of channels")
-    decline_if(node.opset < _FIRST_OPSET_WITH_PADS_AS_INPUT, "its opset is too old")
     pads = [0] * 2 * rank
     pads[1], pads[rank + 1] = (size - 1) // 2, size // 2
     squares = op("Pad", node.x * node.x, pads)
@@ -207,6 +205,7 @@ _by_groups = kind(
 RECORDS = (
     Record(
         "LRN",
+        Trait.SPREADS_NAN,
         shape_rule=shape_rules.like_input,
         mixes=mixing.all_but_batch,
         decomposition=_lrn,

@@ -28,7 +28,9 @@ def reached_by_nan(
     interpolates = operator is None and has_trait(node, Trait.RESIZES)
     gives_filter = operator is not None and operator.outputs == CONV_WGRAD.outputs
     # An infinity is an ordinary value, such as a mask, except where products may make a NaN of it.
-    multiplies = interpolates or has_trait(node, Trait.CONTRACTS | Trait.NORMALIZES)
+    multiplies = interpolates or has_trait(
+        node, Trait.CONTRACTS | Trait.NORMALIZES | Trait.SPREADS_NAN
+    )
     spoiled = {
         index: mask
         for index, array in enumerate(inputs)
@@ -37,12 +39,13 @@ def reached_by_nan(
     }
     if not spoiled or has_trait(node, Trait.CONTAINER):
         return None
-    if subgraphs_of(node):
+    if subgraphs_of(node) or has_trait(node, Trait.SPREADS_NAN):
         return [np.array(True)] * len(node.outputs)
     if interpolates and 0 in spoiled:
         (result,) = evaluator.run_node(node, list(inputs))
         axes = np.flatnonzero(np.not_equal(result.shape, spoiled[0].shape))
-        spoiled[0] = _with_neighbours(spoiled[0], axes)
+        reach = 2 if attributes_of(node).get("mode") == "cubic" else 1
+        spoiled[0] = _with_neighbours(spoiled[0], np.repeat(axes, reach))
     convolves = has_trait(node, Trait.CONTRACTS) and has_trait(node, Trait.WINDOWED)
     if convolves and not gives_filter and 1 in spoiled:
         spoiled[1] = _on_every_tap(node, spoiled[1])
@@ -64,7 +67,7 @@ def _differs(with_nan: Array, above: Array, below: Array) -> Array:
 
 
 def _with_neighbours(mask: Array, axes: Array) -> Array:
-    """Grows a mask by one cell along the given axes.
+    """Grows a mask by one cell along an axis, for each time that it is given.
 
     An interpolation may multiply the cell next to its source by zero, which keeps a NaN.
     """

@@ -72,7 +72,7 @@ def _mixes(attributes: Attributes, inputs: Inputs, index: int) -> range:
 RECORDS = (
     Record(
         "DeformConv",
-        Trait.STAYS_WIDE,
+        Trait.SPREADS_NAN | Trait.STAYS_WIDE,
         parameters={1: "weight", 3: "bias"},
         shape_rule=_shape,
         mixes=_mixes,

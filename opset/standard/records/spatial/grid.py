@@ -88,7 +88,7 @@ RECORDS = (
     ),
     Record(
         "GridSample",
-        Trait.STAYS_WIDE,
+        Trait.SPREADS_NAN | Trait.STAYS_WIDE,
         mixes=mixing.all_but_shared_batch,
         gradient=_grid_sample_gradient,
         reference=grid.grid_sample,

@@ -180,7 +180,7 @@ RECORDS = (
     ),
     Record(
         "RoiAlign",
-        Trait.STAYS_WIDE,
+        Trait.SPREADS_NAN | Trait.STAYS_WIDE,
         data=1,
         gradient=_roi_align_gradient,
         reference=regions.roi_align,

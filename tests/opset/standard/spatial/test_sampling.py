@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import ortgrad
 from support.forms import floats, form, run_by_name, verdict
 from support.models import parse
 
@@ -77,3 +78,46 @@ def test_the_error_of_an_unrecorded_grid_is_allowed_for(mode):
         assert verdict(model, trace) == "pass"
         trace["y"][0, 0, 24, 24] += 0.02
         assert verdict(model, trace) == "fail"
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "body",
+    [
+        'g = AffineGrid(t, n) y = GridSample<mode="cubic">(x, g)',
+        "y = DeformConv(x, w, o)",
+        "y = RoiAlign<output_height=4, output_width=4>(x, r, b)",
+        "y = LRN<size=3>(x)",
+        'y = Resize<mode="cubic">(x, , s)',
+    ],
+)
+def test_how_far_ort_spreads_a_nan_is_no_fault(body, bad):
+    constants = {
+        "t": np.eye(2, 3, dtype=np.float32)[None],
+        "n": np.array([1, 1, 9, 9]),
+        "w": np.ones((1, 6, 1, 1), np.float32),
+        "o": np.zeros((1, 2, 9, 9), np.float32),
+        "r": floats(0, 0, 8, 8)[None],
+        "b": np.array([0]),
+        "s": floats(1, 1, 3, 3),
+    }
+    model = parse(f"(float[1, 6, 9, 9] x) => (y) {{ {body} }}", **constants)
+    x = np.random.default_rng(0).standard_normal((1, 6, 9, 9), np.float32)
+    x[0, 2, 4, 4] = x[0, 2, 0, 0] = bad
+    trace = {"x": x} | run_by_name(model, {"x": x})
+    assert verdict(model, trace) == "pass"
+    trace["y"][0, 0, -2, 1] += 0.01
+    assert verdict(model, trace) == "fail"
+
+
+def test_a_spatial_transformer_for_one_example_trains_on_several():
+    text = """(float[1, 1, 4, 4] x) => (float[1, 1, 4, 4] y) {
+        f = Flatten(x)  d = Gemm(f, w, c)  t = Reshape(d, k)
+        g = AffineGrid(t, n)  y = GridSample(x, g) }"""
+    start = {"w": np.full((16, 6), 1e-3, np.float32), "c": floats(0.9, 0, 0.1, 0, 0.9, 0.1)}
+    model = parse(text, **start, k=np.array([1, 2, 3]), n=np.array([1, 1, 4, 4]))
+    x = np.random.default_rng(0).standard_normal((3, 1, 4, 4), np.float32)
+    trainer = ortgrad.Trainer(model, loss="mse", optimizer=ortgrad.AdamW(1e-3), threads=1)
+    singly = [run_by_name(model, {"x": each[None]})["y"][0] for each in x]
+    np.testing.assert_allclose(trainer.evaluate(x)[0], singly, atol=1e-5)
+    assert trainer.step(x, x) > trainer.step(x, x)
