@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.core.numerics import DEVIATIONS, UNIT_ROUNDOFF, Array, is_float, widen
+from ortgrad.opset.core.numerics import DEVIATIONS, FLUSHED, UNIT_ROUNDOFF, Array, is_float, widen
 from ortgrad.opset.core.sums import roundoff_of_sums
 from ortgrad.opset.standard.call import Arguments, Call, Node, defaults
 
@@ -138,6 +138,8 @@ class Bound:
     spread: Callable[[Evaluation, Errors], Sequence[Array]] | None = by_corners
     # Whether it holds for a node, if the operator has forms for which it does not.
     holds: Callable[[Node], bool] | None = None
+    # Chooses among several bounds by a node's attributes or types. The other fields are unused.
+    by_node: "Callable[[Node], Bound] | None" = None
     # For an operator whose results jump, as indices and rounded integers do, this takes the place
     # of `arithmetic` and `spread`. It returns every output, with each tie settled as the runtime
     # was observed to settle it. A tie that was not observed becomes an error of that output, or
@@ -188,3 +190,26 @@ def sums(terms: Callable[[Evaluation], int], *, mean: bool = False) -> Bound:
         return [roundoff_of_sums(node.input(0), count + 2, total) * sizes(node)]
 
     return Bound(error)
+
+
+def by_factors(node: Evaluation, errors: Errors, factors: Sequence[int]) -> list[Array]:
+    """Spreads errors through products of the elements of these inputs, by enlarging them all."""
+    larger = {index: np.abs(widen(node.input(index))) + errors.get(index, 0) for index in factors}
+    return [_gap(node.run_with(larger)[0], np.abs(widen(node.outputs[0])))]
+
+
+def products(count: Callable[[Evaluation], int], factors: Sequence[int]) -> Bound:
+    """Returns the bound of products of at most so many elements of the inputs in `factors`.
+
+    Each multiplication rounds once. What an underflow loses is multiplied by the later factors.
+    """
+
+    def error(node: Evaluation) -> list[Array]:
+        sizes = {index: np.abs(widen(node.input(index))) for index in factors}
+        # A zero makes its product exact, so it does not count as an underflow.
+        small = {index: np.where((each > 0) & (each < 1), each, 1) for index, each in sizes.items()}
+        large = {index: np.where(each > 0, np.maximum(each, 1), 0) for index, each in sizes.items()}
+        lost = np.where(node.run_with(small)[0] < FLUSHED, FLUSHED * node.run_with(large)[0], 0)
+        return [count(node) * UNIT_ROUNDOFF * np.abs(node.outputs[0]) + lost]
+
+    return Bound(error, lambda node, errors: by_factors(node, errors, factors))

@@ -67,28 +67,6 @@ def gemm(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
     return inner[index : index + 1]
 
 
-def einsum(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
-    """An axis is mixed if it is summed or diagonal, or is paired with an axis of another size."""
-    equation, _, result = attributes["equation"].replace(" ", "").partition("->")
-    terms = [
-        list(zip(_labels(term, len(each.shape)), each.shape, strict=True))
-        for term, each in zip(equation.split(","), inputs, strict=True)
-    ]
-    own = [label for label, _ in terms[index]]
-    return [
-        axis
-        for axis, (label, size) in enumerate(terms[index])
-        if (isinstance(label, str) and (label not in result or own.count(label) > 1))
-        or any(name == label and other not in (1, size) for term in terms for name, other in term)
-    ]
-
-
-def _labels(term: str, rank: int) -> list[str | int]:
-    """Returns the letter of each axis. Those of an ellipsis are numbered from its end."""
-    before, _, after = term.partition("...")
-    return [*before, *range(len(before) + len(after) - rank, 0), *after]
-
-
 def cumulative(attributes: Attributes, inputs: Inputs, index: int) -> Collection[int]:
     axis = inputs[1].values
     return axis if index == 0 and axis and isinstance(axis[0], int) else _from(0, inputs, index)

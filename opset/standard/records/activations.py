@@ -82,6 +82,12 @@ def _thresholded_relu(op: Builder, node: Node) -> ir.Value:
     return op("Where", op("Greater", node.x, node["alpha"]), node.x, 0.0)
 
 
+def _shrink(op: Builder, node: Node) -> ir.Value:
+    x, limit, bias = node.x, node["lambd"], node["bias"]
+    above = op("Where", op("Greater", x, limit), x - bias, 0.0)
+    return op("Where", op("Less", x, -limit), x + bias, above)
+
+
 def _elu(op: Builder, node: Node) -> ir.Value:
     """Decomposes Elu. Exp gets no positive input, whose overflow would make the gradient NaN."""
     positive = op("Greater", node.x, 0.0)
@@ -198,6 +204,7 @@ RECORDS = (
         bound=_GATED,
     ),
     Record("Selu", Trait.ELEMENTWISE, decomposition=_selu, bound=bounds.library()),
+    Record("Shrink", Trait.ELEMENTWISE, decomposition=_shrink, bound=bounds.rounds(1)),
     Record(
         "Sigmoid",
         Trait.ELEMENTWISE,

@@ -6,19 +6,20 @@ import math
 import operator
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import decline_if
 from ortgrad.opset.core.marks import is_straight_through
-from ortgrad.opset.core.numerics import FLOAT32, Array
+from ortgrad.opset.core.numerics import FLOAT32, UNIT_ROUNDOFF, Array, is_float, widen
 from ortgrad.opset.core.operator import READABLE_TYPES
 from ortgrad.opset.core.sums import roundoff_along
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.program import RESULT_TYPES
-from ortgrad.opset.standard import bounds, folds, shape_rules
-from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation
+from ortgrad.opset.standard import bounds, folds, shape_rules, ties
+from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.kernels import as_step, require_float32
@@ -137,6 +138,45 @@ def _where_spread(node: Evaluation, errors: Errors) -> list[Array]:
     return [np.where(unsure != 0, either, np.where(condition, yes_error, no_error))]
 
 
+def _is_integer(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_integer()
+
+
+def _power_size(x: Array, y: Array) -> Array:
+    """An error in the logarithm behind a power grows with that logarithm."""
+    return np.asarray(np.abs(y * np.log(np.where(y == 0, 1, np.abs(y)))))
+
+
+def _decide_power(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
+    """A float exponent makes a real power, which is truncated. A whole one must come out exact."""
+    decline_if(any(each.any() for each in errors.values()), "its operands are in doubt")
+    if not is_float(node.input(1).dtype):
+        return [Outcome(node.outputs[0])]
+    real, dtype = widen(node.x) ** widen(node.input(1)), node.outputs[0].dtype
+    margin = bounds.LIBRARY_ERROR * (np.abs(real) + _power_size(node.x, real))
+    margin = np.where((real == np.trunc(real)) & (np.abs(real) < 1 / UNIT_ROUNDOFF), 0, margin)
+    return [ties.stepped(lambda each: each.astype(dtype), real, margin, observed.get(0))]
+
+
+def _decide_cast(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
+    """ONNX does not say what becomes of a float that lies outside the range of the integers."""
+    x, y, got = widen(node.x), node.outputs[0], observed.get(0)
+    error = bounds.of_data(node, errors)[0] if errors else None
+    if got is None or got.shape != y.shape:
+        return [Outcome(y, error)]
+    limits = ml_dtypes.iinfo(y.dtype)
+    inside = (x > float(limits.min) - 1) & (x < float(limits.max) + 1)
+    return [Outcome(np.where(inside, y, got.astype(y.dtype)), error)]
+
+
+def _cast_bound(node: Node) -> Bound:
+    truncates = _is_integer(node.y) and node.x.dtype and node.x.dtype.is_floating_point()
+    return Bound(decide=_decide_cast) if truncates else EXACT
+
+
+_CAST = Bound(by_node=_cast_bound)
+_POWER, _INTEGER_POWER = bounds.library(_power_size), Bound(decide=_decide_power)
+
 # An operation that is flat between its jumps.
 _stepwise = kind(
     Trait.ELEMENTWISE | Trait.STEPWISE, gradient=_zero_gradient, fast=as_step, bound=EXACT
@@ -145,8 +185,6 @@ _stepwise = kind(
 _basic = kind(Trait.ELEMENTWISE | Trait.CORRECTLY_ROUNDED, fast=as_step, bound=bounds.rounds(1))
 # Any other operation of our programs.
 _operation = kind(Trait.ELEMENTWISE, fast=as_step)
-# A function that our programs lack, and that ORT takes from a vector library.
-_function = kind(Trait.ELEMENTWISE, bound=bounds.library())
 # The largest or the smallest of any number of inputs.
 _extreme = kind(Trait.ELEMENTWISE | Trait.SELECTS, gradient=_extreme_gradient)
 
@@ -184,19 +222,10 @@ RECORDS = (
         reference=activations.erf,
         bound=bounds.library(),
     ),
-    _function("Sin", gradient=lambda op, node, dy: [dy * op("Cos", node.x)]),
-    _function("Cos", gradient=lambda op, node, dy: [dy * -op("Sin", node.x)]),
-    _function("Atan", gradient=lambda op, node, dy: [dy / (node.x * node.x + 1.0)]),
-    # These have no rules, but their trait tells that they keep the examples of a batch apart.
-    *(
-        Record(name, Trait.ELEMENTWISE)
-        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Shrink", "Sinh", "Tan")
-    ),
     _stepwise("Ceil", fold=folds.CEIL),
     _stepwise("Floor", fold=folds.FLOOR),
     dataclasses.replace(_stepwise("Round"), gradient=_round_gradient),
     _stepwise("Sign"),
-    Record("Mod", Trait.ELEMENTWISE, fold=folds.mod),
     _operation("Abs", Trait.SELECTS, gradient=lambda op, node, dy: [dy * op("Sign", node.x)]),
     _operation("Neg", Trait.SELECTS, fold=folds.NEG, gradient=lambda op, node, dy: [-dy]),
     _extreme("Max", fold=folds.MAX, fast=_as_steps("Max")),
@@ -223,7 +252,7 @@ RECORDS = (
         pole=0,
         gradient=_pow_gradient,
         fast=_fast_pow,
-        bound=bounds.library(lambda x, y: np.abs(y * np.log(np.where(y == 0, 1, np.abs(y))))),
+        bound=Bound(by_node=lambda node: _INTEGER_POWER if _is_integer(node.y) else _POWER),
     ),
     _operation(
         "Reciprocal",
@@ -249,9 +278,9 @@ RECORDS = (
         fold=folds.cast,
         gradient=_cast_gradient,
         fast=_fast_cast,
+        bound=_CAST,
         example={"to": ir.DataType.FLOAT},
     ),
-    Record("BitCast", Trait.FIXED_TYPES),
     Record(
         "CastLike",
         Trait.CASTS,
@@ -260,5 +289,6 @@ RECORDS = (
         shape_rule=shape_rules.like_input,
         fold=folds.cast,
         gradient=_cast_gradient,
+        bound=_CAST,
     ),
 )

@@ -1,4 +1,4 @@
-"""Operators that pick or place elements by position."""
+"""Operators that pick elements by position."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import Array, widen
-from ortgrad.opset.core.sums import roundoff_of_sums
+from ortgrad.opset.core.errors import decline_if
 from ortgrad.opset.core.traits import Trait
-from ortgrad.opset.standard import bounds, folds, mixing, shape_rules
-from ortgrad.opset.standard.bounds import Bound, Evaluation
+from ortgrad.opset.standard import bounds, folds, mixing, shape_rules, ties
+from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record, kind
@@ -118,14 +118,19 @@ def _add_mirrors(
     return inner
 
 
-def _scatter_error(node: Evaluation) -> list[Array]:
-    """Bounds each element as a sum, whose terms it counts by scattering ones."""
+def _one_hot_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    levels = op.cast(op.value([0, 1]), op.float_type)
+    hits = op("OneHot", node.x, node.input(1), levels, **node.attributes)
+    off, on = (op("ReduceSum", dy * each, keepdims=0) for each in (1.0 - hits, hits))
+    return [None, None, op.concat(op("Unsqueeze", off, [0]), op("Unsqueeze", on, [0]))]
 
-    def total(updates: Array) -> Array:
-        return node.run_with({0: np.zeros(node.input(0).shape), 2: widen(updates)})[0]
 
-    terms = int(total(np.ones(node.input(2).shape)).max(initial=0)) + 1
-    return [roundoff_of_sums(node.input(2), terms, total) * bounds.sizes(node)]
+def _one_hot_spread(node: Evaluation, errors: Errors) -> list[Array]:
+    """Only the two values may be inexact. Labels may be floats, as long as their class is sure."""
+    for index in errors.keys() & {0, 1}:
+        doubt = ties.stepped(np.trunc, widen(node.input(index)), errors[index], None).error
+        decline_if(bool(np.any(doubt)), "its labels are in doubt")
+    return bounds.by_corners(node, bounds.without(errors, 0, 1))
 
 
 # An operator that picks elements of its first input, in any type.
@@ -177,16 +182,22 @@ RECORDS = (
         gradient=_scatter_back,
         example={"condition": [True, False, True]},
     ),
-    Record("OneHot", mixes=mixing.nothing, reference=indexing.one_hot),
-    Record("Scatter", reference=indexing.scatter_elements),
     Record(
-        "ScatterElements",
-        Trait.SUMS,
-        fold=folds.scatter_elements,
-        reference=indexing.scatter_elements,
-        bound=Bound(_scatter_error, holds=lambda node: node["reduction"] in (None, "none", "add")),
+        "OneHot",
+        mixes=mixing.nothing,
+        gradient=_one_hot_gradient,
+        reference=indexing.one_hot,
+        bound=Bound(None, _one_hot_spread),
+        example={"indices": [[0, 2], [1, -1]], "depth": [3], "values": (2,)},
     ),
-    Record("ScatterND", reference=indexing.scatter_slices),
+    Record(
+        "ReverseSequence",
+        Trait.MOVES_DATA,
+        data=1,
+        shape_rule=shape_rules.like_input,
+        gradient=lambda op, node, dy: [op("ReverseSequence", dy, node.input(1), **node.attributes)],
+        example={"sequence_lens": [2, 1, 2, 1]},
+    ),
     Record("NonZero", Trait.INSPECTS),
-    Record("Unique", Trait.SIZED_BY_VALUES),
+    Record("Unique", Trait.SIZED_BY_VALUES, bound=Bound(spread=None)),
 )

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import decline_if
-from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array
+from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.sums import roundoff_of_sums
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import mixing, shape_rules
@@ -60,12 +60,6 @@ def _row_roundoff(node: Evaluation, probabilities: Array) -> Array:
     )
 
 
-def _in_row(node: Evaluation, errors: Errors) -> Array:
-    """Returns the largest error among the inputs that share an element's sum."""
-    error = np.broadcast_to(errors[0], node.input(0).shape)
-    return np.asarray(error.max(node.attributes.get("axis", -1), keepdims=True, initial=0))
-
-
 def _softmax_error(node: Evaluation) -> list[Array]:
     y = node.outputs[0]
     exponent = np.abs(np.log(np.where(y > 0, y, 1)))
@@ -77,12 +71,28 @@ def _log_softmax_error(node: Evaluation) -> list[Array]:
     return [2 * LIBRARY_ERROR * (1 + np.abs(y)) + _row_roundoff(node, np.exp(y))]
 
 
+def _log_range(node: Evaluation, errors: Errors) -> tuple[Array, Array]:
+    """Returns the least and the most that the logarithm of each probability can be.
+
+    Its own input moves one way, and all of those in the sum the other. So the large error of a
+    masked input weighs no more than its probability.
+    """
+    x, axis = widen(node.x), node.attributes.get("axis", -1)
+    error = np.where(np.isinf(x), 0, errors[0])
+    low, high = x - error, x + error
+    least = low - np.logaddexp.reduce(high, axis, keepdims=True)
+    most = np.minimum(high - np.logaddexp.reduce(low, axis, keepdims=True), 0)
+    return np.where(np.isnan(least), -np.inf, least), np.where(np.isnan(most), 0, most)
+
+
 def _softmax_spread(node: Evaluation, errors: Errors) -> list[Array]:
-    return [node.outputs[0] * np.expm1(2 * _in_row(node, errors))]
+    (least, most), y = _log_range(node, errors), node.outputs[0]
+    return [np.maximum(np.exp(most) - y, y - np.exp(least))]
 
 
 def _log_softmax_spread(node: Evaluation, errors: Errors) -> list[Array]:
-    return [errors[0] + _in_row(node, errors)]
+    (least, most), y = _log_range(node, errors), node.outputs[0]
+    return [np.where(np.isinf(y), 0, np.maximum(most - y, y - least))]
 
 
 def _likelihood(op: Builder, node: Node, logs: ir.Value) -> ir.Value:
@@ -131,11 +141,6 @@ RECORDS = (
         gradient=_log_softmax_gradient,
         reference=normalization.along_axis(normalization.log_softmax),
         bound=Bound(_log_softmax_error, _log_softmax_spread, _has_one_axis),
-    ),
-    Record(
-        "Hardmax",
-        mixes=mixing.one_axis(-1),
-        reference=normalization.along_axis(normalization.hardmax),
     ),
     Record(
         "NegativeLogLikelihoodLoss",

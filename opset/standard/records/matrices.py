@@ -181,5 +181,4 @@ RECORDS = (
         bound=Bound(_product_error, bounds.by_products),
         example={"B": (4, 5)},
     ),
-    Record("Einsum", Trait.SUMS, parameters={0: "weight", 1: "weight"}, mixes=mixing.einsum),
 )

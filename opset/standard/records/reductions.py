@@ -10,7 +10,7 @@ from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operators import add_reduce
-from ortgrad.opset.standard import bounds, folds, mixing
+from ortgrad.opset.standard import bounds, mixing
 from ortgrad.opset.standard.bounds import Evaluation
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
@@ -18,7 +18,7 @@ from ortgrad.opset.standard.kernels import require_float32
 from ortgrad.opset.standard.record import Record, kind
 
 
-class _Reduction:
+class Reduction:
     """The axes that a node reduces. They may be known only in a run, and None means all."""
 
     def __init__(self, op: Builder, node: Node) -> None:
@@ -49,7 +49,7 @@ class _Reduction:
 def _fast(kind: str) -> Callable[[Builder, Node], ir.Value]:
     def fast(op: Builder, node: Node) -> ir.Value:
         require_float32([node.x])
-        reduction, rank = _Reduction(op, node), op.rank(node.x)
+        reduction, rank = Reduction(op, node), op.rank(node.x)
         if isinstance(reduction.axes, ir.Value):
             raise Declined("its axes are not constant")
         axes = range(rank) if reduction.axes is None else reduction.axes
@@ -61,16 +61,16 @@ def _fast(kind: str) -> Callable[[Builder, Node], ir.Value]:
 
 
 def _sum_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    return [op.expand_like(_Reduction(op, node).restore(dy), node.x)]
+    return [op.expand_like(Reduction(op, node).restore(dy), node.x)]
 
 
 def _mean_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    return _sum_gradient(op, node, dy / _Reduction(op, node).count())
+    return _sum_gradient(op, node, dy / Reduction(op, node).count())
 
 
 def _max_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
     """Shares dY equally among the elements that tie for the maximum."""
-    reduce = _Reduction(op, node)
+    reduce = Reduction(op, node)
     wins = op("Equal", node.x, reduce("ReduceMax", node.x, keepdims=1))
     winners = reduce("ReduceSum", op("Where", wins, 1.0, 0.0), keepdims=1)
     return [op("Where", wins, reduce.restore(dy) / winners, 0.0)]
@@ -79,27 +79,27 @@ def _max_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
 def _l2_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
     """Scales X by dY / Y. A norm of zero passes no gradient, where Sqrt's rule would give NaN."""
     share = op("Where", op("Equal", node.y, 0.0), 0.0, dy / node.y)
-    return [_Reduction(op, node).restore(share) * node.x]
+    return [Reduction(op, node).restore(share) * node.x]
 
 
 def _total(op: Builder, node: Node, terms: ir.Value) -> ir.Value:
-    return _Reduction(op, node)("ReduceSum", terms)
+    return Reduction(op, node)("ReduceSum", terms)
 
 
 def _reduce_min(op: Builder, node: Node) -> ir.Value:
-    return -_Reduction(op, node)("ReduceMax", -node.x)
+    return -Reduction(op, node)("ReduceMax", -node.x)
 
 
 def _log_sum_exp(op: Builder, node: Node) -> ir.Value:
     """Subtracts the largest element first, unless it is infinite, so that no Exp overflows."""
-    reduce = _Reduction(op, node)
+    reduce = Reduction(op, node)
     largest = reduce("ReduceMax", node.x)
     shift = op("Where", op("Less", op("Abs", largest), math.inf), largest, 0.0)
     return op("Log", reduce("ReduceSum", op("Exp", node.x - reduce.restore(shift)))) + shift
 
 
 def _log_sum_exp_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    reduction = _Reduction(op, node)
+    reduction = Reduction(op, node)
     weights = op("Exp", node.x - reduction.restore(node.y))
     return [reduction.restore(dy) * weights]
 
@@ -117,7 +117,7 @@ def _cum_sum_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradient
     return [op("CumSum", dy, node.input(1), **attributes)]
 
 
-def _terms(node: Evaluation) -> int:
+def terms_per_result(node: Evaluation) -> int:
     return node.input(0).size // max(node.outputs[0].size, 1)
 
 
@@ -132,7 +132,7 @@ RECORDS = (
         Trait.SUMS,
         gradient=_sum_gradient,
         fast=_fast("sum"),
-        bound=bounds.sums(_terms),
+        bound=bounds.sums(terms_per_result),
     ),
     _sum_of("ReduceL1", decomposition=lambda op, node: _total(op, node, op("Abs", node.x))),
     _sum_of(
@@ -142,7 +142,6 @@ RECORDS = (
     ),
     _sum_of("ReduceLogSum", decomposition=lambda op, node: op("Log", _total(op, node, node.x))),
     _sum_of("ReduceLogSumExp", decomposition=_log_sum_exp, gradient=_log_sum_exp_gradient),
-    _sum_of("ReduceProd", fold=folds.product),
     _sum_of("ReduceSumSquare", decomposition=lambda op, node: _total(op, node, node.x * node.x)),
     Record(
         "ReduceMean",
@@ -150,7 +149,7 @@ RECORDS = (
         data=1,
         gradient=_mean_gradient,
         fast=_fast("mean"),
-        bound=bounds.sums(_terms, mean=True),
+        bound=bounds.sums(terms_per_result, mean=True),
     ),
     _extreme("ReduceMax", gradient=_max_gradient, fast=_fast("max")),
     _extreme("ReduceMin", decomposition=_reduce_min),
@@ -158,7 +157,7 @@ RECORDS = (
         "GlobalAveragePool",
         Trait.POOLS | Trait.REDUCES,
         decomposition=_over_image("ReduceMean"),
-        bound=bounds.sums(_terms, mean=True),
+        bound=bounds.sums(terms_per_result, mean=True),
     ),
     Record(
         "GlobalMaxPool",

@@ -1,9 +1,36 @@
 """Operators that make a tensor from shapes, attributes or chance."""
 
+import numpy as np
+
+from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, widen
 from ortgrad.opset.core.traits import Trait
-from ortgrad.opset.standard import folds, mixing, shape_rules
-from ortgrad.opset.standard.bounds import EXACT
+from ortgrad.opset.standard import folds, mixing, shape_rules, ties
+from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation, Observed, Outcome
+from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.record import Record
+
+
+def _decide_range(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
+    """A runtime may add up the steps, and a last element that all but meets the limit is a tie."""
+    start, limit, step = (widen(each).reshape(()) for each in node.operands())
+    start_error, limit_error, step_error = (np.max(errors.get(index, 0)) for index in range(3))
+    steps, got = (limit - start) / step, observed.get(0)
+    whole = all(each == np.rint(each) and abs(each) < 2**23 for each in (start, limit, step))
+    roundoff = 0 if whole else UNIT_ROUNDOFF
+    margin = (start_error + limit_error + abs(steps) * step_error) / abs(step)
+    seen = None if got is None else np.array(got.size)
+    count = ties.stepped(np.ceil, steps, margin + 3 * roundoff * abs(steps), seen).value
+    places = np.arange(max(int(count), 0))
+    y = start + places * step
+    own = (places + 1) * roundoff * np.maximum(abs(start), np.abs(y))
+    error = own + start_error + places * step_error
+    return [Outcome(y.astype(node.outputs[0].dtype), error if error.any() else None)]
+
+
+def _range_bound(node: Node) -> Bound:
+    is_real = node.y.dtype is not None and node.y.dtype.is_floating_point()
+    return Bound(decide=_decide_range) if is_real else Bound(spread=None)
+
 
 RECORDS = (
     Record("Constant", Trait.FIXED_TYPES, bound=EXACT),
@@ -23,6 +50,7 @@ RECORDS = (
         Trait.GENERATES | Trait.SIZED_BY_VALUES,
         shape_rule=shape_rules.arange,
         fold=folds.arange,
+        bound=Bound(by_node=_range_bound),
     ),
     Record("Bernoulli", Trait.RANDOM),
     Record("Multinomial", Trait.RANDOM),

@@ -15,13 +15,13 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _element_places(call: Call) -> tuple[Array, ...]:
+def element_places(call: Call) -> tuple[Array, ...]:
     places: list[Array] = list(np.indices(call.input(1).shape, sparse=True))
     places[call.attributes["axis"]] = call.input(1)
     return tuple(places)
 
 
-def _slice_places(call: Call) -> tuple[Array, ...]:
+def slice_places(call: Call) -> tuple[Array, ...]:
     indices = call.input(1)
     batch = np.indices(indices.shape[:-1], sparse=True)[: call.attributes.get("batch_dims", 0)]
     return (*batch, *np.moveaxis(indices, -1, 0))
@@ -69,16 +69,25 @@ def negative_log_likelihood(call: Call) -> list[Array]:
 
 
 def gather_elements(call: Call) -> list[Array]:
-    return [call.x[_element_places(call)]]
+    return [call.x[element_places(call)]]
 
 
 def gather_slices(call: Call) -> list[Array]:
-    return [call.x[_slice_places(call)]]
+    return [call.x[slice_places(call)]]
 
 
 def scatter_elements(call: Call) -> list[Array]:
-    return _scattered(call, _element_places(call))
+    return _scattered(call, element_places(call))
 
 
 def scatter_slices(call: Call) -> list[Array]:
-    return _scattered(call, _slice_places(call))
+    return _scattered(call, slice_places(call))
+
+
+def update_cache(call: Call) -> list[Array]:
+    axis, starts = call.attributes["axis"] % call.x.ndim, call.optional(2)
+    y, update = np.moveaxis(call.x, axis, 1).copy(), np.moveaxis(call.input(1), axis, 1)
+    places = np.arange(update.shape[1]) + (0 if starts is None else starts[:, None])
+    places = places % y.shape[1] if call.attributes["mode"] == "circular" else places
+    y[np.arange(len(y))[:, None], places] = update
+    return [np.moveaxis(y, 1, axis)]

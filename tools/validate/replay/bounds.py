@@ -12,7 +12,7 @@ from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_a
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined
-from ortgrad.opset.core.numerics import DATA_TYPES, Array, is_float, widen
+from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES, Array, is_float, rounding_error, widen
 from ortgrad.opset.core.operator import DOMAIN, Operator
 from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import describe, has_trait, operator_of, record_of
@@ -39,7 +39,7 @@ def bound_for(node: ir.Node, opset: int) -> Bound | None:
         return Bound(arithmetic, spread if operator.domain == DOMAIN else None)
     record = record_of(node)
     if record.bound and (not record.bound.holds or record.bound.holds(Node.of(node, opset))):
-        return record.bound
+        return record.bound.by_node(Node.of(node, opset)) if record.bound.by_node else record.bound
     if has_trait(node, Trait.CASTS | Trait.MOVES_DATA | Trait.SELECTS):
         return EXACT
     if record.decomposition is None:
@@ -73,7 +73,8 @@ def _decided_by_parts(
 
 
 def _running_errors(node: Node, whole: Evaluation, errors: Errors, *, rounds: bool) -> list[Array]:
-    op = _RunningError(rounds=rounds)
+    inside = rounds and has_trait(node.source, Trait.ROUNDS_INSIDE) and node.y.dtype in NARROW_TYPES
+    op = _RunningError(rounds=rounds, narrow=node.y.dtype if inside else None)
     inputs = [
         None if array is None else op.given(array, errors.get(index))
         for index, array in enumerate(whole.inputs)
@@ -88,12 +89,15 @@ def _running_errors(node: Node, whole: Evaluation, errors: Errors, *, rounds: bo
 
 
 class _RunningError(Builder):
-    """Evaluates each node as it is added, in float64 and with a bound on its error."""
+    """Evaluates each node as it is added, in float64 and with a bound on its error.
 
-    def __init__(self, *, rounds: bool) -> None:
+    With a `narrow` type, each result that is computed may also be rounded to that.
+    """
+
+    def __init__(self, *, rounds: bool, narrow: ir.DataType | None = None) -> None:
         graph = ir.Graph([], [], nodes=[])
         super().__init__(graph, Names(ir.Model(graph, ir_version=onnx.IR_VERSION)), stem="part")
-        self.float_type, self._rounds = ir.DataType.DOUBLE, rounds
+        self.float_type, self._rounds, self._narrow = ir.DataType.DOUBLE, rounds, narrow
         self.errors: dict[ir.Value | None, Array] = {}
         self._arrays: dict[ir.Value | None, Array] = {}
         self._evaluator = Evaluator({"": onnx.defs.onnx_opset_version()}, {})
@@ -110,8 +114,9 @@ class _RunningError(Builder):
         return self._arrays[value]
 
     def add_constant(self, array: Array) -> ir.Value:
-        rounded = array.astype(np.float32) if self._rounds and is_float(array.dtype) else array
-        return self.given(array, None if (rounded == array).all() else np.abs(rounded - array))
+        if not (self._rounds and is_float(array.dtype)):
+            return self.given(array)
+        return self.given(array, np.abs(array.astype((self._narrow or FLOAT32).numpy()) - array))
 
     def add_node(self, node: ir.Node) -> None:
         def run(arrays: Sequence[Array | None]) -> Sequence[Array]:
@@ -130,9 +135,14 @@ class _RunningError(Builder):
         if bound is not None and not self._rounds:
             bound = dataclasses.replace(bound, arithmetic=None)
         for value, found in zip(node.outputs, outcomes(node, bound, part, errors), strict=False):
-            self._note(value, found.value, found.error)
+            error = found.error
+            if self._narrow and error is not None and bound and bound.arithmetic:
+                error = error + rounding_error(np.abs(found.value) + error, self._narrow.numpy())
+            self._note(value, found.value, error)
 
     def _note(self, value: ir.Value, array: Array, error: Array | None) -> None:
         self._arrays[value], value.dtype = array, ir.DataType.from_numpy(array.dtype)
+        if error is not None and is_float_array(array) and np.isinf(array).any():
+            error = np.where(np.isinf(array), 0, error)  # A mask stays what it is.
         if error is not None and error.any():
             self.errors[value] = error

@@ -24,14 +24,14 @@ def outcomes(
 
     A node with a float output must have a bound. Raises NoReference.
     """
-    if bound is not None and bound.decide:
-        try:
+    try:
+        if bound is not None and bound.decide:
             found = list(bound.decide(evaluation, errors, observed or {}))
-        except Declined as reason:
-            raise NoReference(f"{describe(node)} cannot be followed, as {reason}") from reason
-        found += map(Outcome, evaluation.outputs[len(found) :])
-    else:
-        found = list(map(Outcome, evaluation.outputs, _errors(node, bound, evaluation, errors)))
+            found += map(Outcome, evaluation.outputs[len(found) :])
+        else:
+            found = list(map(Outcome, evaluation.outputs, _errors(node, bound, evaluation, errors)))
+    except Declined as reason:
+        raise NoReference(f"{describe(node)} cannot be followed, as {reason}") from reason
     return list(map(_tidied, found[: len(evaluation.outputs)]))
 
 

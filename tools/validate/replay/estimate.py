@@ -107,11 +107,12 @@ def _input_errors(
         return {}
     given = {index: item for index, item in enumerate(inputs) if item is not None}
     errors = {index: item.error for index, item in given.items() if item.error is not None}
-    if any(map(is_float_array, evaluation.outputs)) or (bound is not None and bound.decide):
+    decides = bound is not None and bound.decide and not has_trait(node, Trait.CASTS)
+    if decides or any(map(is_float_array, evaluation.outputs)):
         return errors
     if not any(item.activation for item in given.values()):
         return {index: error for index, error in errors.items() if not given[index].is_float}
-    exact = has_trait(node, Trait.CASTS | Trait.COMPARES | Trait.INSPECTS)
+    exact = has_trait(node, Trait.COMPARES | Trait.INSPECTS) or (bound and not bound.arithmetic)
     if not exact and any(item.is_float for item in given.values()):
         raise NoReference(f"{describe(node)} decides by float arithmetic that has no bound")
     return errors

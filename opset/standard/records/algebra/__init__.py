@@ -1,1 +1,1 @@
-"""Records of selections, linear algebra, attention and signal processing."""
+"""Records of linear algebra, attention, signal processing, ranking and scattering."""

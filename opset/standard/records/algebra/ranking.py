@@ -13,6 +13,9 @@ from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, Observed, O
 from ortgrad.opset.standard.call import Call, Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.reference import normalization
+
+_FIRST_OPSET_WITH_ONE_AXIS = 13
 
 
 def _negated(array: Array) -> Array:
@@ -87,7 +90,32 @@ def _decide_extreme(sign: int) -> Callable[[Evaluation, Errors, Observed], list[
     return decide
 
 
+def _decide_hardmax(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
+    y, axis = node.outputs[0], node["axis"] % node.x.ndim
+    if 0 not in errors or not y.size:
+        return [Outcome(y)]
+    # Before opset 13, a row spans `axis` and all axes after it.
+    shape = y.shape if node.node.opset >= _FIRST_OPSET_WITH_ONE_AXIS else (*y.shape[:axis], -1)
+
+    def rows(array: Array) -> Array:
+        return np.moveaxis(np.broadcast_to(widen(array), y.shape).reshape(shape), axis, -1)
+
+    got = observed.get(0)
+    seen = rows(got).argmax(-1, keepdims=True) if got is not None and got.shape == y.shape else None
+    winners = ties.ranked(rows(node.x), rows(errors[0]), rows(y).argmax(-1, keepdims=True), seen)
+    hits = np.moveaxis(winners == np.arange(rows(y).shape[-1]), -1, axis)
+    return [Outcome(hits.reshape(y.shape).astype(y.dtype))]
+
+
 RECORDS = (
+    Record(
+        "Hardmax",
+        Trait.STEPWISE,
+        mixes=mixing.one_axis(-1),
+        gradient=lambda op, node, dy: [],
+        reference=normalization.along_axis(normalization.hardmax),
+        bound=Bound(decide=_decide_hardmax),
+    ),
     Record(
         "TopK",
         data=1,

@@ -1,0 +1,1 @@
+"""References of attention, signal processing and their kin."""
