@@ -6,7 +6,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from ortgrad.opset.core.numerics import Array, is_float, widen
+from ortgrad.opset.core.numerics import Array, is_float, is_number, widen
 from ortgrad.tools.text import mismatch
 
 
@@ -47,12 +47,16 @@ def compare(
     if got.size == 0:
         return Comparison(0, "is empty")
     largest = float(ml_dtypes.finfo(got.dtype).max) if is_float(got.dtype) else math.inf
+    # Float64 cannot tell large integers apart, but unequal ones differ by at least 1.
+    least = got != expected if got.dtype.kind in "iu" and expected.dtype.kind in "iu" else False
     values, expected, bounds = widen(got), widen(expected), np.broadcast_to(bound, got.shape)
     with np.errstate(all="ignore"):
-        same = (values == expected) | (np.isnan(values) & np.isnan(expected))
+        errors = np.maximum(np.abs(values - expected), least)
+        same = (errors == 0) | (values == expected) & np.isinf(values)
+        same |= np.isnan(values) & np.isnan(expected)
         # A value beyond the type's range is rightly rounded to infinity.
         overflows = np.isinf(values) & (np.sign(values) * expected + bounds > largest)
-        ratios = np.where(same | overflows, 0, np.abs(values - expected) / bounds)
+        ratios = np.where(same | overflows, 0, errors / bounds)
     ratios = np.where(np.isnan(ratios), math.inf, ratios)
     if judged is not None:
         ratios = np.where(judged, ratios, 0)
@@ -66,7 +70,7 @@ def compare(
 
 def is_numeric(array: object) -> bool:
     """Returns whether this is an array of floats, integers or booleans, which can be compared."""
-    return isinstance(array, np.ndarray) and (is_float(array.dtype) or array.dtype.kind in "biu")
+    return isinstance(array, np.ndarray) and is_number(array.dtype)
 
 
 def relative_error(got: Array, expected: Array) -> float:

@@ -92,6 +92,8 @@ class Evaluator:
         if has_trait(node, Trait.NO_REFERENCE | Trait.RANDOM) and node.op_type != "Dropout":
             raise NoReference(f"{describe(node)} has no reference")
 
+        if node.op_type == "BitCast" and node.inputs[0] and (dtype := node.inputs[0].dtype):
+            return self._run_standard(node, [np.asarray(inputs[0]).astype(dtype.numpy())])
         inputs = _promoted(inputs)
         if node.domain != "" and not record_of(node).reference:
             return self._run_standard(node, inputs)

@@ -1,14 +1,13 @@
-"""Carries arrays in and out of ORT, whose own `run` does not support bf16."""
+"""Carries arrays in and out of ORT, whose own `run` supports only NumPy's types."""
 
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-import onnx
+import onnx_ir as ir
 from onnxruntime import OrtValue
 
-from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.numerics import Array, is_foreign
 
 
 def is_cupy(value: object) -> bool:
@@ -30,10 +29,14 @@ def to_feed(value: Any, *, as_ort_value: bool) -> Any:
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = native_array(np.asarray(value))
-    if array.dtype == ml_dtypes.bfloat16:
-        bits = array.view(np.uint16)
-        return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
-    return OrtValue.ortvalue_from_numpy(array) if as_ort_value else array
+    if not is_foreign(array.dtype):
+        return OrtValue.ortvalue_from_numpy(array) if as_ort_value else array
+    dtype, bits = ir.DataType.from_numpy(array.dtype), array.view(f"u{array.itemsize}")
+    if dtype.bitwidth < 8:
+        # ORT takes its shape from the array, but reads several elements from each of its bytes.
+        packed = np.frombuffer(ir.Tensor(array).tobytes(), np.uint8)
+        bits = np.resize(packed, array.shape)
+    return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
 
 
 def from_ort_value(value: OrtValue, *, borrowed: bool = False) -> Array:
@@ -43,12 +46,15 @@ def from_ort_value(value: OrtValue, *, borrowed: bool = False) -> Array:
     """
     if borrowed:
         return from_ort_value(value).copy()
-    if value.element_type() != onnx.TensorProto.BFLOAT16:
+    dtype = ir.DataType(value.element_type())
+    if not is_foreign(dtype.numpy()):
         return np.asarray(value.numpy())
     if 0 in value.shape():
-        return np.empty(value.shape(), ml_dtypes.bfloat16)
-    array: Array = np.asarray(_Bits(value)).view(ml_dtypes.bfloat16)
-    return array
+        return np.empty(value.shape(), dtype.numpy())
+    data = np.asarray(_Bits(value))
+    if dtype.bitwidth < 8:
+        return ir.PackedTensor(data, dtype, shape=value.shape()).numpy()
+    return data.view(dtype.numpy()).reshape(value.shape())
 
 
 class _Bits:
@@ -58,7 +64,7 @@ class _Bits:
         self._owner = value
         self.__array_interface__ = {
             "version": 3,
-            "typestr": "<u2",
-            "shape": tuple(value.shape()),
+            "typestr": "|u1",
+            "shape": (value.tensor_size_in_bytes(),),
             "data": (value.data_ptr(), False),
         }

@@ -41,7 +41,18 @@ def rounding_error(size: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == ml_dtypes.bfloat16
+    """Whether arithmetic is done in this type. Floats of 8 bits or fewer only store results."""
+    return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == ml_dtypes.bfloat16
+
+
+def is_foreign(dtype: np.dtype[Any]) -> bool:
+    """Whether this is one of the types that NumPy itself lacks, such as bf16, float8 and int4."""
+    return dtype.type.__module__ == ml_dtypes.__name__
+
+
+def is_number(dtype: np.dtype[Any]) -> bool:
+    """Whether this is a type of real numbers, integers or booleans."""
+    return dtype.kind in "biuf" or is_foreign(dtype)
 
 
 def widen(array: Array) -> Array:

@@ -80,6 +80,8 @@ class Trait(enum.Flag):
     RUNS_NARROW = enum.auto()
     # Its result depends on the bits of its types, so they must stay as the file has them.
     FIXED_TYPES = enum.auto()
+    # In bf16 or fp16 it may round its parts' results too, as ONNX's own definition of it does.
+    ROUNDS_INSIDE = enum.auto()
     # It needs float32's range, or is a part that losses are made of.
     STAYS_WIDE = enum.auto()
     # ORT's CPU kernel is well tuned, and works along the last axes, so our layout gains nothing.

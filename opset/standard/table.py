@@ -17,31 +17,49 @@ from ortgrad.opset.standard.records import (
     resize,
     sources,
 )
-from ortgrad.opset.standard.records.algebra import ranking
+from ortgrad.opset.standard.records.algebra import (
+    attention,
+    einsum,
+    integers,
+    products,
+    ranking,
+    scatter,
+    signal,
+    stateful,
+    trigonometry,
+)
 from ortgrad.opset.standard.records.control import recurrent, sequences
 from ortgrad.opset.standard.records.spatial import deform_conv, grid, patches, regions
 
 _FAMILIES = (
     activations,
     arithmetic,
+    attention,
     convolution,
     deform_conv,
+    einsum,
     grid,
     indexing,
+    integers,
     losses,
     matrices,
     movement,
     normalization,
     patches,
     pooling,
+    products,
     quantized,
     ranking,
     recurrent,
     reductions,
     regions,
     resize,
+    scatter,
     sequences,
+    signal,
     sources,
+    stateful,
+    trigonometry,
 )
 
 STANDARD: dict[str, Record] = {

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import bounds, folds, mixing, shape_rules, ties
 from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation

@@ -11,7 +11,7 @@ from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.ir.subgraphs import BranchExports, branch_nodes
 from ortgrad.graphs.runtime.runner import Runner
 from ortgrad.opset.core.builder import Names
-from ortgrad.opset.core.numerics import Array, is_float
+from ortgrad.opset.core.numerics import Array, is_foreign, is_number
 
 _FIRST_OPSET_WITH_DROPOUT_SEED = 12
 
@@ -59,8 +59,8 @@ def _run(
     for value in watched:
         if not value.is_graph_output():
             outputs.append(value)
-    # ORT gives no sequence beside a bf16 tensor.
-    containers = all(value.dtype != ir.DataType.BFLOAT16 for value in outputs)
+    # ORT gives no sequence beside a tensor of a type that NumPy lacks.
+    containers = not any(value.dtype and is_foreign(value.dtype.numpy()) for value in outputs)
     tensors = [v.name or "" for v in outputs if _is_recordable(v, containers=containers)]
     try:
         results = Runner(model, options, provider).run(tensors, feeds)
@@ -76,11 +76,10 @@ def _is_computed(value: ir.Value) -> bool:
 
 
 def _is_recordable(value: ir.Value, *, containers: bool = False) -> bool:
-    """Whether ORT can hand the value out. It refuses strings beside bf16, and types NumPy lacks."""
+    """Whether ORT can hand the value out. It refuses strings beside bf16."""
     if value.dtype is None or not (containers or isinstance(value.type, ir.TensorType)):
         return value.type is None
-    dtype = value.dtype.numpy()
-    return (is_float(dtype) and dtype.itemsize > 1) or dtype.kind in "biu"
+    return is_number(value.dtype.numpy())
 
 
 def computed_values(model: ir.Model) -> list[ir.Value]:

@@ -12,7 +12,15 @@ from ortgrad.graphs.reference.evaluate import Evaluator, NoReference, is_float_a
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined
-from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, NARROW_TYPES, Array, is_float, rounding_error, widen
+from ortgrad.opset.core.numerics import (
+    DATA_TYPES,
+    FLOAT32,
+    NARROW_TYPES,
+    Array,
+    is_float,
+    rounding_error,
+    widen,
+)
 from ortgrad.opset.core.operator import DOMAIN, Operator
 from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import describe, has_trait, operator_of, record_of

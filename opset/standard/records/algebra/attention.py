@@ -15,7 +15,7 @@ from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.mixing import MixingRule
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.reference.algebra import attention
-from ortgrad.opset.standard.shape_rules import Inputs
+from ortgrad.opset.standard.shape_rules import Inputs, Shapes
 
 _END = 2**63 - 1
 _SWAPS_HEADS = [0, 2, 1, 3]
@@ -44,6 +44,18 @@ def unpacked(op: Builder, x: ir.Value, heads: int | None) -> ir.Value:
     decline_if(not heads, "it does not say how many heads it has")
     sizes = op.concat(op.shape(x, [0, 1]), [heads or 1], op.shape(x, [2]) / (heads or 1))
     return op("Reshape", x, sizes, allowzero=1)
+
+
+def _shapes(attributes: Attributes, inputs: Inputs) -> Shapes:
+    """ONNX's own inference gives 0 for a width that is dynamic."""
+    q, k, v = (each.shape for each in inputs[:3])
+    is_packed = len(q) == 3
+    if is_packed:
+        heads = (attributes["q_num_heads"], *[attributes["kv_num_heads"]] * 2)
+        q, k, v = ((b, n, s, w // n) for (b, s, w), n in zip((q, k, v), heads, strict=True))
+    keys = k[2] + (inputs[4].shape[2] if inputs[4:] and inputs[4] else 0)
+    y = (q[0], q[2], q[1] * v[3]) if is_packed else (*q[:3], v[3])
+    return [y, (*k[:2], keys, k[3]), (*v[:2], keys, v[3]), (*q[:3], keys)]
 
 
 def _places(op: Builder, x: ir.Value) -> ir.Value:
@@ -143,6 +155,7 @@ RECORDS = (
     Record(
         "Attention",
         Trait.FAST_IN_ORT | Trait.ROUNDS_INSIDE,
+        shape_rule=_shapes,
         mixes=batch_first((3, 4), (3, 4), (3, 4), (4,), (4,), (4,), (1,)),
         decomposition=_attention,
         reference=attention.attention,

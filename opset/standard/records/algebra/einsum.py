@@ -22,7 +22,7 @@ _FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
-    """Returns the labels of each operand and of the result. Raises ValueError if they do not fit."""
+    """Returns the labels of each operand and of the result, or raises ValueError."""
 
     def labels(term: str, unnamed: int) -> list[Label]:
         before, ellipsis, after = term.partition("...")

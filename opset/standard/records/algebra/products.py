@@ -22,7 +22,7 @@ class Factors:
         self.rest = op("Where", self.is_zero, 1.0, x)
 
     def others(self, zeros: ir.Value, rest: ir.Value) -> ir.Value:
-        """Returns the product of all but each factor, given the sum of zeros and product of rest."""
+        """Returns each factor's cofactor, given the sum of all `zeros` and product of `rest`."""
         return self._op("Where", self._op("Equal", zeros, self.zeros), rest / self.rest, 0.0)
 
 

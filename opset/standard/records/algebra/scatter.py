@@ -86,7 +86,9 @@ def _decide(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcom
         return [Outcome(y, error)]
     places, updates = _places(node), node.input(2)
     margin = errors.get(2, 0)
-    fits = np.abs(widen(got[places]) - widen(updates)) <= margin if errors else got[places] == updates
+    fits = (
+        np.abs(widen(got[places]) - widen(updates)) <= margin if errors else got[places] == updates
+    )
     return [Outcome(np.where(_total(node, fits) > 0, got.astype(y.dtype), y), error)]
 
 

@@ -101,7 +101,7 @@ RECORDS = (
         decomposition=_linear_attention,
         reference=attention.linear_attention,
         bound=Bound(_linear_attention_error, None),
-        example={name: (2, 3, 4) for name in ("query", "key", "value")}
+        example=dict.fromkeys(("query", "key", "value"), (2, 3, 4))
         | {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear"},
     ),
     Record(

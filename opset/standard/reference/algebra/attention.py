@@ -89,7 +89,9 @@ def tokens(call: Call) -> Iterator[Token]:
         queries = call.x[:, at].reshape(batch, heads, -1, width)
         key = call.input(1)[:, at].reshape(batch, heads, -1, 1)
         value = call.input(2)[:, at].reshape(batch, heads, 1, -1)
-        logs = np.zeros((1, 1, 1, 1)) if gates is None else gates[:, at].reshape(batch, heads, -1, 1)
+        logs = (
+            np.zeros((1, 1, 1, 1)) if gates is None else gates[:, at].reshape(batch, heads, -1, 1)
+        )
         rate = None if rates is None else rates[:, at, :, None, None]
         kept = state * np.exp(logs)
         written = value if rate is None else rate * (value - key.swapaxes(2, 3) @ kept)

@@ -27,7 +27,7 @@ class Transform:
         return cls(axis, natural if length is None else length.item(), inverse, onesided)
 
     def __call__(self, x: Array) -> Array:
-        """Transforms an array whose last axis holds the real part, and perhaps the imaginary one."""
+        """Transforms an array whose last axis holds the real and any imaginary part."""
         signal = x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
         if self.inverse and self.onesided:
             return np.fft.irfft(signal, self.length, self.axis)[..., None]

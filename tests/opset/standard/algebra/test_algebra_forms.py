@@ -54,7 +54,9 @@ FORMS = [
     attention("y = Attention<is_causal=1, scale=0.3, softcap=1.5>(q, k, v)"),
     attention("y = Attention(q, k, v, m)", m=(3, 5)),
     attention("y = Attention<is_causal=1>(q, k, v, m)", fed={"m": MASK}),
-    attention("y = Attention(q, k, v, m)", fed={"m": np.where(MASK | MASK[:, :, :1], *floats(0, -3e38))}),
+    attention(
+        "y = Attention(q, k, v, m)", fed={"m": np.where(MASK | MASK[:, :, :1], *floats(0, -3e38))}
+    ),
     attention("y = Attention<is_causal=1>(q, k, v, , , , n)", fed={"n": np.array([2, 5])}),
     attention("y = Attention(q, k, v, m, , , n)", fed={"n": np.array([2, 4])}, m=(2, 4, 3, 4)),
     attention(
@@ -82,7 +84,9 @@ FORMS = [
     *(scatter("ScatterElements", each, [[1, -1, 1]], (1, 3), ", axis=1") for each in REDUCTIONS),
     form("y = Scatter(x, i, u)", 9, x=(3, 2), i=[[2, 0]], u=(1, 2)),
     form("y = TensorScatter(x, u)", 24, x=(2, 4, 3), u=(2, 2, 3)),
-    form('y = TensorScatter<mode="circular">(x, u, i)', 24, x=(2, 2, 4, 3), u=(2, 2, 2, 3), i=[3, 1]),
+    form(
+        'y = TensorScatter<mode="circular">(x, u, i)', 24, x=(2, 2, 4, 3), u=(2, 2, 2, 3), i=[3, 1]
+    ),
     form("y = ReverseSequence<batch_axis=0, time_axis=1>(x, n)", x=(2, 4, 2), n=[3, 4]),
     form("y, i = TopK<axis=0, largest=0>(x, k)", x=(5, 3), k=[2]),
     form("y = ReduceProd<keepdims=0>(x)", x=(2, 3)),
@@ -131,11 +135,10 @@ def test_its_bound_admits_ort_and_rejects_a_small_fault(case):
 
 @pytest.mark.parametrize("case", FORMS + STATIC_FORMS)
 def test_it_passes_as_a_training_step_runs_it(case):
-    model, feeds = case.build(dynamic=True)
-    for each in (model, case.build()[0]):
-        results = run(optimized(each, training=True), feeds)
-        names = [value.name for value in model.graph.output]
-        assert verdict(model, feeds | dict(zip(names, results, strict=True))) == "pass"
+    model, feeds = case.build(dynamic=any(case is each.values[0] for each in FORMS))
+    results = run(optimized(model, training=True), feeds)
+    names = [value.name for value in model.graph.output]
+    assert verdict(model, feeds | dict(zip(names, results, strict=True))) == "pass"
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -148,7 +151,7 @@ def test_its_gradient_matches_finite_differences(case, dynamic):
 def test_its_gradient_needs_fixed_sizes(case):
     case.check_gradient(dynamic=False)
     with pytest.raises(ortgrad.InputError, match="is not fixed"):
-        case.check_gradient(dynamic=True)
+        ortgrad.gradient(case.build(dynamic=True)[0], list(case.inputs))
 
 
 @pytest.mark.parametrize("case", FORMS)

@@ -38,7 +38,9 @@ def gradients(body, opset=21, **inputs):
 def judge(body, opset=21, y=None, **inputs):
     """Returns the verdict on ORT's result, or on `y`."""
     model, feeds = build(body, opset, **inputs)
-    return verdict(model, feeds | (run_by_name(model, feeds) if y is None else {"y": np.asarray(y)}))
+    return verdict(
+        model, feeds | (run_by_name(model, feeds) if y is None else {"y": np.asarray(y)})
+    )
 
 
 def test_a_product_passes_a_gradient_to_its_only_zero():
@@ -105,7 +107,9 @@ def test_a_range_of_floats_may_add_up_its_steps():
 def test_a_long_delta_rule_keeps_a_tight_bound():
     k = noise(1, 300, 8)
     k /= np.linalg.norm(k, axis=2, keepdims=True)
-    body = 'y, s = LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="delta">(q, k, v, , , b)'
+    body = (
+        'y, s = LinearAttention<q_num_heads=1, kv_num_heads=1, update_rule="delta">(q, k, v, , , b)'
+    )
     inputs = {"q": noise(1, 300, 8), "k": k, "v": noise(1, 300, 4), "b": k[..., :1] ** 2}
     y = run_by_name(*build(body, 27, **inputs))["y"]
     assert judge(body, 27, y, **inputs) == "pass"
