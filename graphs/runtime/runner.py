@@ -22,8 +22,14 @@ from ortgrad.kernels.devices import is_registered, register, registered_gpu
 from ortgrad.kernels.library import require_supported_onnxruntime
 from ortgrad.opset.core.errors import InputError, OrtGradError, require
 from ortgrad.opset.core.machine import default_threads
+from ortgrad.opset.core.numerics import is_foreign
 
-_BF16 = "tensor(bfloat16)"
+# ORT's names for the types that NumPy lacks, such as bf16. Its plain `run` cannot return them.
+_FOREIGN = {
+    f"tensor({dtype.name.lower()})"
+    for dtype in ir.DataType
+    if dtype != ir.DataType.UNDEFINED and is_foreign(dtype.numpy())
+}
 # ORT logs only fatal errors. The others reach the caller as exceptions, and need not be printed
 # too.
 _LOG_FATAL_ONLY = 4
@@ -107,20 +113,21 @@ class Runner:
         require(not isinstance(output_names, str), "output_names must be a list of names, or None")
         require(isinstance(feeds, Mapping), "the feeds must map input names to arrays")
         names = list(output_names or self._output_names)
-        gives_bf16 = any(self._output_types.get(name) == _BF16 for name in names)
-        for name in names if gives_bf16 else ():
+        foreign = any(self._output_types.get(name) in _FOREIGN for name in names)
+        for name in names if foreign else ():
             tensor = self._output_types.get(name, "tensor").startswith("tensor")
-            require(tensor, f"ORT cannot return {name!r}, which is no tensor, beside a bf16 output")
+            require(
+                tensor,
+                f"ORT cannot return {name!r}, which is no tensor, beside a bf16 or float8 output",
+            )
         with self._calling_ort():
             feeds = {name: self._checked(name, value) for name, value in feeds.items()}
             if self._gpu is not None and any(map(is_cupy, feeds.values())):
                 from ortgrad.graphs.runtime.gpu_binding import run_on_arrays
 
                 return run_on_arrays(self.session, self._gpu, names, feeds, run_options)
-            prepared = {
-                name: to_feed(value, as_ort_value=gives_bf16) for name, value in feeds.items()
-            }
-            if not gives_bf16:
+            prepared = {name: to_feed(value, as_ort_value=foreign) for name, value in feeds.items()}
+            if not foreign:
                 return list(self.session.run(names, prepared, run_options))
             values = self.session.run_with_ort_values(names, prepared, run_options)
             return self._arrays(names, values)

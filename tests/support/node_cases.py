@@ -96,6 +96,17 @@ def _run(name, op_type):
             return Case(name, model, feeds, results)
         except ortgrad.InputError:
             opset.version = onnx.defs.get_schema(op_type, opset.version).since_version - 1
-            if not onnx.defs.has(op_type, opset.version):
+            if not _means_something(model.graph.node[0], opset.version):
                 break
     return None
+
+
+def _means_something(node, opset):
+    """Whether that opset has the node's operator, and knows the choices that the node makes."""
+    if not onnx.defs.has(node.op_type, opset):
+        return False
+    known = onnx.defs.get_schema(node.op_type, opset).attributes
+    return all(
+        each.name in known and each.s.decode() in known[each.name].description
+        for each in node.attribute
+    )

@@ -18,79 +18,29 @@ pytestmark = pytest.mark.host_only
 
 # TEMPORARY: operators whose records are still being written. Add --runxfail to see them.
 PENDING = {
-    "Acos",
-    "Acosh",
-    "AffineGrid",
-    "Asin",
-    "Asinh",
-    "Atanh",
-    "Attention",
-    "AveragePool",
-    "BitCast",
-    "BlackmanWindow",
-    "Cast",
-    "CausalConvWithState",
-    "CenterCropPad",
-    "Col2Im",
-    "Cosh",
-    "CumProd",
-    "DFT",
-    "DeformConv",
     "DequantizeLinear",
-    "Det",
     "DynamicQuantizeLinear",
-    "Einsum",
-    "GRU",
-    "GlobalLpPool",
-    "GridSample",
-    "HammingWindow",
-    "HannWindow",
-    "Hardmax",
-    "Identity",
-    "If",
-    "LRN",
-    "LSTM",
-    "LinearAttention",
-    "Loop",
-    "LpPool",
-    "MaxUnpool",
-    "MeanVarianceNormalization",
-    "MelWeightMatrix",
-    "Mod",
-    "NonMaxSuppression",
-    "OneHot",
-    "OptionalGetElement",
-    "OptionalHasElement",
-    "Pow",
     "QLinearConv",
     "QLinearMatMul",
     "QuantizeLinear",
-    "RNN",
-    "Range",
-    "ReduceProd",
-    "Resize",
-    "ReverseSequence",
-    "RoiAlign",
-    "RotaryEmbedding",
-    "STFT",
-    "Scan",
-    "Scatter",
-    "ScatterElements",
-    "ScatterND",
-    "SequenceInsert",
-    "SequenceMap",
-    "Shrink",
-    "Sinh",
-    "SoftmaxCrossEntropyLoss",
-    "SplitToSequence",
-    "Tan",
-    "TensorScatter",
-    "TfIdfVectorizer",
-    "Unique",
 }
 
 # The cases in which ORT's result is wrong, with what is wrong. The validator must fail them.
-ORT_IS_WRONG = {}
+ORT_IS_WRONG = {
+    **dict.fromkeys(
+        (
+            f"test_attention_4d_with_past_and_present_qk_matmul_bias_{n}d_mask_causal"
+            for n in (3, 4)
+        ),
+        "Its masked scores are the lowest finite float, where ONNX gives -Inf.",
+    ),
+    "test_mvn_zero_variance": "It leaves out ONNX's epsilon, and so divides zero by zero.",
+    "test_averagepool_1d_dilations_same_lower": "It pads for the kernel without its dilation.",
+    "test_averagepool_1d_dilations_same_upper": "It pads for the kernel without its dilation.",
+}
+
+# A result that is smaller than this may be the difference of larger ones, as a small loss is.
+SMALLEST_SCALE = 0.1
 
 OPERATORS = [
     pytest.param(name, marks=[pytest.mark.xfail(reason="pending")] if name in PENDING else [])
@@ -124,20 +74,19 @@ def test_every_node_passes(op_type):
 def with_a_fault(array):
     """Yields copies with one element slightly wrong, at the start, the middle and the end.
 
-    The fault is a thousandth of the largest element, or four steps of a narrower type, or 1.
+    The fault is a thousandth of the largest element, or more in a narrow float type, since a layer
+    may round to that several times. In integers and float8, it is the lowest bit.
     """
     for place in dict.fromkeys((0, array.size // 2, array.size - 1)):
         wrong = array.copy().reshape(-1)
-        if array.dtype == bool:
-            wrong[place] = ~wrong[place]
-        elif is_float(array.dtype):
+        if is_float(array.dtype):
             sizes = np.abs(array.astype(np.float64))
-            share = max(1e-3, 4 * float(ml_dtypes.finfo(array.dtype).eps))
-            step = share * (sizes[np.isfinite(sizes)].max(initial=0) or 1)
+            share = max(1e-3, 16 * float(ml_dtypes.finfo(array.dtype).eps))
+            step = share * sizes[np.isfinite(sizes)].max(initial=SMALLEST_SCALE)
             value = float(wrong[place]) if np.isfinite(sizes.flat[place]) else 0
             wrong[place] = value - np.copysign(step, value)
         else:
-            wrong[place] = wrong[place] - 1 if wrong[place] > 0 else wrong[place] + 1
+            wrong.view(f"u{array.itemsize}")[place] ^= 1
         yield wrong.reshape(array.shape)
 
 

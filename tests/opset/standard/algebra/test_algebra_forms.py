@@ -58,7 +58,7 @@ FORMS = [
         "y = Attention(q, k, v, m)", fed={"m": np.where(MASK | MASK[:, :, :1], *floats(0, -3e38))}
     ),
     attention("y = Attention<is_causal=1>(q, k, v, , , , n)", fed={"n": np.array([2, 5])}),
-    attention("y = Attention(q, k, v, m, , , n)", fed={"n": np.array([2, 4])}, m=(2, 4, 3, 4)),
+    attention("y = Attention(q, k, v, m, , , n)", fed={"n": np.array([2, 4])}, m=(2, 4, 3, 5)),
     attention(
         "y, pk, pv, s = Attention<is_causal=1, qk_matmul_output_mode=3>(q, k, v, m, a, b)",
         m=(3, 7),
