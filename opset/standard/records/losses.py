@@ -39,7 +39,11 @@ def _log_softmax(op: Builder, node: Node) -> ir.Value:
 
 
 def _softmax_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
-    return [(dy - op.sum(dy * node.y, [node["axis"]])) * node.y]
+    """A fully masked row is NaN. If the model replaces that, dY is 0 there, and so must dX be."""
+    y = node.y
+    if any(user.op_type in ("IsNaN", "Where") for user in y.consumers()):
+        y = op("Where", op("And", op("IsNaN", y), op("Equal", dy, 0.0)), 0.0, y)
+    return [(dy - op.sum(dy * y, [node["axis"]])) * y]
 
 
 def _log_softmax_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:

@@ -16,15 +16,6 @@ from support.node_cases import cases_of
 
 pytestmark = pytest.mark.host_only
 
-# TEMPORARY: operators whose records are still being written. Add --runxfail to see them.
-PENDING = {
-    "DequantizeLinear",
-    "DynamicQuantizeLinear",
-    "QLinearConv",
-    "QLinearMatMul",
-    "QuantizeLinear",
-}
-
 # The cases in which ORT's result is wrong, with what is wrong. The validator must fail them.
 ORT_IS_WRONG = {
     **dict.fromkeys(
@@ -43,7 +34,7 @@ ORT_IS_WRONG = {
 SMALLEST_SCALE = 0.1
 
 OPERATORS = [
-    pytest.param(name, marks=[pytest.mark.xfail(reason="pending")] if name in PENDING else [])
+    name
     for name in sorted({each.name for each in onnx.defs.get_all_schemas() if not each.domain})
     if name == "Dropout" or name not in STANDARD or Trait.RANDOM not in STANDARD[name].traits
 ]

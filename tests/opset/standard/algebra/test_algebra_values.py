@@ -124,6 +124,12 @@ def test_a_masked_score_does_not_void_the_bound_of_its_row():
     assert judge(body, y=y * np.float32(1.0001), **inputs) == "fail"
 
 
+def test_a_masked_row_that_the_model_replaces_passes_no_gradient():
+    body = "p = Softmax(x) n = IsNaN(p) y = Where(n, z, p)"
+    x = floats([0, 0], [-np.inf, -np.inf])
+    assert gradients(body, x=x, z=np.float32(0)) == [[[0, 0], [0, 0]], 2]
+
+
 def test_hardmax_may_take_either_of_two_close_inputs():
     x = floats(1.9, np.nextafter(np.float32(1.9), 2), 1)
     found = [judge("s = Mul(x, x) y = Hardmax(s)", x=x, y=y) for y in np.eye(3, dtype=np.float32)]
