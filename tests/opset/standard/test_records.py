@@ -90,8 +90,9 @@ def test_it_runs_on_our_kernels_within_its_bound(name, request):
     """The reference shares nothing with the decomposition, so this tests that too."""
     model, feeds = example(name)
     fast = optimized(model, training=True)
-    # Labels are gathered by ORT, which refuses those that are out of range.
-    assert all("Gather" in node for node in left_to_ort(fast))
+    # ORT gathers labels, and refuses those out of range. We have no FFT and no batched product.
+    kept = ("Gather", "DFT", "MatMul") if "Attention" in name or name == "STFT" else ("Gather",)
+    assert all(any(each in node for each in kept) for node in left_to_ort(fast))
     assert ("", name) not in {(node.domain, node.op_type) for node in fast.graph}
     if request.config.option.cuda or request.config.option.simulate_cuda:
         (y,) = ortgrad.InferenceSession(model, device="cuda").run(None, feeds)
