@@ -95,9 +95,10 @@ def test_the_readmes_training_command_runs(tmp_path, monkeypatch):
     assert result.exit_code == 0 and Path("tuned.onnx").is_file()
 
 
-def test_the_operator_reference_follows_the_schemas():
-    script = runpy.run_path(str(ROOT / "scripts" / "operator_reference.py"))
-    assert script["PAGE"].read_text() == script["page"]()
+@pytest.mark.parametrize("name", ["operator_reference.py", "operator_table.py"])
+def test_a_generated_page_follows_the_records(name):
+    script = runpy.run_path(str(ROOT / "scripts" / name))
+    assert script["PAGE"].read_text() == script["page"](), f"run scripts/{name}"
 
 
 def test_every_attribute_is_explained():

@@ -136,10 +136,9 @@ class Bound:
 
     arithmetic: Callable[[Evaluation], Sequence[Array]] | None = None
     spread: Callable[[Evaluation, Errors], Sequence[Array]] | None = by_corners
-    # Whether it holds for a node, if the operator has forms for which it does not.
-    holds: Callable[[Node], bool] | None = None
-    # Chooses among several bounds by a node's attributes or types. The other fields are unused.
-    by_node: "Callable[[Node], Bound] | None" = None
+    # Chooses a bound by a node's attributes or types, in place of the other fields. Where it
+    # returns None, the node is bounded through its decomposition.
+    by_node: "Callable[[Node], Bound | None] | None" = None
     # For an operator whose results jump, as indices and rounded integers do, this takes the place
     # of `arithmetic` and `spread`. It returns every output, with each tie settled as the runtime
     # was observed to settle it. A tie that was not observed becomes an error of that output, or

@@ -118,6 +118,15 @@ def _add_mirrors(
     return inner
 
 
+def _unique_gradient(op: GradientBuilder, node: Node, dy: ir.Value, *others: None) -> Gradients:
+    """Shares each dY among the elements or slices that are equal."""
+    _, _, inverse, counts = op.several(4, "Unique", node.x, **node.attributes)
+    axis, rank = node.attributes.get("axis"), op.rank(node.x)
+    trailing = [] if axis is None else [1] * (rank - 1 - axis % rank)
+    share = dy / op("Reshape", op.cast(counts, op.float_type), [-1, *trailing])
+    return [op.reshape_like(op("Gather", share, inverse, axis=axis), node.x)]
+
+
 def _one_hot_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
     levels = op.cast(op.value([0, 1]), op.float_type)
     hits = op("OneHot", node.x, node.input(1), levels, **node.attributes)
@@ -199,5 +208,5 @@ RECORDS = (
         example={"sequence_lens": [2, 1, 2, 1]},
     ),
     Record("NonZero", Trait.INSPECTS),
-    Record("Unique", Trait.SIZED_BY_VALUES, bound=Bound(spread=None)),
+    Record("Unique", Trait.SIZED_BY_VALUES, gradient=_unique_gradient, bound=Bound(spread=None)),
 )

@@ -50,14 +50,19 @@ def _log_softmax_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Grad
     return [dy - op("Exp", node.y) * op.sum(dy, [node["axis"]])]
 
 
-def _has_one_axis(node: Node) -> bool:
-    """Whether a row lies along one axis. Before opset 13, it spans `axis` and all after it."""
-    last = -1 if node.y.shape is None else len(node.y.shape) - 1
-    return node.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS or node["axis"] in (-1, last)
+def _along_one_axis(bound: Bound) -> Bound:
+    """Limits a bound to rows along one axis. Before opset 13, they span `axis` and all after it."""
+
+    def by_node(node: Node) -> Bound | None:
+        last = -1 if node.y.shape is None else len(node.y.shape) - 1
+        holds = node.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS or node["axis"] in (-1, last)
+        return bound if holds else None
+
+    return Bound(by_node=by_node)
 
 
 def _row_roundoff(node: Evaluation, probabilities: Array) -> Array:
-    """Bounds each row's sum. Before opset 13, `_has_one_axis` ensures that -1 is the right axis."""
+    """Bounds each row's sum. Before opset 13, `_along_one_axis` ensures that the axis is -1."""
     axis = node.attributes.get("axis", -1)
     return roundoff_of_sums(
         probabilities, probabilities.shape[axis], lambda each: each.sum(axis, keepdims=True)
@@ -133,7 +138,7 @@ RECORDS = (
         decomposition=_softmax,
         gradient=_softmax_gradient,
         reference=normalization.along_axis(normalization.softmax),
-        bound=Bound(_softmax_error, _softmax_spread, _has_one_axis),
+        bound=_along_one_axis(Bound(_softmax_error, _softmax_spread)),
     ),
     Record(
         "LogSoftmax",
@@ -144,7 +149,7 @@ RECORDS = (
         decomposition=_log_softmax,
         gradient=_log_softmax_gradient,
         reference=normalization.along_axis(normalization.log_softmax),
-        bound=Bound(_log_softmax_error, _log_softmax_spread, _has_one_axis),
+        bound=_along_one_axis(Bound(_log_softmax_error, _log_softmax_spread)),
     ),
     Record(
         "NegativeLogLikelihoodLoss",

@@ -1,13 +1,21 @@
 """Operators that make a tensor from shapes, attributes or chance."""
 
 import numpy as np
+import onnx_ir as ir
 
 from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, widen
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import folds, mixing, shape_rules, ties
 from ortgrad.opset.standard.bounds import EXACT, Bound, Errors, Evaluation, Observed, Outcome
-from ortgrad.opset.standard.call import Node
+from ortgrad.opset.standard.call import Gradients, Node
+from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record
+
+
+def _range_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
+    places = op.cast(op("Range", 0, op("Size", dy), 1), op.float_type)
+    dstart, dstep = (op("ReduceSum", each, keepdims=0) for each in (dy, dy * places))
+    return [op.reshape_like(dstart, node.x), None, op.reshape_like(dstep, node.input(2))]
 
 
 def _decide_range(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
@@ -50,7 +58,9 @@ RECORDS = (
         Trait.GENERATES | Trait.SIZED_BY_VALUES,
         shape_rule=shape_rules.arange,
         fold=folds.arange,
+        gradient=_range_gradient,
         bound=Bound(by_node=_range_bound),
+        example={"start": (), "limit": np.array(5, np.float32), "delta": np.array(0.7, np.float32)},
     ),
     Record("Bernoulli", Trait.RANDOM),
     Record("Multinomial", Trait.RANDOM),

@@ -11,7 +11,6 @@ from ortgrad.graphs.autodiff.api import applied_rules
 from ortgrad.graphs.autodiff.rules import RULES
 from ortgrad.graphs.convert.api import map_model
 from ortgrad.graphs.files.loading import load_model
-from ortgrad.opset.standard.table import CONTRIB, STANDARD
 from ortgrad.tools.validate.gradient_check.node_rules import check_rules
 from support.gradients import check_gradient
 from support.models import bare_session, declare, parse
@@ -255,10 +254,10 @@ def test_validate_finds_the_rule_right_at_kinks_and_ties(body, opset, outputs, f
     assert results == [None] * len(rules) != []
 
 
-def test_every_rule_has_a_case():
+def test_every_rule_of_our_operators_has_a_case():
+    """A standard operator needs no case here, as every record's example is checked."""
     models = (map_model(build(*each.values)[0], precision=None, math=None).model for each in CASES)
-    # A decomposition needs no case of its own here, as every record's example is checked.
-    own = {key for key in RULES.keys() - CONTRIB if key[0] or STANDARD[key[1]].gradient}
+    own = {key for key in RULES if key[0] == "ai.ortgrad"}
     assert own <= {(node.domain, node.op_type) for model in models for node in model.graph}
 
 

@@ -28,6 +28,8 @@ ON_FLOATS = {name: each for name, each in STANDARD.items() if Trait.QUANTIZED no
 WITH_RULES = [name for name, each in ON_FLOATS.items() if each.fast or ("", name) in RULES]
 ON_OUR_KERNELS = [name for name, each in ON_FLOATS.items() if each.fast or each.decomposition]
 DIFFERENTIABLE = [name for name in WITH_RULES if ("", name) in RULES]
+# Range takes only scalars, and a scalar is never a parameter.
+TRAINABLE = [n for n in DIFFERENTIABLE if Trait.STEPWISE not in STANDARD[n].traits and n != "Range"]
 
 
 def draw(name, limits, opset):
@@ -123,9 +125,7 @@ def test_its_gradient_matches_finite_differences(name):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "name", [name for name in DIFFERENTIABLE if Trait.STEPWISE not in STANDARD[name].traits]
-)
+@pytest.mark.parametrize("name", TRAINABLE)
 def test_a_layer_before_it_trains(name):
     model, feeds = example(name)
     (target,) = run_stock(model, feeds)

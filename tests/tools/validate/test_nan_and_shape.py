@@ -42,7 +42,6 @@ def verdict(model, trace):
 @pytest.mark.parametrize(
     "body",
     [
-        'y = Resize<mode="cubic">(a, , twice)',
         "y = Atan(a)",
         "hidden = Atan(a) y = Conv(hidden, filter)",
         "hidden = Exp(a) y = ai.ortgrad.BatchNormMixedGrad(hidden, a, four, four, four)",

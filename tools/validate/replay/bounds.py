@@ -46,8 +46,9 @@ def bound_for(node: ir.Node, opset: int) -> Bound | None:
         arithmetic = functools.partial(_own_arithmetic, operator)
         return Bound(arithmetic, spread if operator.domain == DOMAIN else None)
     record = record_of(node)
-    if record.bound and (not record.bound.holds or record.bound.holds(Node.of(node, opset))):
-        return record.bound.by_node(Node.of(node, opset)) if record.bound.by_node else record.bound
+    bound = record.bound
+    if bound := bound.by_node(Node.of(node, opset)) if bound and bound.by_node else bound:
+        return bound
     if has_trait(node, Trait.CASTS | Trait.MOVES_DATA | Trait.SELECTS):
         return EXACT
     if record.decomposition is None:

@@ -49,6 +49,16 @@ def test_a_product_passes_a_gradient_to_its_only_zero():
     assert gradients("y = CumProd(x, a)", 26, x=x, a=1) == [[[16, 10, 6], [1, 10, 0], [4, 0, 0]]]
 
 
+def test_equal_elements_share_the_gradient_of_unique():
+    x = floats([3, 1, 3], [4, 1, 4])
+    assert gradients("y = Unique<axis=-1, sorted=0>(x)", x=x) == [[[0.5, 1, 0.5]] * 2]
+
+
+def test_a_range_has_a_gradient_by_its_start_and_step():
+    inputs = dict(zip("abc", floats(1, 2.2, 0.5), strict=True))
+    assert gradients("y = Range(a, b, c)", **inputs) == [3, 0, 3]
+
+
 def test_a_singular_matrix_has_its_cofactors_as_gradient():
     assert gradients("y = Det(x)", x=floats([1, 2], [2, 4])) == [[[4, -2], [-2, 1]]]
     assert judge("y = Det(x)", x=np.outer(noise(5), noise(5))) == "pass"
