@@ -139,10 +139,13 @@ def matching(option: str, patterns: str | Iterable[str], names: Collection[str])
     return [name for name in names if name in found]
 
 
-def scales_by_name(scales: Mapping[str, float] | None, names: Collection[str]) -> dict[str, float]:
+def scales_by_name(scales: Any, names: Collection[str]) -> dict[str, float]:
     """Resolves `lr_scales`. Where patterns overlap, the one that matches fewer names wins."""
     scales = {} if scales is None else scales
-    require(isinstance(scales, Mapping), f"lr_scales must map patterns to factors, not {scales!r}")
+    require(
+        isinstance(scales, Mapping),
+        f"lr_scales must be 'auto' or map patterns to factors, not {scales!r}",
+    )
     groups = [
         (matching("lr_scales", [pattern], names), checked_number(f"lr_scales[{pattern!r}]", factor))
         for pattern, factor in scales.items()

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ortgrad.graphs.files.models import ModelSource, write_model
 from ortgrad.graphs.files.writing import Role, check_outputs, real_path
@@ -23,6 +23,7 @@ from ortgrad.graphs.training.head.class_names import Classes
 from ortgrad.graphs.training.head.meaning import OutputMeaning, describe_output
 from ortgrad.graphs.training.norms.restored import choose_norms
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
+from ortgrad.graphs.training.rates import automatic_scales
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.run.checkpoint import open_checkpoint
 from ortgrad.graphs.training.run.engine import Engine
@@ -56,6 +57,7 @@ class Trainer(FixedOptions):
     case. `math` is as for a session. `seed` decides dropout masks and a new head's weights.
 
     `freeze`, `no_decay` and the keys of `lr_scales` are shell patterns for the names of weights.
+    `lr_scales="auto"` fits AdamW's usual rate to the layers of a trained model.
     `classes` gives the model a new head of that width. `clip_norm` limits the whole gradient's L2
     norm. `accumulate` calls of `step` make one update. With an `ema` decay, `evaluate` and `export`
     use a moving average of the weights.
@@ -97,7 +99,7 @@ class Trainer(FixedOptions):
         output: str | None = None,
         label_smoothing: float = 0.0,
         class_weights: Sequence[float] | None = None,
-        lr_scales: Mapping[str, float] | None = None,
+        lr_scales: Mapping[str, float] | Literal["auto"] | None = None,
         no_decay: str | Iterable[str] = (),
         accumulate: int = 1,
         ema: float | None = None,
@@ -107,7 +109,7 @@ class Trainer(FixedOptions):
         loss, loss_files = read_loss(loss)
         built_in = loss if isinstance(loss, str) else None
         taken = import_model(model, output, classes, seed, loss=built_in)
-        weightless = taken.weightless
+        weightless, automatic = taken.weightless, lr_scales == "auto"
         matched = matching("freeze", freeze, weightless.weight_names)
         settings = Settings(
             loss,
@@ -122,15 +124,19 @@ class Trainer(FixedOptions):
             math,
             label_smoothing,
             class_weights,
-            scales_by_name(lr_scales, weightless.parameters),
+            {} if automatic else scales_by_name(lr_scales, weightless.parameters),
             matching("no_decay", no_decay, weightless.parameters),
             accumulate,
             ema,
             MOST_MOMENTUM,
         )
-        self._adopt(
-            Engine(_with_norms(taken, settings), placement), Belongings(optimizer.lr, {}, {})
-        )
+        held = _with_norms(taken, settings)
+        if automatic:
+            scaled = dataclasses.replace(
+                held.settings, lr_scales=automatic_scales(held, taken.new_head)
+            )
+            held = dataclasses.replace(held, settings=scaled)
+        self._adopt(Engine(held, placement), Belongings(optimizer.lr, {}, {}))
         self._model_files, self._loaded_from = [*taken.files, *loss_files], None
 
     @classmethod

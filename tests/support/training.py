@@ -70,3 +70,18 @@ def saved(trainer, folder):
     """The whole state, the optimizer's included."""
     trainer.save(folder / "state.ckpt")
     return (folder / "state.ckpt").read_bytes()
+
+
+def two_layers(*, trained, norm):
+    """The filter's root mean square is 0.5. A trained one has a direction that stands out."""
+    w = normal(32, 32) + trained * normal(32, 1, seed=1) * normal(1, 32, seed=2)
+    middle = "BatchNormalization(a, s, b, m, v)" if norm else "Identity(a)"
+    ones = np.ones(32, np.float32)
+    statistics = {"s": ones, "b": normal(32), "m": normal(32, seed=1), "v": 2 * ones}
+    return parse(
+        f"(float[N, 32, 2, 2] x) => (float[N, 5] y) {{ a = Conv(x, w) n = {middle} t = Tanh(n) "
+        "p = GlobalAveragePool(t) f = Flatten(p) y = MatMul(f, head) }",
+        w=(w * 0.5 / np.sqrt(np.square(w).mean())).reshape(32, 32, 1, 1),
+        head=normal(32, 5),
+        **(statistics if norm else {}),
+    )

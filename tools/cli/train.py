@@ -114,11 +114,21 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     callback=_class_weights,
     help="How much each class counts in the loss.",
 )
-@click.option("--epochs", type=_POSITIVE, default=5, help="Passes over the data.")
+@click.option(
+    "--epochs",
+    type=_POSITIVE,
+    default=5,
+    show_default=False,
+    help="Passes over the data. By default 5, and up to 20 for a small data set.",
+)
 @click.option("--steps", type=_POSITIVE, help="The run's length in batches, in place of epochs.")
 @click.option("--batch-size", type=_POSITIVE, help="By default 32, unless the model fixes it.")
 @click.option("--optimizer", type=_OptimizerName(), default="adamw")
-@click.option("--lr", default=1e-3, help="The learning rate at the schedule's peak.")
+@click.option(
+    "--lr",
+    default=1e-3,
+    help="The rate at the schedule's peak. Unless it is given, it is fitted to each layer.",
+)
 @click.option(
     "--schedule", type=click.Choice(("one-cycle", "cosine", "constant")), default="one-cycle"
 )

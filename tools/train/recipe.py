@@ -16,6 +16,8 @@ EDITION = 2
 
 _LENGTH = frozenset({"epochs", "steps"})
 _SAMPLE = 256
+# A small data set needs more epochs, because a few dozen steps leave a new head half trained.
+_ENOUGH_STEPS, _MOST_EPOCHS = 200, 20
 # The one-cycle shape has PyTorch's defaults.
 _RISE, _FIRST_RATE, _LAST_RATE = 0.3, 1 / 25, 1 / 250_000
 
@@ -101,6 +103,12 @@ class Schedule:
     @property
     def length(self) -> int:
         return self.recipe.steps or self.recipe.epochs * self.epoch_length
+
+    def lengthened(self) -> "Schedule":
+        """Returns the schedule with more epochs, if its own make too few steps."""
+        epochs = min(math.ceil(_ENOUGH_STEPS / self.epoch_length), _MOST_EPOCHS)
+        recipe = dataclasses.replace(self.recipe, epochs=max(self.recipe.epochs, epochs))
+        return dataclasses.replace(self, recipe=recipe)
 
     def epoch(self, step: int) -> int:
         return step // self.epoch_length

@@ -1,6 +1,7 @@
 """Sets up a new or resumed training run. Bad input is refused here, before the first step."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,11 +14,14 @@ from ortgrad.graphs.training.build.custom_loss import describe_tensor
 from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.model_import import read_loss
 from ortgrad.graphs.training.head.meaning import choose_output, describe_output
+from ortgrad.graphs.training.norms.modes import FEWEST_EXAMPLES
+from ortgrad.graphs.training.rates import is_trained
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.core.errors import blame, require
 from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.shapes import shape_of
+from ortgrad.opset.core.table import parameter_roles
 from ortgrad.tools.data.examples import Examples
 from ortgrad.tools.data.labels import class_names
 from ortgrad.tools.data.reader import Reader
@@ -85,7 +89,11 @@ def set_up(
         _adapt_input(model, names, reader)
         task = choose_task(model, main, names, recipe, given, display)
         recipe = dataclasses.replace(recipe, loss=task.loss)
-        trainer = _new_trainer(model, request, recipe, task, main)
+        make = functools.partial(_new_trainer, model, request, task, main, given)
+        trainer = make(recipe)
+        if "batch_norm" not in given and _would_spoil_norms(model, trainer, recipe):
+            display.note("Batch norm stays frozen, because the batch is too small for statistics.")
+            trainer = make(recipe := dataclasses.replace(recipe, batch_norm="frozen"))
     else:
         trainer = Trainer.load(source, device=request.device, threads=request.threads)
         if "loss" in given and LOSS in trainer.attachments:
@@ -98,10 +106,12 @@ def set_up(
     else:
         validation = checked_examples(held_out, names, reader.form, trainer, recipe)
     schedule = Schedule(recipe, len(training), _batch_size(trainer, recipe, len(training)))
+    if earlier is None and "epochs" not in given:
+        schedule = schedule.lengthened()
     if reader.form is not None:
         reader.form.require_room(schedule.batch_size)
     _check_plan(schedule, validation)
-    fields = dataclasses.asdict(recipe)
+    fields = dataclasses.asdict(schedule.recipe)
     state = RunState(fields, model_checksum, training.checksum(), schedule.length)
     if earlier is not None:
         with blame(str(source)):
@@ -171,8 +181,14 @@ def _adapt_input(model: ir.Model, names: list[str] | None, reader: Reader) -> No
 
 
 def _new_trainer(
-    model: ir.Model, request: Request, recipe: Recipe, task: Task, source: Source
+    model: ir.Model,
+    request: Request,
+    task: Task,
+    source: Source,
+    given: Collection[str],
+    recipe: Recipe,
 ) -> Trainer:
+    chose_rates = recipe.optimizer != "adamw" or "lr" in given or "lr_scale" in given
     is_own_regression = recipe.loss not in LOSSES and is_float(source.targets.dtype)
     kind = "values" if is_own_regression else kind_of_loss(recipe.loss)
     OutputRecord(task.output, kind, recipe.ignore_index).write(model.metadata_props)
@@ -193,7 +209,7 @@ def _new_trainer(
         output=task.output,
         label_smoothing=recipe.label_smoothing,
         class_weights=_class_weights(model, recipe, task, source),
-        lr_scales=dict(recipe.lr_scale),
+        lr_scales=dict(recipe.lr_scale) if chose_rates else "auto",
         no_decay=recipe.no_decay,
         accumulate=recipe.accumulate,
         ema=recipe.ema,
@@ -204,6 +220,14 @@ def _new_trainer(
         require(len(trainer.targets) == 1, f"{recipe.loss}: {takes}")
         trainer.attachments[LOSS] = loss
     return trainer
+
+
+def _would_spoil_norms(model: ir.Model, trainer: Trainer, recipe: Recipe) -> bool:
+    """Whether a model that has learnt on real batches would be normalised by a few examples."""
+    size = built_in_batch(trainer.inputs) or recipe.batch_size or BATCH_SIZE
+    has_norms = any("variance" in parameter_roles(node).values() for node in model.graph)
+    has_norms = has_norms or bool(trainer.restored_norms)
+    return size < FEWEST_EXAMPLES and has_norms and is_trained(model)
 
 
 def _class_weights(

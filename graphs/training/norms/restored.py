@@ -33,7 +33,7 @@ from ortgrad.opset.core.table import attributes_of
 EPSILON = 2.0**-17
 # A norm makes the size of its filters arbitrary, but Adam's step is not in proportion to that size.
 # At this root mean square, the usual rate of 1e-3 changes a filter as much as fine-tuning should.
-FILTER_SIZE = 0.04
+FILTER_SIZE = 0.06
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,103 @@
+"""Chooses each parameter's share of the learning rate, so that one rate suits most trained models.
+
+Adam moves every weight by about the learning rate, whatever its size. That is the wrong step in two
+common cases, which `lr_scales="auto"` mends:
+
+- A batch norm makes the size of the filters before it arbitrary. Training recipes leave sizes that
+  differ tenfold, so such a filter's rate is set in proportion to its size.
+- Without batch norm, a step that suits the others destroys what the model has learnt.
+
+A model whose weights are still random has nothing to lose, and keeps the plain rate.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgrad.graphs.files.models import tensor_array
+from ortgrad.graphs.ir.editing import optional
+from ortgrad.graphs.ir.parameters import origin
+from ortgrad.graphs.training.build.forward import HeldModel
+from ortgrad.graphs.training.norms.restored import FILTER_SIZE
+from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.table import has_trait, parameter_roles
+from ortgrad.opset.core.traits import Trait
+
+WITHOUT_BATCH_NORM = 0.15
+
+# The largest singular value of a random matrix lies within a few percent of a known limit. Training
+# lifts it far beyond that.
+_TRAINED_BEYOND = 1.3
+_SMALLEST_SIDE, _LAYERS_TRIED, _ITERATIONS = 16, 7, 12
+
+
+def automatic_scales(held: HeldModel, new_head: Collection[str]) -> dict[str, float]:
+    model, settings = held.weightless.model(held.weights), held.settings
+    if not is_trained(model):
+        return {}
+    layers = _layers(model)
+    frozen, restored = set(settings.frozen), {norm.weight for norm in settings.restored_norms}
+    normalised = [
+        name
+        for name, layer in layers.items()
+        if settings.batch_norm == "batch" and _has_batch_norm(layer, frozen)
+    ]
+    if 2 * (len(normalised) + len(restored)) <= len(layers.keys() - frozen - {*new_head}):
+        return {name: WITHOUT_BATCH_NORM for name in held.parameters if name not in new_head}
+    sizes = {
+        name: float(np.sqrt(np.square(held.weights(name), dtype=float).mean()))
+        for name in normalised
+    }
+    return {
+        name: size / FILTER_SIZE for name, size in sizes.items() if size and name not in new_head
+    }
+
+
+def is_trained(model: ir.Model) -> bool:
+    """Whether the weights of most layers have structure that a random start does not have."""
+    tensors = (model.graph.initializers[name].const_value for name in _layers(model))
+    usable = [each for each in tensors if each and _shorter_side(each) >= _SMALLEST_SIDE]
+    tried = usable[:: len(usable) // _LAYERS_TRIED + 1]
+    excesses = [_spectral_excess(tensor_array(each)) for each in tried]
+    return bool(tried) and bool(np.median(excesses) > _TRAINED_BEYOND)
+
+
+def _layers(model: ir.Model) -> dict[str, ir.Node]:
+    """Returns the convolutions and matrix products that have a weight, by the weight's name."""
+    products = (node for node in model.graph if has_trait(node, Trait.CONTRACTS))
+    weights = ((value and origin(value), n) for n in products for value in [optional(n, 1)])
+    return {weight.name: node for weight, node in weights if weight and weight.name}
+
+
+def _has_batch_norm(layer: ir.Node, frozen: Collection[str]) -> bool:
+    """Whether a norm that uses the batch's statistics reads the layer's result."""
+    statistics = [
+        origin(value)
+        for user in layer.successors()
+        for port, role in parameter_roles(user).items()
+        if role == "variance" and (value := optional(user, port))
+    ]
+    return any(each and each.name not in frozen for each in statistics)
+
+
+def _shorter_side(tensor: ir.TensorProtocol) -> int:
+    rows = tensor.shape.numpy()[0] if len(tensor.shape) > 1 else 0
+    return rows and min(rows, tensor.size // rows)
+
+
+def _spectral_excess(weight: Array) -> float:
+    """Returns the largest singular value, over that of a random matrix with the same deviation.
+
+    The first comes from power iteration, and the second from the law of Marchenko and Pastur.
+    """
+    matrix = weight.reshape(len(weight), -1).astype(np.float32)
+    matrix -= matrix.mean()
+    limit = matrix.std() * sum(np.sqrt(matrix.shape))
+    if not 0 < limit < np.inf:
+        return 0.0
+    matrix /= limit
+    vector = np.random.default_rng(0).standard_normal(len(matrix), np.float32)
+    for _ in range(_ITERATIONS):
+        vector = matrix @ (vector @ matrix / np.linalg.norm(vector))
+    return float(np.sqrt(np.linalg.norm(vector)))
