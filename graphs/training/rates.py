@@ -43,7 +43,7 @@ def automatic_scales(held: HeldModel, new_head: Collection[str]) -> dict[str, fl
         for name, layer in layers.items()
         if settings.batch_norm == "batch" and _has_batch_norm(layer, frozen)
     ]
-    if 2 * (len(normalised) + len(restored)) <= len(layers.keys() - frozen - {*new_head}):
+    if 2 * (len(normalised) + len(restored)) < len(layers.keys() - frozen - {*new_head}):
         return {name: WITHOUT_BATCH_NORM for name in held.parameters if name not in new_head}
     sizes = {
         name: float(np.sqrt(np.square(held.weights(name), dtype=float).mean()))
