@@ -127,6 +127,20 @@ class QuantizerBuilder(Builder):
         return self(op_type, x, self.spread(zero, layout)) if needed else x
 
 
+def sides(limits: tuple[float, float], zero: Array) -> tuple[Array, Array]:
+    """Returns the steps above and below the zero point that a range must grow to cover.
+
+    A side with few codes counts as long as the other, since to cover it would coarsen that one many
+    times over. A side without any stands for a Relu, and is infinite.
+    """
+    up, down = limits[1] - zero, zero - limits[0]
+    longer = np.maximum(up, down)
+    up, down = (
+        np.where(2 * side >= longer, side, np.where(side, longer, np.inf)) for side in (up, down)
+    )
+    return up, down
+
+
 def _ends(limits: tuple[float, float], zero: Array, room: float) -> list[Array]:
     """Returns the outermost steps from the zero point that round to a code within the limits.
 

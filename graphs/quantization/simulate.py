@@ -19,7 +19,8 @@ from ortgrad.graphs.ir.editing import (
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.graphs.ir.onnx_tools import raise_opset
 from ortgrad.graphs.quantization.builder import Layout, Parameter, QuantizerBuilder
-from ortgrad.graphs.quantization.masters import STORED_AS, add_masters
+from ortgrad.graphs.quantization.masters import STORED_AS, add_masters, scale_of
+from ortgrad.graphs.quantization.ranges import OBSERVED, Range, activation_ranges
 from ortgrad.graphs.quantization.unfuse import Unfuser
 from ortgrad.graphs.quantization.weights import keeps_codes, require_integers, separate_biases
 from ortgrad.opset.core.builder import Builder, Names
@@ -36,11 +37,12 @@ def is_quantized(model: ir.Model) -> bool:
     return any(has_trait(node, Trait.QUANTIZED) for node in model.graph.all_nodes())
 
 
-def simulate(model: ir.Model) -> ir.Model:
+def simulate(model: ir.Model, *, adapts: bool = False) -> ir.Model:
     """Returns a loaded model with float rounding in place of its quantised nodes, if it has any.
 
     Each weight that was stored as codes becomes a float32 initializer of the same name, which holds
-    the values that they stood for. The argument is used up.
+    the values that they stood for. With `adapts`, the activations' ranges get running statistics.
+    The argument is used up.
     """
     if not is_quantized(model):
         return model
@@ -54,7 +56,7 @@ def simulate(model: ir.Model) -> ir.Model:
     Unfuser(model).split_all()
 
     graph = model.graph
-    nodes, rewriter = list(graph), _Rewriter(model)
+    nodes, rewriter = list(graph), _Rewriter(model, activation_ranges(graph) if adapts else [])
     for node in nodes:
         if node.graph is not None:
             with blame(describe(node)):
@@ -73,9 +75,10 @@ def drop_overridable_inputs(graph: ir.Graph) -> None:
 
 
 class _Rewriter:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, ranges: list[Range]) -> None:
         self._names = Names(model)
-        self._floats = add_masters(model, self._names)  # The float form of each tensor of codes.
+        # The float form of each tensor of codes.
+        self._floats = add_masters(model, self._names, ranges)
 
     def rewrite(self, node: ir.Node) -> None:
         op = QuantizerBuilder(node, self._names)
@@ -94,6 +97,9 @@ class _Rewriter:
         limits = code_range(require_integers(node.outputs[0].dtype).numpy())
         if len(node.inputs) > 1:
             codes = op.quantize(x, *self._grid(op, node), limits, layout)
+            if OBSERVED in node.metadata_props:
+                division = next(part for part in op.nodes if part.op_type == "Div")
+                division.metadata_props[OBSERVED] = node.metadata_props[OBSERVED]
             self._replace(node, [self._as_integers(op, codes, node.outputs[0])])
             return
         scale, zero = op.dynamic_range(x, len(layout.shape or ()))
@@ -125,13 +131,10 @@ class _Rewriter:
 
     def _grid(self, op: Builder, node: ir.Node) -> tuple[Parameter, Parameter]:
         """Returns the node's scale and zero point, as arrays where they are constants."""
-        scale, zero = operand(node, 1), optional(node, 2)
-        array = fold_value(scale)
-        if zero is None or zero in self._floats or (offset := fold_value(zero)) is None:
-            found: Parameter = np.zeros(()) if zero is None else self._as_float(op, zero)
-        else:
-            found = widen(offset)
-        return scale if array is None else array, found
+        if (zero := optional(node, 2)) is None:
+            return scale_of(node), np.zeros(())
+        offset = None if zero in self._floats else fold_value(zero)
+        return scale_of(node), self._as_float(op, zero) if offset is None else widen(offset)
 
     def _as_float(self, op: Builder, value: ir.Value) -> ir.Value:
         return self._floats.get(value) or op.cast(value)

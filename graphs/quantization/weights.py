@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -26,7 +27,7 @@ _BIAS_RANGE = 2**30
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredWeight:
-    """Holds a constant of codes, and the first DequantizeLinear that they reach."""
+    """Holds a constant and its codes. `reader` is the first node that applies its scale."""
 
     value: ir.Value
     reader: ir.Node
@@ -44,10 +45,10 @@ class StoredWeight:
         return self.codes.dtype == np.int32
 
     def centred(self) -> Array:
-        return widen(self.codes) - self._spread(self.zero)
+        return widen(self.codes) - self.spread(self.zero)
 
     def real(self) -> Array:
-        return np.asarray(self.centred() * self._spread(self.scale), np.float32)
+        return np.asarray(self.centred() * self.spread(self.scale), np.float32)
 
     def limits(self) -> tuple[float, float]:
         """Returns the codes that training may use: those of the type, less what the file avoids."""
@@ -60,7 +61,7 @@ class StoredWeight:
         symmetric = low < least and low < 0 and not self.zero.any()
         return -high if symmetric else low, high
 
-    def _spread(self, parameter: Array) -> Array:
+    def spread(self, parameter: Array) -> Array:
         layout = self.layout
         grouped = parameter.reshape(layout.grouped(parameter))
         if layout.block:
@@ -144,22 +145,53 @@ def stored_weight(value: ir.Value, reader: ir.Node) -> StoredWeight:
     moved = value is not reader.inputs[0] and max(scale.size, zero.size) > 1
     require(not moved, f"{value.name!r} has several scales, and is moved before they apply")
     layout = dataclasses.replace(Layout.of(reader), shape=codes.shape)
-    weight = StoredWeight(value, reader, codes, scale, widen(zero), layout)
+    return _checked(StoredWeight(value, reader, codes, scale, widen(zero), layout))
+
+
+def _checked(weight: StoredWeight) -> StoredWeight:
     try:
-        fits = weight.real().shape == codes.shape
+        fits = weight.real().shape == weight.codes.shape
     except MALFORMED:
         fits = False
-    require(fits, f"its scale or zero point does not fit the shape of {value.name!r}")
+    require(fits, f"its scale or zero point does not fit the shape of {weight.value.name!r}")
     return weight
 
 
+def rounded_weights(graph: ir.Graph) -> list[StoredWeight]:
+    """Returns the float constants that the graph itself quantises, if none of them saturates."""
+    found = []
+    for node in graph:
+        if not has_trait(node, Trait.QUANTIZES) or not optional(node, 1):
+            continue
+        readers = node.outputs[0].consumers()
+        paired = all(
+            has_trait(n, Trait.DEQUANTIZES) and n.inputs[1] is node.inputs[1] for n in readers
+        )
+        arrays = [
+            fold_value(value) if value else np.zeros(()) for value in (*node.inputs, None)[:3]
+        ]
+        x, scale, zero = arrays
+        if not paired or x is None or scale is None or zero is None or not scale.all():
+            continue
+        with blame(describe(node)):
+            dtype = require_integers(node.outputs[0].dtype).numpy()
+            weight = _checked(
+                StoredWeight(operand(node, 0), node, x, scale, widen(zero), Layout.of(node))
+            )
+        codes = np.rint(widen(x) / weight.spread(scale)) + weight.spread(zero)
+        low, high = code_range(dtype)
+        if low <= codes.min(initial=0) and codes.max(initial=0) <= high:
+            found.append(dataclasses.replace(weight, codes=codes.astype(np.int64).astype(dtype)))
+    return found
+
+
 def plan_scales(
-    weights: list[StoredWeight],
-) -> tuple[list[StoredWeight], dict[StoredWeight, list[ir.Value]]]:
-    """Returns the weights whose scales may grow, and for each bias the scales that it follows.
+    weights: list[StoredWeight], activations: Iterable[ir.Value]
+) -> tuple[set[ir.Value], dict[StoredWeight, list[ir.Value]]]:
+    """Returns the scales that may grow, and for each bias those of them that its own follows.
 
     Integer kernels add an int32 bias to their sums, so its scale must stay the product of the
-    data's and the weight's. A scale stays fixed if that cannot be kept, or if two tensors share it.
+    data's and the weight's. A scale stays fixed if that cannot be kept, or if two weights share it.
     """
     owners = collections.Counter(weight.scale_value for weight in weights)
 
@@ -167,19 +199,15 @@ def plan_scales(
         scale = weight.scale_value
         return is_stored(scale) and scale.dtype == FLOAT32 and owners[scale] == 1
 
-    growing = {each.scale_value: each for each in weights if owns_scale(each) and not each.is_bias}
-    follows: dict[StoredWeight, list[ir.Value]] = {}
-    for bias in (each for each in weights if each.is_bias):
-        factors = _factors(bias)
+    sizes = dict.fromkeys(activations, 1)
+    sizes |= {w.scale_value: w.scale.size for w in weights if owns_scale(w) and not w.is_bias}
+    biases = {bias: _factors(bias) for bias in weights if bias.is_bias}
+    for bias, factors in biases.items():
         product = bias.scale_value.producer()
-        computed_from = operands(product) if product else []
-        for scale in factors:
-            fits = scale in growing and growing[scale].scale.size in (1, bias.scale.size)
-            if scale not in computed_from and not (fits and owns_scale(bias)):
-                growing.pop(scale, None)
-        follows[bias] = factors if owns_scale(bias) else []
-    followed = {bias: [s for s in scales if s in growing] for bias, scales in follows.items()}
-    return list(growing.values()), {bias: scales for bias, scales in followed.items() if scales}
+        for scale in set(factors).difference(operands(product) if product else ()):
+            if not owns_scale(bias) or sizes.get(scale) not in (1, bias.scale.size):
+                sizes.pop(scale, None)
+    return set(sizes), {bias: factors for bias, factors in biases.items() if owns_scale(bias)}
 
 
 def _factors(bias: StoredWeight) -> list[ir.Value]:

@@ -19,6 +19,7 @@ from ortgrad.graphs.convert.lower import LOWERED_OPSET
 from ortgrad.graphs.convert.precision import set_precision
 from ortgrad.graphs.ir.editing import reachable, reads, remove_dead
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
+from ortgrad.graphs.quantization.ranges import next_ranges
 from ortgrad.graphs.training.build.custom_loss import CustomLoss, describe_tensor
 from ortgrad.graphs.training.build.export import switch_to_inference
 from ortgrad.graphs.training.build.forward import HeldModel
@@ -146,6 +147,7 @@ class TrainingPass:
             graph.outputs.remove(output)
         remove_dead(graph, keep=values)
         statistics = next_statistics(self.model)
+        statistics |= next_ranges(self.model, self._held.settings.frozen)
         self.writer.notice_new_names()
         return statistics
 

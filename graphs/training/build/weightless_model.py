@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ortgrad.graphs.files.models import copy_model, read_model, to_proto
 from ortgrad.graphs.ir.editing import is_used
 from ortgrad.graphs.ir.parameters import Kind, classify, untie
+from ortgrad.graphs.quantization.ranges import range_statistics
 from ortgrad.graphs.quantization.simulate import is_quantized, simulate
 from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.quantization.weights import separate_biases
@@ -41,12 +42,12 @@ class WeightlessModel:
         file = model if is_quantized(model) else None
         if file is not None:
             separate_biases(file)
-            model = simulate(copy_model(file))
+            model = simulate(copy_model(file), adapts=True)
         kinds = {
             model.graph.initializers[value.name or ""]: kind
             for value, kind in classify(without_rounding(model)).items()
             if kind != Kind.CONSTANT
-        }
+        } | dict.fromkeys(range_statistics(model), Kind.STATISTIC)
         tensors = {value.name or "": _take_tensor(value) for value in kinds}
         parameters, statistics = (
             [value.name or "" for value, kind in kinds.items() if kind is wanted]

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.host_only
 FORMS = [
     *(("cnn", form) for form in ("qdq", "qdq per channel", "qdq float weights", "qdq int4")),
     *(("cnn", form) for form in ("operators", "operators int8", "dynamic")),
-    *(("attention", form) for form in ("dynamic", "4 bits", "4 bits qdq")),
+    *(("attention", form) for form in ("qdq", "operators", "dynamic", "4 bits", "4 bits qdq")),
 ]
 
 
@@ -90,6 +90,13 @@ def test_a_scale_grows_with_its_weights_and_the_bias_follows(form, largest, tmp_
     assert np.allclose(after["b1_quantized_scale"], after["w1_scale"] * after["x_scale"], 1e-6, 0)
 
 
+def test_a_float_weight_that_outgrows_its_range_is_not_clipped(tmp_path):
+    trainer = trainer_of(quantized("cnn", "qdq float weights"))
+    trainer.set_weights({"w1": 3 * trainer.weights()["w1"]})
+    after = tensors(exported(trainer, tmp_path))
+    assert np.abs(after["w1"]).max() / after["w1_scale"] == pytest.approx(127, abs=0.5)
+
+
 def test_a_tensor_of_zeros_gets_a_scale_that_can_hold_small_weights(tmp_path):
     text = """(float[n, 3] x) => (float[n, 3] y) {
         b = DequantizeLinear(q, s)
@@ -103,6 +110,38 @@ def test_a_tensor_of_zeros_gets_a_scale_that_can_hold_small_weights(tmp_path):
     trainer.set_weights({"q": bias})
     after = tensors(exported(trainer, tmp_path))
     assert np.allclose(after["q"] * after["s"], bias, 0, 1e-4)
+
+
+def range_after(batches, **options):
+    """Returns the top of a range that was calibrated to 6, after steps on these peaks."""
+    text = """(float[n, 2] x) => (float[n, 2] y) {
+        m = MatMul(x, w)
+        q = QuantizeLinear(m, s)
+        y = DequantizeLinear(q, s)
+    }"""
+    model = parse(text, w=np.float32([[1, 0.1], [0.2, 0.3]]), s=np.float32(6 / 255))
+    trainer = trainer_of(model, 0, loss="mse", **options)
+    for peak in batches:
+        trainer.step(np.float32([[peak, 0], [-100, 0]]), np.zeros((2, 2), np.float32))
+    return trainer.evaluate(np.float32([[1e4, 0]]))[0][0, 0]
+
+
+@pytest.mark.parametrize(
+    ("batches", "top"),
+    [
+        ([5, 6.05, 1], 6),  # It never shrinks, and ignores what a Relu removes.
+        ([5, *[12] * 80], 12),
+        ([18] * 5, 6),  # What saturated from the start is meant to.
+        ([18, *[36] * 80], 12),
+        ([5, 1e9, 1e9], 6),  # A mask.
+    ],
+)
+def test_a_range_follows_its_activation(batches, top):
+    assert range_after(batches) == pytest.approx(top, rel=1e-3)
+
+
+def test_a_frozen_range_stays():
+    assert range_after([5, 12, 12], freeze="*.range") == pytest.approx(6)
 
 
 def test_a_checkpoint_resumes_and_exports_alike(tmp_path):
