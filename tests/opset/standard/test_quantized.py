@@ -50,6 +50,7 @@ def case(name, *inputs, outputs=1, **attributes):
 
 
 _BIAS = codes(np.int32, 6, most=2000)
+_TABLES = [codes(U8, *shape) for shape in ((9, 8), (5, 8), (2, 8), (8,), (8,))]
 _BLOCKS = {"K": 40, "N": 6, "block_size": 16}
 CASES = [
     case("QuantizeLinear", floats(4, 6), scales(6), codes(S8, 6), axis=-1),
@@ -95,6 +96,18 @@ CASES = [
         channels_last=1,
     ),
     case(MS + "QLinearGlobalAveragePool", *operand(2, 3, 5, 5), *grid(size=0.02)),
+    case(
+        MS + "QAttention",
+        *(codes(U8, 2, 3, 8), codes(U8, 8, 24), floats(24), scales(size=0.01)),
+        *(scales(24, size=0.01), np.array([3, 2], np.int32), U8(120), codes(U8, 24)),
+        num_heads=2,
+    ),
+    case(
+        MS + "QEmbedLayerNormalization",
+        *(np.array([[1, 8, 0]], np.int32), np.array([[0, 1, 1]], np.int32), *_TABLES),
+        *(np.array([[1, 1, 0]], np.int32), *scales(5), *codes(U8, 5)),
+        outputs=2,
+    ),
     case(MS + "MatMulNBits", floats(2, 3, 40), codes(U8, 6, 3, 8), scales(18), **_BLOCKS),
     case(
         MS + "MatMulNBits",
@@ -176,6 +189,15 @@ def test_a_long_sum_does_not_widen_a_tie():
     ]
 
 
+def test_a_sum_wraps_around_as_int32_does():
+    """ORT's quantizer gives a dead channel a tiny scale, and a bias at the end of the range."""
+    one, bias = np.float32(1), np.array([-(2**31) + 5], np.int32)
+    inputs = [np.full((1, 1), 9, U8), one, U8(0), np.full((1, 1), -1, S8), one, S8(0), bias]
+    model, feeds = example(MS + "QGemm", inputs, 1, {})
+    (y,) = run_unfused(model, feeds)
+    assert y > 0 and verdict(model, feeds | {"out0": y}) == "pass"
+
+
 def test_codes_follow_the_zero_point_that_won_a_tie():
     text = """(float[3] x) => (uint8[3] y, float s, uint8 z) {y, s, z = DynamicQuantizeLinear(x)}"""
     known = {"x": np.array([-1, 0.1, 1], np.float32), "s": np.array(2 / 255, np.float32)}
@@ -196,7 +218,7 @@ def test_an_accuracy_level_allows_int8_data_and_no_more():
 
 
 @pytest.mark.parametrize(
-    "name", ["int4", "uint4", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+    "name", ["int4", "uint4", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 )
 def test_codes_that_numpy_lacks_are_checked(name):
     text = """(float[5, 6] x) => (float[5, 6] y) {

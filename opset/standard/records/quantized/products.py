@@ -1,7 +1,7 @@
 """Convolutions and matrix products of quantised operands.
 
-Each sums its products exactly, in int32. So floats round only where the sums are scaled, and the
-bound does not grow with the length of a sum.
+Each sums its products and its bias in int32, which wraps around. So floats round only where the
+sums are scaled, and the bound does not grow with the length of a sum.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.core.builder import Builder
-from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array
+from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.opset.standard.call import Arguments, Call, Node
@@ -58,7 +58,7 @@ class Product:
     def reference(self, call: Call) -> list[Array]:
         sums = self._sums(call)
         if self.a.scale == ABSENT:
-            return [sums.astype(np.int64).astype(np.int32)]
+            return [sums.astype(np.int32)]
         y = sums * self._factor(call, sums.shape)
         if call.optional(self.result.scale) is not None:
             return [self.result.grid(call, call.x.dtype).nearest(y)]
@@ -108,7 +108,7 @@ class Product:
         b = self._weight_ports(call.attributes).centred(call)
         sums = self._contract(call, self.a.centred(call), b)
         bias = aligned(call.optional(self.bias), sums.shape, self._channel_axis(call))
-        return np.asarray(sums + bias)
+        return widen((sums + bias).astype(np.int64).astype(np.int32))
 
     def _factor(self, call: Arguments[Array], shape: Sequence[int]) -> Array:
         """Returns what one unit of a sum is worth, in steps of the result if that is quantised."""
