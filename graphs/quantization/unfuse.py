@@ -8,12 +8,22 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import discard, is_standard, is_used, operands, optional, substitute
+from ortgrad.graphs.ir.editing import (
+    discard,
+    has_one_use,
+    is_standard,
+    is_used,
+    operand,
+    operands,
+    optional,
+    substitute,
+)
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.graphs.ir.onnx_tools import is_well_formed, standard_opset
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined, InputError, blame, require
 from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.shapes import shape_of
 from ortgrad.opset.core.table import attributes_of, describe, has_trait, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.call import Arguments, Node
@@ -128,7 +138,20 @@ def _scaled_product(op: Builder, node: Node) -> tuple[ir.Node, list[ir.Value]]:
         dequantized(op, view, Ports(each.codes, scale, each.zero, each.axis))
         for scale, each in enumerate((layer.a, layer.b), 4)
     )
-    return scaling, [op(layer.layer, a, b, **node.attributes)]
+    last, bias = _added_bias(scaling, node.input(1)) if layer.layer == "Conv" else (scaling, None)
+    return last, [op(layer.layer, a, b, bias, **node.attributes)]
+
+
+def _added_bias(scaling: ir.Node, filters: ir.Value) -> tuple[ir.Node, ir.Value | None]:
+    """Returns the Add of a convolution's reshaped bias and that bias, or else `scaling` alone."""
+    y, sizes = scaling.outputs[0], shape_of(filters) or (None, None)
+    add = y.consumers()[0] if has_one_use(y) and not y.is_graph_output() else None
+    if add and is_standard(add, "Add") and (reshape := operand(add, 1).producer()):
+        per_channel = shape_of(reshape.outputs[0]) == (1, sizes[0], *[1] * (len(sizes) - 2))
+        bias = optional(reshape, 0) if per_channel and is_standard(reshape, "Reshape") else None
+        if bias and bias.is_initializer() and shape_of(bias) == sizes[:1]:
+            return add, bias
+    return scaling, None
 
 
 def _only_user(value: ir.Value, op_type: str) -> ir.Node:

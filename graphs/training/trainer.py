@@ -341,7 +341,7 @@ def output_meaning(trainer: Trainer) -> OutputMeaning:
 
 def _with_norms(taken: ImportedModel, settings: Settings) -> HeldModel:
     """Puts back the folded batch norms, where the settings let a layer change."""
-    if settings.batch_norm != "batch" or taken.weightless.quantized is not None:
+    if settings.batch_norm != "batch":
         return HeldModel(taken.weightless, settings, taken.weight)
     stopped = (name for name, scale in settings.lr_scales.items() if scale == 0)
     fixed = {*settings.frozen, *stopped, *taken.new_head}

@@ -15,8 +15,8 @@ from ortgrad.opset.core.table import attributes_of, has_trait, operator_of, para
 from ortgrad.opset.core.traits import Trait
 
 # What PyTorch's two exporters, ORT's optimizer and tf2onnx call a folded weight or its result.
-_FOLDED_WEIGHT = re.compile(r"onnx::Conv_\d+|.*ConvBnFusion.*|.*fused_bn.*")
-_FOLDED_BIAS = re.compile(r".*weight_bias")
+_FOLDED_WEIGHT = re.compile(r"onnx::Conv_\d+(_quantized)?|.*ConvBnFusion.*|.*fused_bn.*")
+_FOLDED_BIAS = re.compile(r".*weight_bias(_quantized)?")
 _FOLDED_OUTPUT = re.compile(r"getitem(_\d+)?")
 # Folding multiplies each filter by its channel's gain, so the filters of a layer come to differ in
 # size. The median spread was 0.29 to 0.43 in five pretrained networks after folding, and 0.04 to

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.files.models import read_model, to_proto
 from ortgrad.graphs.ir.editing import hand_over, operand, set_input
+from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel, Weights
 from ortgrad.graphs.training.norms.folded import (
     bias_of,
@@ -24,8 +25,9 @@ from ortgrad.graphs.training.norms.folded import (
     filter_sizes,
     folded_convolutions,
 )
+from ortgrad.graphs.training.norms.rounded import convolution_behind_rounding, fold_before_rounding
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
-from ortgrad.opset.core.builder import Names
+from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.numerics import FLOAT32, Array
 from ortgrad.opset.core.table import attributes_of
 
@@ -103,7 +105,7 @@ def choose_norms(
     The model and the weights that it returns have a bias for each norm to fold into, because
     exporters leave out one that is zero. The weights also give the norms' own tensors.
     """
-    model = weightless.model(weights)
+    model = without_rounding(weightless.model(weights))
     folded = folded_convolutions(model, set(weightless.parameters))
     names, norms, added, biases = Names(model), [], dict[str, Array](), dict[str, str]()
     for node in folded:
@@ -111,6 +113,8 @@ def choose_norms(
         assert weight.name is not None and weight.shape is not None
         if weight.name in fixed or (bias and bias.name in fixed):
             continue
+        if bias is None and weightless.quantized is not None:
+            continue  # The file's own nodes have no place for a new one.
         channels = weight.shape.numpy()[axis]
         bias_name = (bias and bias.name) or names.fresh(f"{weight.name}_bias")
         if bias is None:
@@ -140,17 +144,17 @@ def _with_biases(
 
 def insert_norms(model: ir.Model, norms: Iterable[RestoredNorm]) -> None:
     """Adds the norms to a mapped model, in inference mode. `make_masters` gives them contents."""
-    graph, names = model.graph, Names(model)
+    graph, names, is_sorted = model.graph, Names(model), True
     for norm in norms:
-        bias = graph.initializers[norm.bias]
-        ((convolution, port),) = bias.uses()
+        weight, bias = graph.initializers[norm.weight], graph.initializers[norm.bias]
+        rounded = convolution_behind_rounding(weight)
+        convolution = rounded or bias.consumers()[0]
         assert bias.shape is not None
         neutral = norm.neutral(bias.shape.numpy()[0])
         scale, mean, variance = (ir.val(k, const_value=ir.tensor(v)) for k, v in neutral.items())
         for value in (scale, mean, variance):
             graph.register_initializer(value)
         bias.type, bias.const_value = ir.TensorType(FLOAT32), ir.tensor(neutral[norm.mean])
-        convolution.resize_inputs(port)
 
         x, y = convolution.outputs[0], ir.Value()
         hand_over(x, y)
@@ -166,6 +170,14 @@ def insert_norms(model: ir.Model, norms: Iterable[RestoredNorm]) -> None:
             name=names.fresh(f"train/restored/{convolution.name}"),
         )
         convolution.append(node)
+        if rounded is None:
+            convolution.resize_inputs(bias_port(convolution))
+        else:
+            op, rank = Builder(node, names), len(weight.shape or ())
+            fold_before_rounding(op, convolution, weight, norm.along_filter(rank), node)
+            is_sorted = False
+    if not is_sorted:
+        graph.sort()
 
 
 def folding(norms: Iterable[RestoredNorm], read: Weights) -> Weights:

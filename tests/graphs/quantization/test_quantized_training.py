@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 import ortgrad
 from support.models import bare_session, parse
-from support.quantized import examples, network, quantized, run_unfused
+from support.quantized import examples, network, quantize, quantized, run_unfused
 
 pytestmark = pytest.mark.host_only
 
@@ -142,6 +142,23 @@ def test_a_range_follows_its_activation(batches, top):
 
 def test_a_frozen_range_stays():
     assert range_after([5, 12, 12], freeze="*.range") == pytest.approx(6)
+
+
+@pytest.mark.parametrize("form", ["qdq per channel", "operators int8", "dynamic"])
+def test_a_folded_batch_norm_is_put_back_around_the_rounding(form, tmp_path):
+    model, (x, y) = network("cnn"), examples("cnn")
+    next(each for each in model.graph.initializer if each.name == "b2").name = "c.weight_bias"
+    model.graph.node[3].input[2] = "c.weight_bias"
+    before = quantize(model, form, [{"x": x}])
+    trainer = trainer_of(before)
+    assert trainer.restored_norms == ("w2_quantized",)
+    trainer.calibrate([x])
+    assert_agrees(trainer, before, x)
+    losses = [trainer.step(x, y) for _ in range(20)]
+    assert losses[-1] < 0.8 * losses[0]
+    after = exported(trainer, tmp_path)
+    assert outline(after) == outline(before)
+    assert_agrees(trainer, after, x)
 
 
 def test_a_checkpoint_resumes_and_exports_alike(tmp_path):
