@@ -5,11 +5,13 @@ common cases, which `lr_scales="auto"` mends:
 
 - A batch norm makes the size of the filters before it arbitrary. Training recipes leave sizes that
   differ tenfold, so such a filter's rate is set in proportion to its size.
-- Without batch norm, a step that suits the others destroys what the model has learnt.
+- Without batch norm, the changes of a layer's weights add up over its fan-in, and the plain rate
+  destroys what the model has learnt. So the rate falls as the layers widen.
 
 A model whose weights are still random has nothing to lose, and keeps the plain rate.
 """
 
+import math
 from collections.abc import Collection
 
 import numpy as np
@@ -24,7 +26,10 @@ from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.table import has_trait, parameter_roles
 from ortgrad.opset.core.traits import Trait
 
-WITHOUT_BATCH_NORM = 0.15
+# Without batch norm, a layer's share is this over the usual fan-in, within limits. At 1e-3 that
+# gives the rates in common use: 4e-4 for a tiny vision transformer, and 1e-4 for one of base size.
+_SHARE_TIMES_FAN_IN = 75
+LEAST_SHARE, MOST_SHARE = 0.05, 0.4
 
 # The largest singular value of a random matrix lies within a few percent of a known limit. Training
 # lifts it far beyond that.
@@ -36,7 +41,7 @@ def automatic_scales(held: HeldModel, new_head: Collection[str]) -> dict[str, fl
     model, settings = held.weightless.model(held.weights), held.settings
     if not is_trained(model):
         return {}
-    layers = _layers(model)
+    layers = {name: node for name, node in _layers(model).items() if name in held.shapes}
     frozen, restored = set(settings.frozen), {norm.weight for norm in settings.restored_norms}
     normalised = [
         name
@@ -44,7 +49,9 @@ def automatic_scales(held: HeldModel, new_head: Collection[str]) -> dict[str, fl
         if settings.batch_norm == "batch" and _has_batch_norm(layer, frozen)
     ]
     if 2 * (len(normalised) + len(restored)) < len(layers.keys() - frozen - {*new_head}):
-        return {name: WITHOUT_BATCH_NORM for name in held.parameters if name not in new_head}
+        usual = np.median([_fan_in(node, held.shapes[name]) for name, node in layers.items()])
+        share = float(np.clip(_SHARE_TIMES_FAN_IN / usual, LEAST_SHARE, MOST_SHARE))
+        return {name: share for name in held.parameters if name not in new_head}
     sizes = {
         name: float(np.sqrt(np.square(held.weights(name), dtype=float).mean()))
         for name in normalised
@@ -68,6 +75,13 @@ def _layers(model: ir.Model) -> dict[str, ir.Node]:
     products = (node for node in model.graph if has_trait(node, Trait.CONTRACTS))
     weights = ((value and origin(value), n) for n in products for value in [optional(n, 1)])
     return {weight.name: node for weight, node in weights if weight and weight.name}
+
+
+def _fan_in(layer: ir.Node, weight: tuple[int, ...]) -> int:
+    """Returns how many products each result of a layer adds up."""
+    if has_trait(layer, Trait.WINDOWED) or layer.attributes.get_int("transB"):
+        return math.prod(weight[1:])
+    return math.prod(weight[:-1])
 
 
 def _has_batch_norm(layer: ir.Node, frozen: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -91,9 +92,8 @@ def set_up(
         recipe = dataclasses.replace(recipe, loss=task.loss)
         make = functools.partial(_new_trainer, model, request, task, main, given)
         trainer = make(recipe)
-        if "batch_norm" not in given and _would_spoil_norms(model, trainer, recipe):
-            display.note("Batch norm stays frozen, because the batch is too small for statistics.")
-            trainer = make(recipe := dataclasses.replace(recipe, batch_norm="frozen"))
+        if (fitted := _for_a_small_batch(model, trainer, recipe, given, display)) != recipe:
+            trainer = make(recipe := fitted)
     else:
         trainer = Trainer.load(source, device=request.device, threads=request.threads)
         if "loss" in given and LOSS in trainer.attachments:
@@ -222,12 +222,20 @@ def _new_trainer(
     return trainer
 
 
-def _would_spoil_norms(model: ir.Model, trainer: Trainer, recipe: Recipe) -> bool:
-    """Whether a model that has learnt on real batches would be normalised by a few examples."""
+def _for_a_small_batch(
+    model: ir.Model, trainer: Trainer, recipe: Recipe, given: Collection[str], display: Display
+) -> Recipe:
+    """Keeps a batch of a few examples from spoiling a model that has learnt on larger ones."""
     size = built_in_batch(trainer.inputs) or recipe.batch_size or BATCH_SIZE
+    if size >= FEWEST_EXAMPLES or not is_trained(model):
+        return recipe
     has_norms = any("variance" in parameter_roles(node).values() for node in model.graph)
-    has_norms = has_norms or bool(trainer.restored_norms)
-    return size < FEWEST_EXAMPLES and has_norms and is_trained(model)
+    if "batch_norm" not in given and (has_norms or trainer.restored_norms):
+        display.note("Batch norm stays frozen, because the batch is too small for statistics.")
+        recipe = dataclasses.replace(recipe, batch_norm="frozen")
+    # A gradient's noise is inversely as the root of the batch's size, so the rate follows that.
+    share = 1 if "lr" in given else min(math.sqrt(size * recipe.accumulate / BATCH_SIZE), 1)
+    return dataclasses.replace(recipe, lr=recipe.lr * share)
 
 
 def _class_weights(

@@ -5,7 +5,7 @@ import pytest
 
 from ortgrad import AdamW, Trainer
 from ortgrad.graphs.training.norms.restored import FILTER_SIZE
-from ortgrad.graphs.training.rates import WITHOUT_BATCH_NORM
+from ortgrad.graphs.training.rates import MOST_SHARE
 from support.training import normal, two_layers
 
 pytestmark = pytest.mark.host_only
@@ -25,9 +25,9 @@ def first_changes(model, **options):
     [
         (False, False, {}, 1),
         (False, True, {}, 1),
-        (True, False, {}, WITHOUT_BATCH_NORM),
+        (True, False, {}, MOST_SHARE),
         (True, True, {}, 0.5 / FILTER_SIZE),
-        (True, True, {"batch_norm": "frozen"}, WITHOUT_BATCH_NORM),
+        (True, True, {"batch_norm": "frozen"}, MOST_SHARE),
     ],
 )
 def test_the_share_of_a_filter_and_of_a_new_head(trained, norm, options, share):
