@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.files.models import initializers
 from ortgrad.graphs.ir.editing import is_standard, is_used
+from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.graphs.ir.parameters import constant_reasons
+from ortgrad.graphs.ir.weights.contents import is_uniform
 from ortgrad.graphs.ir.weights.roles import IN_LOOP, UNKNOWN_ROLE
 from ortgrad.graphs.quantization.view import without_rounding
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel, Weights
@@ -73,13 +75,19 @@ def _constants(model: ir.Model, weights: Collection[str]) -> dict[str, dict[str,
                 and value.dtype.bitwidth <= 8
             ):
                 reasons[value] = _QUANTIZED
-        elif not value.is_initializer():
+        elif not value.is_initializer() and not _is_filled(value):
             reasons[value] = "Constant nodes"
     grouped: dict[str, dict[str, int]] = {}
     for value, reason in reasons.items():
         if value.name not in weights:
             grouped.setdefault(reason, {})[value.name or ""] = _size(value)
     return grouped
+
+
+def _is_filled(value: ir.Value) -> bool:
+    """Whether a Constant repeats one number, as an initial state does, and so is no weight."""
+    array = fold_value(value)
+    return array is not None and is_uniform(array)
 
 
 def _size(value: ir.Value) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.training.head.api import is_backbone, set_head
+from ortgrad.graphs.quantization.view import without_rounding
+from ortgrad.graphs.training.head.api import classifier_output, is_backbone, set_head
 from ortgrad.graphs.training.head.class_names import Classes, rename_classes
 from ortgrad.graphs.training.head.meaning import (
     OutputMeaning,
@@ -41,7 +42,10 @@ def choose_task(
     display: Display,
 ) -> Task:
     """Also gives the model's metadata the data's class names, and may add a head to the model."""
-    meaning, backbone = describe_output(model, recipe.loss_on), is_backbone(model, recipe.loss_on)
+    choose = classifier_output if recipe.loss in (*_TAKE_LABELS, _BINARY) else choose_output
+    plain = without_rounding(model)
+    name = choose(plain, recipe.loss_on).name
+    meaning, backbone = describe_output(plain, name), is_backbone(plain, name)
     loss = recipe.loss
     if "loss" not in given and not backbone and _is_binary(model, meaning, source, names, recipe):
         loss = _BINARY
@@ -90,7 +94,8 @@ def _is_binary(
         return names is None or len(names) == 2
     rank = len(choose_output(model, meaning.name).shape or ())
     width = recipe.classes or meaning.width
-    return has_sigmoid and targets.ndim == rank and targets.shape[meaning.axis] == width
+    sizes = targets.shape[meaning.axis : meaning.axis + 1]
+    return has_sigmoid and targets.ndim == rank and sizes == (width,)
 
 
 def _needed_width(

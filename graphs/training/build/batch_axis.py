@@ -15,6 +15,7 @@ from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import captured, fed_inputs
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.graphs.ir.subgraphs import branch_nodes, inline_decided_branches
+from ortgrad.graphs.training.build.whole_gathers import reshape_whole_gathers
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, declarable, element_count, shape_of
@@ -70,6 +71,7 @@ def fixed_batch(model: ir.Model) -> int | None:
 def free_batch(model: ir.Model) -> bool:
     """Makes the first axis dynamic. Returns False, with the model used up, if that is wrong."""
     inline_decided_branches(model)
+    reshape_whole_gathers(model)
     try:
         lifted = _Lifter(model).run()
     except (_ExamplesMixError, InputError):

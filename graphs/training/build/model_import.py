@@ -21,7 +21,7 @@ from ortgrad.graphs.training.coverage import unsupported_weights
 from ortgrad.graphs.training.head.api import set_head
 from ortgrad.graphs.training.head.class_names import Classes
 from ortgrad.graphs.training.head.logits import fit_activation
-from ortgrad.graphs.training.head.meaning import choose_output, float_outputs
+from ortgrad.graphs.training.head.meaning import choose_output, describe_output, float_outputs
 from ortgrad.graphs.training.norms.statistics import lift_statistics
 from ortgrad.graphs.training.settings import PythonLoss, checked_integer
 from ortgrad.opset.core.errors import InputError, TrainingWarning, blame, require
@@ -87,6 +87,8 @@ def import_model(
     new_head: list[str] = []
     if classes is not None:
         classifies = loss not in (None, "mse", "l1")
+        if "dice" in (loss or "") and classes.width > 1 == describe_output(model, output).width:
+            loss = "cross_entropy"  # Dice takes either activation. One unit's gives way to classes.
         chosen, new_head = set_head(
             model, output, classes, seed, classifies=classifies, stacklevel=_CALLER
         )

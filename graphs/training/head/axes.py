@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
-from ortgrad.graphs.ir.editing import input_dependent, is_standard, optional, reachable
+from ortgrad.graphs.ir.editing import input_dependent, is_standard, operand, optional, reachable
 from ortgrad.opset.conv.operators import CONV_DGRAD
 from ortgrad.opset.core.shapes import Shape, element_count, shape_of
 from ortgrad.opset.core.sizes import exact_quotient
@@ -99,6 +99,22 @@ class Axes:
         )
         found = (a for a in order if isinstance(shape[a], int) and self._leads_to_units(value, a))
         return next(found, None)
+
+    def squeezing(self, value: ir.Value) -> list[ir.Node]:
+        """Returns the node that drops the axis of a single unit, and the pointwise ones after it.
+
+        The list is empty unless the value is the result of such nodes.
+        """
+        nodes: list[ir.Node] = []
+        while (node := value.producer()) and self.data_inputs(node) == [node.inputs[0]]:
+            nodes.insert(0, node)
+            result, value = self.shape(value), operand(node, 0)
+            if not has_trait(node, Trait.ELEMENTWISE):
+                shape, axis = self.shape(value), self.unit_axis(value)
+                if axis is None or shape[axis] != 1 or not has_trait(node, Trait.MOVES_DATA):
+                    break
+                return nodes if result == shape[:axis] + shape[axis + 1 :] else []
+        return []
 
     def _leads_to_units(self, value: ir.Value, axis: int) -> bool:
         pending, seen = [(value, axis)], set[tuple[ir.Value, int]]()

@@ -69,7 +69,7 @@ def fit_activation(model: ir.Model, output: ir.Value, loss: str | None, stacklev
         return
     axis, rank = class_axis(axes, output, found), len(axes.shape(output))
     old, new = ("Sigmoid", "Softmax") if _EXCLUSIVE[loss] else ("Softmax", "Sigmoid")
-    ends = f"output {output.name!r} ends in {old}, but {loss} trains a {new}"
+    ends = f"output {output.name!r} ends in {old}, but the loss trains a {new}"
     if (
         found.logits is None
         or found.activation.is_logarithmic

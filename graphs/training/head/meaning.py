@@ -20,8 +20,8 @@ _AUXILIARY = re.compile(r"(?<![a-z])aux", re.IGNORECASE)
 class OutputMeaning:
     """Describes an output, whose classes lie along `axis`.
 
-    `activation` is None for logits. `width` is the size of that axis, if it is fixed. An output of
-    rank 1 has one unit and no such axis. `scale` is the value that stands for certainty.
+    `activation` is None for logits. `width` is the size of that axis, if it is fixed. If a single
+    unit's axis was squeezed away, `axis` is the rank. `scale` is the value that means certainty.
     """
 
     name: str
@@ -70,9 +70,17 @@ def describe_output(model: ir.Model, name: str | None = None) -> OutputMeaning:
     output, axes = choose_output(model, name), Axes(model)
     found = probabilities_in(axes, output)
     axis = class_axis(axes, output, found)
-    width = 1 if len(axes.shape(output)) == 1 else axes.width(output, axis)
+    rank, width = len(axes.shape(output)), axes.width(output, axis)
+    if rank == 1 or squeezed_unit(axes, output, found):
+        axis, width = rank, 1
     activation, scale = (found.activation, found.scale) if found else (None, 1.0)
     return OutputMeaning(output.name or "", activation, axis, width, scale)
+
+
+def squeezed_unit(axes: Axes, output: ir.Value, found: Probabilities | None) -> list[ir.Node]:
+    """Returns `Axes.squeezing`, unless the output is a choice among tokens by their scores."""
+    chooses = len(axes.shape(output)) == 2 if found is None else found.activation.is_exclusive
+    return [] if chooses else axes.squeezing(output)
 
 
 def class_axis(axes: Axes, output: ir.Value, found: Probabilities | None) -> int:

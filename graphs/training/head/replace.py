@@ -116,7 +116,8 @@ class Replacement:
             return self._old == 1 or all(axes.before(node, each, axis) is None for each in others)
         elif not has_trait(node, Trait.REDUCES):
             # Picking by a computed index, such as the best class's, works at any width.
-            return has_trait(node, Trait.MOVES_DATA) and optional(node, 1) in self._labels
+            picks = has_trait(node, Trait.MOVES_DATA) and optional(node, 1) in self._labels
+            return picks or self._old == self._classes
         self._labels.update(each for each in node.outputs if each.dtype == _INT64)
         return True
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -80,6 +81,13 @@ def _holds_features(output: ir.Value, trace: "_Trace", width: int | None, classi
     return classifies or pooled or not trace.layers or (width or 0) >= _FEWEST_FEATURES
 
 
+class _Path(NamedTuple):
+    """Tells what lies between a value and the output."""
+
+    activated: bool = False
+    summed: bool = False
+
+
 class _Trace:
     """Walks back from an output to the nearest layers, along the class axis as far as it can."""
 
@@ -89,7 +97,8 @@ class _Trace:
         self.obstacle: ir.Node | None = None
         self.has_bare_layer = False  # Whether some layer reaches the output without an activation.
         self._axes, self._reaches_input = axes, False
-        self._pending, seen = [(output, axis, False)], set[object]()
+        self._summands: set[ir.Value] = set()
+        self._pending, seen = [(output, axis, _Path())], set[object]()
         while self._pending:
             if (state := self._pending.pop()) not in seen:
                 seen.add(state)
@@ -99,30 +108,31 @@ class _Trace:
         """Whether the output sums what later layers have also read, as a residual stream does."""
         sources = [value for node in self.layers for value in self._axes.data_inputs(node)]
         earlier = self._axes.ancestors(*sources)
-        results = (node.outputs[0] for node in self.layers if node.outputs[0] in self.places)
-        return self._reaches_input or not earlier.isdisjoint(results)
+        return self._reaches_input or not earlier.isdisjoint(self._summands)
 
-    def _visit(self, value: ir.Value, axis: int | None, activated: bool) -> None:
+    def _visit(self, value: ir.Value, axis: int | None, path: _Path) -> None:
         axes, node = self._axes, value.producer()
         if node is None:
             self._reaches_input |= axis is not None and axes.width(value, axis) != 1
             return
         if axis is not None:
             self.places[value] = axis
-        activated = activated or self._is_activation(node)
         layer, sources = axes.layer(node), axes.data_inputs(node)
+        sums = len(sources) > 1 and (layer is not None or has_trait(node, Trait.ELEMENTWISE))
+        path = _Path(path.activated or self._is_activation(node), path.summed or sums)
         if layer is not None and not is_depthwise(axes, layer):
             self.layers[node] = layer
-            self.has_bare_layer |= not activated
+            self._summands.update(node.outputs if path.summed else ())
+            self.has_bare_layer |= not path.activated
             if axis != layer.axis or attributes_of(node).get("group", 1) > 1:
                 self.obstacle = self.obstacle or node
             # One of ORT's fused convolutions may add a residual.
             sources = [each for each in node.inputs[2:] if each in sources and each is not None]
-            self._pending += [(source, axis, activated) for source in sources]
+            self._pending += [(source, axis, path) for source in sources]
             return
         if layer is None and "weight" in parameter_roles(node).values():
             self.obstacle = self.obstacle or node  # A recurrent layer, or attention.
-            self.has_bare_layer |= not activated and has_trait(node, Trait.CONTRACTS)
+            self.has_bare_layer |= not path.activated and has_trait(node, Trait.CONTRACTS)
             return
         if has_trait(node, Trait.MOVES_DATA) and not sources:
             self._reaches_input = True  # It looks up an embedding.
@@ -131,10 +141,10 @@ class _Trace:
         if axis is None or any(place is not None for place in places):
             # What is broadcast along the classes, as a mask or a softmax's sum, does not give them.
             pairs = zip(sources, places, strict=True)
-            self._pending += [(a, b, activated) for a, b in pairs if axis is None or b is not None]
+            self._pending += [(a, b, path) for a, b in pairs if axis is None or b is not None]
         elif not has_trait(node, Trait.GENERATES):
             self.obstacle = self.obstacle or node
-            self._pending += [(source, None, activated) for source in sources]
+            self._pending += [(source, None, path) for source in sources]
 
     def _is_activation(self, node: ir.Node) -> bool:
         """A final sigmoid does not count, since it is what a head ends in."""
@@ -142,7 +152,8 @@ class _Trace:
             return not parameter_roles(node)  # Embeddings are scaled to a length of 1.
         if has_trait(node, Trait.SCALES):  # A gate is one, as in SiLU, but a mask is not.
             sources = self._axes.data_inputs(node)
-            return len(sources) == 2 and all(map(self._follows_layer, sources))
+            centred = bool(sources) and is_standard(sources[0].producer(), "Sub")  # A layer norm.
+            return len(sources) == 2 and not centred and all(map(self._follows_layer, sources))
         if "activation" in node.attributes:
             return bool(attributes_of(node)["activation"] != "Sigmoid")
         blends = any(is_standard(node, each) for each in ("Mean", "Where", "Neg"))

@@ -187,3 +187,19 @@ def test_the_batch_is_followed_through_both_branches():
     assert_lifted(branching("w", "Reshape(a, whole)", 1), 1)
     assert_stays(branching("w", "Softmax<axis=0>(a)", 2))
     assert_stays(branching("a", "Neg(a)", 2))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "body", ["y = GatherND(a, pairs)", "r = Reshape(a, rows) y = Gather(r, places)"]
+)
+def test_it_is_lifted_past_a_gather_of_everything_in_order(body, batch):
+    def gathering(step):
+        model, places = model_with(body, batch), np.arange(3 * batch).reshape(batch, 3)[::step]
+        for name, array in {"places": places, "pairs": np.stack(np.divmod(places, 3), -1)}.items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        return model
+
+    assert_lifted(gathering(1), batch)
+    if batch > 1:
+        assert_stays(gathering(-1))

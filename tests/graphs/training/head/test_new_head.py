@@ -12,6 +12,7 @@ from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import to_proto
 from ortgrad.graphs.training.head.api import is_backbone, set_head
 from ortgrad.graphs.training.head.class_names import Classes, rename_classes
+from ortgrad.graphs.training.head.meaning import describe_output
 from support.data import normal
 from support.models import parse, run_stock
 
@@ -27,6 +28,7 @@ TENSORS = {
     "shuffled": normal((28, 4, 1, 1)),
     "upsampler": np.ones((7, 1, 2, 2), np.float32),
     "unit": normal((4, 1)),
+    "single": normal((1, 4, 1, 1)),
     "offset": normal((1,)),
     "two": np.array(2, np.float32),
     "five": np.array([5]),
@@ -79,6 +81,17 @@ HEADS = {
         (2, 3),
     ),
     "one unit": (f"{POOLED} z = MatMul(f, unit) y = Add(z, offset)", "unit offset", (2, 3)),
+    "squeezed unit": (
+        f"{MAP} z = Conv(h, single) s = Squeeze(z, first) y = Sigmoid(s)",
+        "single",
+        (2, 3, 6, 6),
+    ),
+    "spelt layer norm": (
+        f"{POOLED} z = Gemm(f, w1) m = ReduceMean<axes=[1]>(z) d = Sub(z, m) "
+        "n = ReduceL2<axes=[1]>(d) q = Div(d, n) y = Mul(q, v1)",
+        "w1 v1",
+        (2, 3),
+    ),
     "computed sizes": (
         f"{POOLED} z = Conv(g, k1) n = Shape<end=1>(x) s = Concat<axis=0>(n, seven) "
         "y = Reshape(z, s)",
@@ -118,6 +131,21 @@ def test_a_head_is_replaced(name):
     assert np.array_equal(onnx.numpy_helper.to_array(stem), TENSORS["stem"])
 
 
+def test_one_squeezed_unit_may_stay_so():
+    source = network(f"{POOLED} z = MatMul(f, unit) y = Squeeze(z, first)", "float[N] y")
+    model, made = with_head(source, 1)
+    assert made == ["unit"] and run_stock(model, {"x": X})[0].shape == (2,)
+    meaning = describe_output(load_model(network(HEADS["squeezed unit"][0], "float[N, 6, 6] y")))
+    assert (meaning.axis, meaning.width) == (3, 1)
+
+
+def test_dice_makes_classes_of_one_sigmoid_unit():
+    source = network(f"{MAP} z = Conv(h, single) y = Sigmoid(z)", "float[N, 1, 6, 6] y")
+    with pytest.warns(TrainingWarning, match="takes its place"):
+        trainer = Trainer(source, loss="dice", classes=3, threads=1)
+    np.testing.assert_allclose(trainer.evaluate(X)[0].sum(1), 1, rtol=1e-6)
+
+
 def test_a_tied_weight_keeps_serving_its_other_use():
     nodes = f"{POOLED} a = MatMul(f, w1) r = Relu(a) b = Gemm<transB=1>(r, w1) y = MatMul(b, w1)"
     model, made = with_head(network(nodes))
@@ -134,6 +162,12 @@ def test_every_output_follows():
     assert made == ["w1", "w2"] and other.shape == (2, 1)
     assert aux.shape == z.shape == p.shape == ranks.shape == (2, 3)
     assert label.tolist() == z.argmax(1).tolist() == ranks[:, 0].tolist()
+
+
+def test_features_in_front_of_the_logits_get_no_second_head():
+    model, made = with_head(network(f"{POOLED} y = Gemm(f, w1)", "float[N, 4] f, float[N, 7] y"))
+    assert made == ["w1"]
+    assert [each.shape for each in run_stock(model, {"x": X})] == [(2, 4), (2, 3)]
 
 
 def test_an_output_that_looks_up_the_old_classes_is_removed():
@@ -155,6 +189,7 @@ BACKBONES = {
     "feature map": (f"{MAP} y = Identity(h)", "y", 4),
     "flattened map": (f"{MAP} y = Flatten(h)", "y", 2),
     "residual": (f"{MAP} d = Conv(h, stem) y = Add(c, d)", "y", 4),
+    "flattened residual": (f"{MAP} d = Conv(h, stem) s = Add(c, d) y = Flatten(s)", "y", 2),
     "gated": (f"{POOLED} z = Gemm(f, w1) s = Sigmoid(z) y = Mul(z, s)", "y", 2),
     "pooler": (f"{POOLED} z = Gemm(f, w1) y = Tanh(z)", "y", 2),
     "unit length": (f"{POOLED} z = Gemm(f, w1) y = LpNormalization(z)", "y", 2),
