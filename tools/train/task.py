@@ -20,6 +20,7 @@ from ortgrad.tools.data.source import Source
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.recipe import Recipe
 
+_WHITE = 255
 _BINARY = "binary_cross_entropy"
 _TAKE_LABELS = ("cross_entropy", "dice", "dice_cross_entropy")
 
@@ -51,7 +52,7 @@ def choose_task(
         loss = _BINARY
         display.note(f"Using {loss}, because each unit of {meaning.name!r} answers yes or no.")
 
-    width = recipe.classes
+    width, chosen = recipe.classes, dataclasses.replace(recipe, loss=loss)
     if names is not None and loss in _TAKE_LABELS:
         require(len(names) > 1, f"{source.path}: it has only one class")
         fitting = (None, len(names), *[1] * (len(names) == 2 and loss != "cross_entropy"))
@@ -59,7 +60,7 @@ def choose_task(
         require(width in fitting, f"--classes is {width}, but {has}")
     elif width == 2 and meaning.width == 1 and loss != recipe.loss:
         width = 1
-    if width is None and (width := _needed_width(meaning, backbone, loss, source, names)):
+    if width is None and (width := _needed_width(meaning, backbone, chosen, source, names)):
         change = (
             "Adding a last layer to the model" if backbone else "Replacing the model's last layer"
         )
@@ -99,13 +100,13 @@ def _is_binary(
 
 
 def _needed_width(
-    meaning: OutputMeaning, backbone: bool, loss: str, source: Source, names: list[str] | None
+    meaning: OutputMeaning, backbone: bool, recipe: Recipe, source: Source, names: list[str] | None
 ) -> int | None:
     """Returns the width of the head that the data needs, or None if the model's output serves.
 
     Class numbers without names are taken for the model's own, unless it has no head.
     """
-    targets = source.targets
+    targets, loss = source.targets, recipe.loss
     has_labels = targets.dtype.kind == "U" or source.masks is not None
     width = None
     if names is not None and (loss in _TAKE_LABELS or (loss == _BINARY and has_labels)):
@@ -115,13 +116,22 @@ def _needed_width(
     elif loss in _TAKE_LABELS and (backbone or meaning.width == 1):
         if _holds_rows_of_probabilities(source):
             width = targets.shape[1]
-        elif _holds_whole_numbers(source) and targets.span()[1] > 0:
-            width = int(targets.span()[1]) + 1
+        elif _holds_whole_numbers(source):
+            width = _count_classes(source, recipe.ignore_index)
         if not backbone and width == 2 and loss != "cross_entropy":
             width = None
     elif backbone and loss in (_BINARY, "mse", "l1") and targets.ndim <= 2:
         width = targets.shape[1] if targets.ndim == 2 else 1
     return None if width == meaning.width else width
+
+
+def _count_classes(source: Source, ignored: int) -> int | None:
+    """Returns the number of classes that unnamed labels call for, if there are several."""
+    chunks = source.targets.chunks()
+    most = max(int(each[each != np.int64(ignored)].max(initial=0)) for each in chunks)
+    advice = "if it marks void pixels give --ignore-index 255, and else make it 1"
+    require(most != _WHITE or source.targets.ndim < 3, f"{source.path} has label 255; {advice}")
+    return most + 1 if most else None
 
 
 def _labels_positions(source: Source) -> bool:

@@ -90,3 +90,10 @@ def test_a_backbone_gets_a_dense_head_for_masks():
     train("--data set --lr 0.1 --steps 40 --val-split 0")
     x = np.repeat(masks[:, None], 3, 1).astype(np.float32)
     assert np.array_equal(run_stock(onnx.load("out.onnx"), {"x": x})[0].argmax(1), masks)
+
+
+def test_the_ignored_label_is_no_class():
+    write_model("y = Identity(h)", "float[N, 6, 5, 5] y")
+    masks = np.where(X % 7 == 0, 255, BRIGHT[:, None, None]).astype(np.uint8)
+    assert tuned(masks, "--ignore-index 255 --steps 1")[0].shape == (24, 2, 5, 5)
+    assert "has label 255" in train(status=2).stderr
