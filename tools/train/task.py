@@ -61,9 +61,7 @@ def choose_task(
     elif width == 2 and meaning.width == 1 and loss != recipe.loss:
         width = 1
     if width is None and (width := _needed_width(meaning, backbone, chosen, source, names)):
-        change = (
-            "Adding a last layer to the model" if backbone else "Replacing the model's last layer"
-        )
+        change = "Adding a head to the model" if backbone else "Replacing the model's last layer"
         needs = f"has {len(names)} classes" if names else f"needs {width} outputs"
         display.note(f"{change}, because {source.path} {needs}.")
 

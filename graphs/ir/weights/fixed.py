@@ -29,7 +29,7 @@ _FOLDED_CONSTANT = re.compile(r"val_\d+")  # What PyTorch's dynamo exporter name
 _NAMED = {
     reason: re.compile(rf"(?:^|[._/])(?:{words})(?:[._]?\d+)?$", re.IGNORECASE)
     for reason, words in {
-        NORMALIZATION: "mean|std|stddev|var|variance",
+        NORMALIZATION: "(?<!log_)(?:mean|std|stddev|running_var|variances?)",
         DECODING: "anchors?|anchor_points|strides?|grids?|priors?|coords|coords_table",
         MASK: "mask",
         SINUSOID: "inv_freq|freqs|cos|sin|cos_cached|sin_cached|rope|forward_basis|inverse_basis",
@@ -66,7 +66,9 @@ class FixedTensors:
             return MADE_UP if is_folded and contents.is_uniform(array) else ""
         if role == "state":  # Exporters spell out the zeros with which a recurrent layer starts.
             return "" if array.astype(np.float32).any() else "initial states"
-        if named := next((why for why, words in _NAMED.items() if words.search(name)), ""):
+        named = next((why for why, words in _NAMED.items() if words.search(name)), "")
+        # A layer that predicts a mean may have a weight that is named after it.
+        if named and not (named == NORMALIZATION and index in parameter_roles(node)):
             return named
         if role == "weight":
             return self._of_weight(array, node)
@@ -76,11 +78,7 @@ class FixedTensors:
             return DECODING if contents.is_grid(array) else SINUSOID
         if is_folded and contents.varying_axes(array) > 1 and contents.is_uniform(array):
             return MASK  # It hides nothing.
-        if (
-            index == 0
-            and has_trait(node, Trait.MOVES_DATA)
-            and not has_trait(node, Trait.KEEPS_AXES)
-        ):
+        if index == 0 and self._is_layer(node):
             return ""  # An embedding is large, and a quantised one repeats evenly spaced values.
         return self._of_operand(array, node)
 
@@ -99,9 +97,8 @@ class FixedTensors:
         """Judges what is added to, multiplied with or joined to the data."""
         is_vector = contents.varying_axes(array) <= 1
         is_bias = is_standard(node, "Add") and has_trait(self._last_step(node), Trait.CONTRACTS)
-        if np.isinf(array).any() or (
-            contents.is_mask(array) and not (is_bias and is_vector and array.min() == 0)
-        ):
+        # A layer's bias may start as zeros and ones, as a forget gate's does.
+        if contents.is_mask(array) and not (is_bias and is_vector and array.min() == 0):
             return MASK
         if is_bias and is_vector:
             return ""
@@ -111,10 +108,8 @@ class FixedTensors:
             return SINUSOID
         if not has_trait(node, Trait.ELEMENTWISE):
             return ""
-        is_first, is_last = (
-            node.outputs[0] not in self._after_layer,
-            node.outputs[0] not in self._before_layer,
-        )
+        is_first = node.outputs[0] not in self._after_layer
+        is_last = node.outputs[0] not in self._before_layer
         if is_first and not is_last and is_vector:
             return NORMALIZATION
         if is_last and not is_first:

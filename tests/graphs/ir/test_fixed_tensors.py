@@ -107,7 +107,9 @@ def test_a_learnt_tensor_trains(name):
 def test_a_buffer_is_known_by_its_name():
     nodes, tensor = LEARNT["last layer scale"]
     assert reasons(model_of(nodes, tensor, "head.std")) == {"head.std": fixed.NORMALIZATION}
-    assert reasons(model_of(nodes, tensor, "mask_token")) == {}
+    for name in ("mask_token", "var_12", "log_std"):
+        assert reasons(model_of(nodes, tensor, name)) == {}
+    assert reasons(model_of(*LEARNT["fresh zero filter"], "w_mean")) == {}
 
 
 def test_a_variance_under_a_root_does_not_train():
