@@ -11,7 +11,7 @@ from ortgrad.graphs.ir.editing import discard, hand_over
 from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.training.head.activation import Activation, Probabilities, probabilities_in
 from ortgrad.graphs.training.head.axes import Axes
-from ortgrad.graphs.training.head.meaning import choose_output, class_axis
+from ortgrad.graphs.training.head.meaning import choose_output, class_axis, squeezed_unit
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError, TrainingWarning
 from ortgrad.opset.core.numerics import FLOAT32
@@ -68,21 +68,17 @@ def fit_activation(model: ir.Model, output: ir.Value, loss: str | None, stacklev
     if found is None or _suits(found, loss):
         return
     axis, rank = class_axis(axes, output, found), len(axes.shape(output))
-    old, new = ("Sigmoid", "Softmax") if _EXCLUSIVE[loss] else ("Softmax", "Sigmoid")
+    old, new = _operator(not _EXCLUSIVE[loss]), _operator(_EXCLUSIVE[loss])
     ends = f"output {output.name!r} ends in {old}, but the loss trains a {new}"
-    if (
-        found.logits is None
-        or found.activation.is_logarithmic
-        or axes.width(output, axis) == 1
-        or rank < 2
-    ):
+    one_unit = rank < 2 or axes.width(output, axis) == 1 or squeezed_unit(axes, output, found)
+    if found.logits is None or found.activation.is_logarithmic or one_unit:
         (fitting,) = set(_EXCLUSIVE) - {loss}
         raise InputError(f"{ends}; use {fitting}")
     warnings.warn(f"{ends}, which takes its place", TrainingWarning, stacklevel=stacklevel + 1)
 
     op = Builder(model.graph, Names(model), "head")
     result = op.cast(found.logits(op), output.dtype or FLOAT32)
-    if new == "Sigmoid":
+    if not _EXCLUSIVE[loss]:
         result = op(new, result)
     elif standard_opset(model) >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS:
         result = op(new, result, axis=axis)
@@ -103,6 +99,10 @@ def suits_loss(model: ir.Model, output: str, loss: str | None) -> bool:
     """Whether an output ends in no activation, or in the one that the loss trains."""
     found = probabilities_in(Axes(model), choose_output(model, output))
     return found is None or _suits(found, loss)
+
+
+def _operator(exclusive: bool) -> str:
+    return "Softmax" if exclusive else "Sigmoid"
 
 
 def _suits(found: Probabilities, loss: str | None) -> bool:

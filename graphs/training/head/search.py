@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_standard, operand
+from ortgrad.graphs.ir.editing import is_standard, operand, operands
 from ortgrad.graphs.ir.parameters import origin
 from ortgrad.graphs.training.head.activation import probabilities_in
 from ortgrad.graphs.training.head.axes import Axes, Layer
@@ -156,8 +156,9 @@ class _Trace:
             return len(sources) == 2 and not centred and all(map(self._follows_layer, sources))
         if "activation" in node.attributes:
             return bool(attributes_of(node)["activation"] != "Sigmoid")
-        blends = any(is_standard(node, each) for each in ("Mean", "Where", "Neg"))
-        linear = blends or has_trait(node, _LINEAR)
+        # A node that joins several tensors or applies a condition merges branches, or masks.
+        masks = any(each.dtype == ir.DataType.BOOL for each in operands(node))
+        linear = masks or len(self._axes.data_inputs(node)) > 1 or has_trait(node, _LINEAR)
         return has_trait(node, Trait.ELEMENTWISE) and not linear and not record_of(node).loss
 
     def _follows_layer(self, value: ir.Value) -> bool:

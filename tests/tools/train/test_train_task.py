@@ -97,3 +97,16 @@ def test_the_ignored_label_is_no_class():
     masks = np.where(X % 7 == 0, 255, BRIGHT[:, None, None]).astype(np.uint8)
     assert tuned(masks, "--ignore-index 255 --steps 1")[0].shape == (24, 2, 5, 5)
     assert "has label 255" in train(status=2).stderr
+
+
+def test_a_squeezed_map_of_one_unit_takes_binary_masks():
+    model = parse(
+        "(float[N, 3, 5, 5] x) => (float[N, 5, 5] y) { z = Conv(x, k, b) y = Squeeze(z, axes) }",
+        k=normal((1, 3, 1, 1)),
+        b=normal((1,)),
+        axes=np.array([1]),
+    )
+    onnx.save(model, "model.onnx")
+    np.savez("data.npz", x=X, y=X > 75)
+    assert "binary_cross_entropy" in train("--lr 0.5 --steps 60").output
+    assert np.array_equal(run_stock(onnx.load("out.onnx"), FEEDS)[0] > 0, X > 75)

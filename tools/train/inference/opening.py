@@ -6,6 +6,7 @@ from pathlib import Path
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
+from ortgrad.graphs.training.head.api import classifier_output
 from ortgrad.graphs.training.head.meaning import choose_output, describe_output
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.opset.core.errors import blame, require
@@ -53,7 +54,7 @@ class OpenModel:
             record, trained = Record.read(metadata), OutputRecord.read(metadata)
             # A new head may have taken the place of the output whose name was recorded.
             present = trained.name in (value.name for value in self._model.graph.outputs)
-            usual = choose_output(self._model, trained.name if present else None).name
+            usual = classifier_output(self._model, trained.name if present else None).name
             meaning = describe_output(self._model, use.model_output or usual)
             inputs = [describe_tensor(value) for value in fed_inputs(self._model.graph)]
             require(bool(inputs), "the model has no input")

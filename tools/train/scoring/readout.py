@@ -48,7 +48,8 @@ class Readout:
 
     def arranged(self, array: Array) -> Array:
         """Returns an output as [N, C, ...], without the other axes of size 1."""
-        array = array[:, None] if array.ndim == 1 else np.moveaxis(array, self.meaning.axis, 1)
+        axis = self.meaning.axis
+        array = array[:, None] if array.ndim == axis else np.moveaxis(array, axis, 1)
         return array.reshape(*array.shape[:2], *squeezed(array.shape[2:]))
 
     def probabilities(self, output: Array) -> Array:
