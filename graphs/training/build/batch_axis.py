@@ -271,7 +271,8 @@ class _Lifter:
 
     def _free_size_list(self, node: ir.Node, x: ir.Value) -> None:
         """Exporters write a fixed batch into the sizes of a resize, an Expand or an AffineGrid."""
-        generates = node.op_type in ("Expand", "AffineGrid")
+        # A Tile takes counts, which are the same for any batch.
+        generates = has_trait(node, Trait.GENERATES) and node.op_type != "Tile"
         takes_sizes = has_trait(node, Trait.RESIZES) or operator_of(node) or generates
         if not takes_sizes or x is not node.inputs[0] or "axes" in node.attributes:
             return
