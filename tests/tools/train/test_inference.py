@@ -240,6 +240,13 @@ def test_a_model_without_names_is_not_matched_to_some_of_its_classes():
     assert written("evaluate model.onnx --data set")["accuracy"] == 1
 
 
+def test_eleven_numbered_classes_have_no_obvious_order():
+    colour_model(units=11)
+    for number in range(11):
+        paint(f"set/{number}/1.png", "red")
+    assert "in the order 0, 1, 10" in command("evaluate model.onnx --data set", 2).stderr
+
+
 def test_evaluate_tells_the_kind_from_the_targets_and_scores_the_held_out_part():
     onnx.save(linear(), "model.onnx")
     x = normal(8, 5)

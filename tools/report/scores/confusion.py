@@ -13,6 +13,7 @@ from ortgrad.tools.train.scoring.scores import Scores
 
 MOST_IN_TABLE = 24
 _MOST_CELLS, _MOST_PAIRS, _NAME_WIDTH = 126, 15, 24
+_LONGEST_UPRIGHT = 3  # Longer names are turned on their side above their columns.
 _RIGHT, _WRONG = (74, 139, 216), (226, 80, 60)
 # The opacity of a cell rises from the faintest to the strongest with its share of the row. The
 # cells are translucent so that they suit a light page and a dark one.
@@ -34,11 +35,13 @@ def _table(scores: Scores, numbers: list[int]) -> str:
         f"<tr><th>{name}" + "".join(_cell(scores, actual, other) for other in numbers) + "\n"
         for actual, name in zip(numbers, names, strict=True)
     )
+    upright = max(map(len, names)) <= _LONGEST_UPRIGHT
+    heading = ["", *(name if upright else f"<span>{name}</span>" for name in names)]
     cells = "percentages of its pixels" if scores.masks else "numbers of examples"
     return (
         f'<p class="quiet">Each row is an actual class, and each column a predicted one. The cells '
         f"are {cells}.</p>"
-    ) + table("confusion", ["", *(f"<span>{name}</span>" for name in names)], rows)
+    ) + table("confusion", heading, rows)
 
 
 def _cell(scores: Scores, actual: int, predicted: int) -> str:

@@ -80,13 +80,16 @@ def _names_of(source: Source, width: int, display: Display) -> Sequence[str] | N
     names = class_names(source)
     if names is None or source.masks is not None or source.class_names is not None:
         return names if names and len(names) <= width else None
-    if len(names) == width:
-        display.note("The model records no class names, so the data's are taken in sorted order.")
-        return names
     numbers = [str(number) for number in range(width)]
-    has = f"it has {len(names):,} of the model's {width:,} classes, whose names are not recorded"
-    require(set(names) <= set(numbers), f"{has}; list them in a file, and give --class-names")
-    return numbers
+    numbered, advice = set(names) <= set(numbers), "list them in a file, and give --class-names"
+    if len(names) < width and numbered:
+        return numbers
+    has = f"it has {len(names):,} classes, and the model has {width:,} whose names are not recorded"
+    require(len(names) == width, f"{has}; {advice}")
+    unclear = "the model may have learnt its classes in the order 0, 1, 2 or in the order 0, 1, 10"
+    require(not numbered or names == numbers, f"{unclear}; {advice}")
+    display.note("The model records no class names, so the data's are taken in sorted order.")
+    return names
 
 
 def _renumbered(source: Source, readout: Readout, dense: bool) -> Source:
