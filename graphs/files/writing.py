@@ -69,6 +69,11 @@ def staged(path: Path) -> Iterator[Path]:
             publish(draft, target, like=target)
 
 
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
 def publish(draft: Path, target: Path, *, like: Path) -> None:
     """Move a finished draft into place, with the permissions of the file `like` if that exists."""
     with draft.open("rb") as file:

@@ -79,9 +79,6 @@ shapes: _Decorator = click.option(
     help="The shape of a random input. May be repeated.",
 )
 device: _Decorator = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
-ignore_index: _Decorator = click.option(
-    "--ignore-index", default=-100, help="The label that counts for nothing."
-)
 normalize: _Decorator = click.option(
     "--normalize",
     metavar="imagenet|MEAN/STD",

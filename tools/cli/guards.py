@@ -25,10 +25,3 @@ def check_files(written: Sequence[_Role], model: Path, read: Sequence[_Role]) ->
     for flag, path in written:
         if path is not None and flag != "--checkpoint":
             require(not is_checkpoint(path), f"{path}: {flag} would overwrite a checkpoint")
-
-
-def write_text(path: Path, text: str) -> None:
-    from ortgrad.graphs.files.writing import staged
-
-    with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8")

@@ -106,7 +106,7 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     "--loss", type=_Loss(_LOSSES), default="cross_entropy", help="Or an ONNX file with one target."
 )
 @click.option("--loss-on", metavar="NAME", help="The output to train, if there are several.")
-@flags.ignore_index
+@click.option("--ignore-index", default=-100, help="The label that counts for nothing.")
 @click.option("--label-smoothing", default=0.0, help="The share of a label that is spread evenly.")
 @click.option(
     "--class-weights",

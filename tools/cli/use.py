@@ -9,7 +9,7 @@ import click
 
 from ortgrad.opset.core.errors import require
 from ortgrad.tools.cli import flags
-from ortgrad.tools.cli.guards import check_files, write_text
+from ortgrad.tools.cli.guards import check_files
 from ortgrad.tools.console import say
 from ortgrad.tools.text import count, some
 
@@ -59,6 +59,7 @@ def predict(paths: tuple[Path, ...], json: Path | None, output: Path | None, **g
 
     Pictures are prepared as they were in training. One .npz or .npy file may stand in their place.
     """
+    from ortgrad.graphs.files.writing import write_text
     from ortgrad.tools.data.folders.listing import walk
     from ortgrad.tools.report.scores.documents import document
     from ortgrad.tools.train.display import Display
@@ -113,6 +114,7 @@ def evaluate(data: Path, json: Path | None, html: Path | None, **given: Any) -> 
 
     The data is as for `ortgrad train`. If it has a validation or test part, only that is scored.
     """
+    from ortgrad.graphs.files.writing import write_text
     from ortgrad.tools.report.scores import documents, wording
     from ortgrad.tools.report.scores.html_page import scores_page
     from ortgrad.tools.train.display import Display

@@ -90,6 +90,7 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     _check_flags(request)
     _check_outputs(request, json, html, repro)
 
+    from ortgrad.graphs.files.writing import write_text
     from ortgrad.kernels.devices import choose_gpu
     from ortgrad.tools.cases.repro import write_repro
     from ortgrad.tools.report import html_report, json_report, terminal
@@ -121,10 +122,12 @@ def validate(json: Path | None, html: Path | None, repro: Path | None, **given: 
     finally:  # The verdict is shown even if the disk is too full for the reproducer.
         terminal.show(report, table, commands, notes)
     if json is not None:
-        _write(json, json_report.to_json(report, request.command))
+        write_text(json, json_report.to_json(report, request.command))
     if html is not None:
         title = str(request.model or "Built-in models")
-        _write(html, html_report.to_html(report, title, commands or {"command": request.command}))
+        write_text(
+            html, html_report.to_html(report, title, commands or {"command": request.command})
+        )
     sys.exit(0 if report.ok else EXIT_CHECK_FAILED)
 
 
@@ -203,10 +206,3 @@ def _repro_request(folder: Path, report: "Report", request: _Request) -> _Reques
         # The trace itself is correct here, so only a new run repeats the failure in ORT's kernel.
         return dataclasses.replace(again, device=request.device)
     return dataclasses.replace(again, model=folder / MODEL_FILE, trace=folder / TRACE_FILE)
-
-
-def _write(path: Path, text: str) -> None:
-    from ortgrad.graphs.files.writing import staged
-
-    with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8")

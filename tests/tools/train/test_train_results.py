@@ -165,6 +165,8 @@ def test_a_loss_that_blew_up_counts_only_if_the_model_is_left_at_chance():
         baseline = Baseline("'a'", "accuracy", 0.5, 0.69, beaten)
         scores = Scores("classes", False, 99, 0, {"accuracy": 0.5, "loss": 0.7}, baseline)
         assert verdict.divergence(losses, scores, pytest.fail) == cause
+    own = Scores("values", False, 99, 0, {"loss": 0.1})
+    assert verdict.divergence([0, 0.2, 0.1], own, pytest.fail) is None
     # Held-out data that is unlike the training data is no divergence.
     far = dataclasses.replace(scores, figures={"accuracy": 0.5, "loss": 99})
     assert verdict.divergence([1, 0.5], far, lambda: scores) is None

@@ -14,9 +14,10 @@ Entry = Mapping[str, Any]
 _Points = list[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 400, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 386, 10, 194
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 386, 10, 194
 _MOST_POINTS, _MOST_DOTS, _MOST_TICKS = 150, 40, 5
 _LOG_SPAN = 100  # Values that span more than this factor get a log scale.
+_LEAST_SPAN = 0.1
 _COLOURS = ("second", "first", "third")
 
 
@@ -69,9 +70,9 @@ def _chart(
     logarithmic = may_log and 0 < min(values) < max(values) / _LOG_SPAN
     scale: Callable[[float], float] = math.log10 if logarithmic else float
     low, high = scale(min(values)), scale(max(values))
+    if percent:  # A narrower range would make noise look like progress.
+        low, high = max(min(low, high - _LEAST_SPAN), 0), max(high, _LEAST_SPAN)
     ticks = _ticks(low if logarithmic or percent else min(low, 0), high, logarithmic)
-    if percent and low == high:
-        ticks = _ticks(0, 1, False)
 
     def x_of(step: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * step / last
@@ -81,7 +82,7 @@ def _chart(
 
     shapes = []
     for tick in ticks:
-        label = f"{100 * tick:g}%" if percent else f"{10**tick if logarithmic else tick:.3g}"
+        label = f"{100 * tick:g}%" if percent else f"{10**tick if logarithmic else tick:g}"
         shapes.append(f'<path d="M{_LEFT} {y_of(tick):.1f}H{_RIGHT}"/>')
         shapes.append(_text(_LEFT - 6, y_of(tick) + 4, "end", label))
     for tick in (tick for tick in _ticks(0, last, True) if tick <= last):

@@ -116,4 +116,4 @@ def _legend(scores: Scores, numbers: set[int]) -> str:
         f"{markup(clip(names[number], _NAME_WIDTH)) if number >= 0 else 'ignored'}</span>"
         for number in sorted(numbers)[:_MOST_KEYS]
     )
-    return f'<p class="legend">{"".join(keys)}</p>'
+    return f'<p class="legend">{"".join(keys)}</p>' if numbers else ""

@@ -22,20 +22,23 @@ def scores_page(
     examples: Examples,
     *,
     noun: str = "example",
+    headline: str = "",
     curves: str = "",
 ) -> str:
     """Returns the page. `facts` are text, and `noun` is the word for one of the examples."""
-    sections, headline = {"Training": curves}, ""
+    sections = {"Training": curves}
     if scores is not None:
         first = wording.phrase(scores, scores.headline)
-        headline = f"{first[0].upper()}{first[1:]} on {count(scores.examples, noun)}"
+        headline = headline or f"{first} on {count(scores.examples, noun)}"
         blind = {"chance": wording.blind_answer(scores.baseline)} if scores.baseline else {}
         facts = {"figures": wording.phrase(scores, *scores.figures), **blind, **facts}
         sections["Classes"] = _classes(scores)
         sections["Confusion matrix"] = confusion_matrix(scores)
         sections["The worst examples"] = gallery(scores, examples)
     entries = {label: markup(text) for label, text in facts.items()}
-    return page(title, (word, _BADGES[word]), headline, entries, sections)
+    return page(
+        title, (word, _BADGES[word]), headline[:1].upper() + headline[1:], entries, sections
+    )
 
 
 def _classes(scores: Scores) -> str:

@@ -103,11 +103,13 @@ def _fail(run: TrainingRun, cause: str, last: _Candidate, best: _Candidate | Non
             outcome = f"{before} is in {output}"
     advice = f"Try a lower --lr than {run.schedule.recipe.lr:g}, or --clip-norm"
     run.display.note(f"Error: the run diverged: {cause}. {outcome}. {advice}.")
-    _write_page(run, "DIVERGED", last, {"cause": f"{cause}. {advice}."})
+    _write_page(run, "DIVERGED", last, {"advice": f"{advice}."}, cause)
     return EXIT_CHECK_FAILED
 
 
-def _write_page(run: TrainingRun, word: str, shown: _Candidate, facts: dict[str, str]) -> None:
+def _write_page(
+    run: TrainingRun, word: str, shown: _Candidate, facts: dict[str, str], headline: str = ""
+) -> None:
     if run.files.html is None:
         return
     recipe = run.schedule.recipe
@@ -120,6 +122,7 @@ def _write_page(run: TrainingRun, word: str, shown: _Candidate, facts: dict[str,
         shown.held_out or shown.sample(),
         examples,
         noun="held-out example" if shown.held_out else "training example",
+        headline=headline,
         curves=curves(
             run.history.entries(), shown.step, "validation" if same else "validation cross-entropy"
         ),

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ortgrad.graphs.files.writing import keep_copy, real_path, staged, writing
+from ortgrad.graphs.files.writing import keep_copy, real_path, staged, write_text, writing
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.tools.train.display import Display
 
@@ -41,8 +41,7 @@ class RunFiles:
 
     def write_page(self, text: str) -> None:
         assert self.html is not None
-        with staged(self.html) as draft:
-            draft.write_text(text, encoding="utf-8")
+        write_text(self.html, text)
 
     def exported(self, trainer: Trainer) -> dict[str, bytes]:
         """Returns the files of the trainer's model by name. A very large model has two."""

@@ -55,7 +55,7 @@ class TrainingRun:
     def train(self, checkpoint_every: int) -> Scores | None:
         """Trains to the end, and returns the last validation. A signal raises `Stopped`.
 
-        However it ends, the checkpoint holds every step that changed a weight.
+        A signal or an error in the input saves the steps that were made.
         """
         state, first = self.state, self.state.step
         self.files.begin_log(self.history.text())

@@ -8,6 +8,8 @@ from ortgrad.tools.train.scoring.scores import SHARES, Scores
 
 # A loss has blown up when it is this many times both the first step's and that of a blind guess.
 BLOW_UP = 10
+# This stands in for a blind guess under the user's own loss, whose first value may well be 0.
+_OWN_BLIND_LOSS = 1.0
 _LAST_STEPS = 50
 _ENOUGH_EXAMPLES = 30  # With fewer, a good model too often fails the test of significance.
 
@@ -40,7 +42,8 @@ def divergence(losses: Sequence[float], held_out: Scores | None, sample: Sample)
     if scores is None or not losses:
         return None
     losses = [math.inf if math.isnan(loss) else loss for loss in losses]
-    limit = BLOW_UP * max(abs(losses[0]), scores.baseline.loss if scores.baseline else 0)
+    blind = scores.baseline.loss if scores.baseline else _OWN_BLIND_LOSS
+    limit = BLOW_UP * max(abs(losses[0]), blind)
     began = f"its loss went from {losses[0]:.4g} to"
     last = statistics.median(losses[-min(len(losses) // 4 + 1, _LAST_STEPS) :])
     if last > limit:
