@@ -16,14 +16,15 @@ from ortgrad.graphs.ir.editing import (
     set_attributes,
     substitute,
 )
+from ortgrad.graphs.ir.loops import stack_lists
 from ortgrad.graphs.ir.onnx_tools import raise_opset
 from ortgrad.graphs.ir.parameters import origin
 from ortgrad.graphs.ir.subgraphs import BranchExports, branch_nodes, inline_decided_branches
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.builder import Builder, Names
-from ortgrad.opset.core.errors import InputError, require
+from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import FLOAT32, Array
-from ortgrad.opset.core.table import attributes_of, describe, has_trait, operator_of
+from ortgrad.opset.core.table import attributes_of, has_trait, operator_of
 from ortgrad.opset.core.traits import Trait
 
 BATCH_NORM_MODES = ("file", "batch", "frozen")
@@ -42,6 +43,7 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
     require(known, f"batch_norm must be one of {list(BATCH_NORM_MODES)}, not {batch_norm!r}")
     model = _raised(model)
     inline_decided_branches(model)
+    stack_lists(model)
     names, analysis = Names(model), ShapeAnalysis(model)
     for node in model.graph.all_nodes():
         node.name = node.name or names.fresh(node.op_type)
@@ -94,11 +96,12 @@ def running_statistics(model: ir.Model) -> dict[ir.Value, ir.Value]:
     """The float32 value after a step, for each initializer that a batch norm in training updates.
 
     Call it once, while they are still initializers. A layer that is applied twice updates twice.
+    One in the body of a loop is frozen instead, so that it trains as it will later run.
     """
     names, updated = Names(model), dict[ir.Value, ir.Value]()
     for node in set(model.graph.all_nodes()) - set(branch_nodes(model.graph)):
-        if operator_of(node) is BATCH_NORM_MIXED and attributes_of(node).get("training_mode"):
-            raise InputError(f"{describe(node)} is in a loop, so its statistics cannot be learnt")
+        if operator_of(node) is BATCH_NORM_MIXED:
+            set_attributes(node, training_mode=0)
     exports = BranchExports(model, names)
     for node in list(branch_nodes(model.graph)):
         if operator_of(node) is BATCH_NORM_MIXED and attributes_of(node).get("training_mode"):

@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import hand_over, operand, optional, remove_dead
-from ortgrad.graphs.ir.folding import fold_value
+from ortgrad.graphs.ir.editing import hand_over, operand, remove_dead
 from ortgrad.opset.core.builder import Builder, Names
-from ortgrad.opset.core.table import describe, has_trait, subgraphs_of
+from ortgrad.opset.core.table import has_trait, subgraphs_of
 from ortgrad.opset.core.traits import Trait
 
 
@@ -45,26 +44,6 @@ def branch_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         for branch in subgraphs_of(node) if has_trait(node, Trait.BRANCHES) else ():
             yield from branch_nodes(branch)
         yield node
-
-
-def why_no_gradient(node: ir.Node) -> str | None:
-    """Returns why a node's subgraphs cannot be run again and then backwards, or else None."""
-    if node.op_type == "SequenceMap":
-        return "a gradient cannot pass through a sequence"
-    for graph in subgraphs_of(node):
-        if not all(isinstance(value.type, ir.TensorType | None) for value in graph.inputs):
-            return "a gradient cannot pass through a loop that carries more than tensors"
-        for inner in filter(_draws, graph.all_nodes()):
-            return f"its gradient must repeat {describe(inner)}, which would draw anew"
-    return None
-
-
-def _draws(node: ir.Node) -> bool:
-    """Whether a node is random. A Dropout is so only if it can be in training mode."""
-    mode = optional(node, 2)
-    if node.op_type == "Dropout" and (mode is None or fold_value(mode) == np.False_):
-        return False
-    return has_trait(node, Trait.RANDOM)
 
 
 def inline_decided_branches(model: ir.Model) -> None:

@@ -69,3 +69,22 @@ def loop(trips):
     }"""
     feeds = {"x": normal((2, 3)), "trips": np.array(trips)}
     return parse(text, w=weights(3, 3), zero=np.array(0)), feeds
+
+
+def appending(trips=30, join="axis = 0, new_axis = 1", more=""):
+    """TorchScript writes a list that a loop appends to like this."""
+    text = f"""(float[2, 16] x) => (y) {{
+        empty = SequenceEmpty()
+        [loop] list, last = Loop(trips, , empty, x) <body = step (
+            int64 i, bool on, seq(float[]) items, float[2, 16] old
+        ) => (bool go, seq(float[]) more, float[2, 16] new) {{
+            go = Identity(on)
+            p = MatMul(old, w)
+            q = Add(p, x)
+            new = Tanh(q)
+            more = SequenceInsert(items, new{more})
+        }}>
+        y = ConcatFromSequence<{join}>(list)
+    }}"""
+    constants = {"trips": np.array(trips), "zero": np.array(0)}
+    return parse(text, w=weights(16, 16), **constants), {"x": normal((2, 16))}

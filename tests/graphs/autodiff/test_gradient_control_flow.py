@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import ortgrad
-from support.control_flow import loop, nested_if, scan, weights
+from support.control_flow import appending, loop, nested_if, scan, weights
 from support.data import F32, normal
 from support.gradients import check_gradient, run
 from support.models import all_nodes, parse, run_stock
@@ -95,6 +95,17 @@ def test_scan(attributes, wrt):
 @pytest.mark.parametrize("trips", [0, 1, 4])
 def test_loop(trips):
     check(*loop(trips), ["x", "w"])
+
+
+@pytest.mark.parametrize("join", ["axis = 1, new_axis = 1", "axis = 0", "axis = -1"])
+def test_a_list_that_a_loop_appends_to(join):
+    check(*appending(3, join), None)
+
+
+def test_any_other_sequence_in_a_loop_is_refused():
+    model, _ = appending(3, more=", zero")
+    with pytest.raises(ortgrad.InputError, match=r"ConcatFromSequence node.*has no rule"):
+        ortgrad.gradient(model, ["w"])
 
 
 @pytest.mark.parametrize("case", [nested_if(True, False), scan(3), loop(3)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ortgrad
-from support.control_flow import loop, nested_if, scan, weights
+from support.control_flow import appending, loop, nested_if, scan, weights
 from support.data import F32, normal
 from support.models import parse, run_stock
 
@@ -30,24 +30,6 @@ def sequences():
     constants = {"two": 2, "zero": 0, "last": -1, "gain": np.array([0.3], F32)}
     model = parse(text, **{name: np.array(each) for name, each in constants.items()})
     return model, {"x": normal((2, 5)), "given": [normal((2, 3)), normal((1,))], "maybe": None}
-
-
-def appending():
-    """PyTorch writes a list that a loop appends to like this."""
-    text = """(float[2, 16] x) => (float[30, 2, 16] y) {
-        empty = SequenceEmpty()
-        [loop] last, list = Loop(trips, , x, empty) <body = step (
-            int64 i, bool on, float[2, 16] old, seq(float[]) items
-        ) => (bool go, float[2, 16] new, seq(float[]) more) {
-            go = Identity(on)
-            p = MatMul(old, w)
-            q = Add(p, x)
-            new = Tanh(q)
-            more = SequenceInsert(items, new)
-        }>
-        y = ConcatFromSequence<axis = 0, new_axis = 1>(list)
-    }"""
-    return parse(text, w=weights(16, 16), trips=np.array(30)), {"x": normal((2, 16))}
 
 
 def batch_scan():
