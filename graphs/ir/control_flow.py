@@ -27,10 +27,14 @@ def through_subgraphs(
     try:
         if has_trait(node, Trait.BRANCHES):
             yes, no = (analyse(attributes[name], ()) for name in ("then_branch", "else_branch"))
+            _share_container_types(node.outputs, attributes["then_branch"].outputs)
             taken = {(True,): (yes, yes), (False,): (no, no)}.get(given[0].values or (), (yes, no))
             return list(map(_either, *taken))
         if node.domain == "" and node.op_type == "Loop":
-            return _loop(attributes["body"], given, analyse)
+            _share_container_types(attributes["body"].inputs, node.inputs)
+            found = _loop(attributes["body"], given, analyse)
+            _share_container_types(node.outputs, attributes["body"].outputs[1:])
+            return found
         if (
             node.domain == ""
             and node.op_type == "Scan"
@@ -48,6 +52,13 @@ def through_subgraphs(
                 value.type = ir.SequenceType(ir.TensorType(each.dtype))
         return []
     return [ValueInfo(each.dtype) for each in results[0][-len(node.outputs) :]]
+
+
+def _share_container_types(values: Sequence[ir.Value], like: Sequence[ir.Value | None]) -> None:
+    """Types the sequences and optional values, of which a `ValueInfo` says nothing."""
+    for value, other in zip(values, like, strict=False):
+        if value.type is None and other and not isinstance(other.type, ir.TensorType):
+            value.type = other.type
 
 
 def _loop(body: ir.Graph, inputs: Sequence[ValueInfo], analyse: Analyse) -> list[ValueInfo]:
