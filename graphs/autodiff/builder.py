@@ -53,7 +53,8 @@ class BackwardBuilder(OpsetBuilder, GradientBuilder):
         record = None if domain else STANDARD.get(op_type)
         moves = record and record.data == 1 and Trait.RUNS_NARROW in record.traits
         ours = domain not in ("", MICROSOFT)
-        if not (ours or moves or op_type == "Cast" or (record and record.reads == 0)):
+        as_given = record and (record.reads == 0 or Trait.REPEATS in record.traits)
+        if not (ours or moves or as_given or op_type == "Cast"):
             values = [value and self.widen(value) for value in values]
         outputs = super().several(count, op_type, *values, domain=domain, **attributes)
         if values and values[0] and values[0].dtype in NARROW_TYPES:

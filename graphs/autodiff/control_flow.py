@@ -17,7 +17,7 @@ from ortgrad.graphs.autodiff.rules import downstream
 from ortgrad.graphs.ir.editing import operands, optional, reads
 from ortgrad.graphs.ir.loops import why_no_gradient
 from ortgrad.opset.core.errors import InputError, require
-from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.shapes import ValueInfo
 from ortgrad.opset.core.table import attributes_of, has_trait
 from ortgrad.opset.core.traits import Trait
@@ -139,8 +139,10 @@ class SubgraphGradient:
                 new.type = old.type
             return [*results, *longer]
 
-        empty = [op("SequenceEmpty", dtype=int(dtype or FLOAT32)) for dtype in types]
-        lists = [ir.SequenceType(ir.TensorType(dtype or FLOAT32)) for dtype in types]
+        # No sequence holds bf16.
+        wide = [FLOAT32 if dtype is None or dtype in NARROW_TYPES else dtype for dtype in types]
+        empty = [op("SequenceEmpty", dtype=int(dtype)) for dtype in wide]
+        lists = [ir.SequenceType(ir.TensorType(dtype)) for dtype in wide]
         again = op.subgraph([*types, *lists], remember)
         for new, old in zip(again.inputs[:2], body.inputs, strict=False):
             new.shape = old.shape or ir.Shape([])
@@ -157,6 +159,9 @@ class SubgraphGradient:
         def backward(number: ir.Value, going: ir.Value, *own: ir.Value) -> list[ir.Value]:
             trip = trips - 1 - number
             forward = [op("SequenceAt", each, trip) for each in history]
+            for at, dtype in enumerate(types):
+                forward[at].dtype = wide[at]
+                forward[at] = op.cast(forward[at], dtype or FLOAT32)
             seeds = {at - 1: dy for at, dy in zip(state, own, strict=False)}
             for at, dy in enumerate(arriving[count:], 1 + count):
                 if dy is not None:

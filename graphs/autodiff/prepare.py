@@ -55,8 +55,8 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
             _output(node, 4, "saved_inv_std", FLOAT32, names)
         elif is_standard(node, "Dropout") and optional(node, 2) is not None:
             _output(node, 1, "mask", ir.DataType.BOOL, names)
-        elif has_trait(node, Trait.RECURRENT):
-            _output(node, 0, "steps", operand(node, 0).dtype or FLOAT32, names)
+        elif has_trait(node, Trait.RECURRENT) and (x := optional(node, 0)):
+            _output(node, 0, "steps", x.dtype or FLOAT32, names)
     infer_shapes(model)
     return model
 

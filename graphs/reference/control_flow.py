@@ -45,6 +45,14 @@ def run_subgraphs(
     machine: Machine[_Item], node: ir.Node, inputs: Sequence[_Item | None], opset: int
 ) -> list[_Item]:
     """Returns the outputs of a node that branches or repeats. Raises InputError."""
+    results, count = _run(machine, node, inputs, opset), len(node.outputs)
+    require(len(results) == count, f"its subgraphs give {len(results)} outputs, not {count}")
+    return results
+
+
+def _run(
+    machine: Machine[_Item], node: ir.Node, inputs: Sequence[_Item | None], opset: int
+) -> list[_Item]:
     attributes, given = attributes_of(node), [item for item in inputs if item is not None]
     if has_trait(node, Trait.BRANCHES):
         taken = "then_branch" if machine.decided(given[0]) else "else_branch"

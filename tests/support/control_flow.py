@@ -1,15 +1,30 @@
 """Small models with If, Loop, Scan and sequences, each with its feeds."""
 
 import numpy as np
+import onnx_ir as ir
 
 from support.data import F32, normal
 from support.models import parse
 
-YES, NO = np.array(True), np.array(False)
+BACKWARDS = "scan_input_directions = [1, 0], scan_output_directions = [1], scan_output_axes = [-1],"
 
 
 def weights(*shape, seed=0):
     return (np.random.default_rng(seed).standard_normal(shape) / np.sqrt(shape[0])).astype(F32)
+
+
+def narrowed(model, feeds, dtype):
+    """The same model and feeds, with bf16 or fp16 in place of float32."""
+    model = ir.from_proto(model)
+    model.opset_imports[""] = 22
+    for graph in model.graphs():
+        for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
+            if value.dtype == ir.DataType.FLOAT:
+                value.dtype = ir.DataType.from_numpy(dtype)
+                if value.const_value is not None:
+                    value.const_value = ir.Tensor(value.const_value.numpy().astype(dtype))
+    narrow = {name: a.astype(dtype) if a.dtype == F32 else a for name, a in feeds.items()}
+    return ir.to_proto(model), narrow
 
 
 def nested_if(outer, inner):

@@ -9,10 +9,11 @@ from the batch.
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
-from ortgrad.graphs.ir.editing import captured, fed_inputs
+from ortgrad.graphs.ir.editing import captured, fed_inputs, operand
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.graphs.ir.subgraphs import branch_nodes, inline_decided_branches
 from ortgrad.graphs.training.build.whole_gathers import reshape_whole_gathers
@@ -128,6 +129,8 @@ class _Lifter:
             self._repeat_shared_operands(node, carriers[0])
             self._repeat_initial_states(node, carriers[0])
             self._free_size_list(node, carriers[0])
+        elif counters and node.op_type == "Expand":
+            self._shrink_zeros(node)
         self._free.infer(node)
         reads_examples = any(each in self._places for each in read_inputs(node))
         if not reads_examples and all(map(self._is_shape_arithmetic, node.outputs)):
@@ -240,6 +243,17 @@ class _Lifter:
                 one = value if size == 1 else op("Slice", value, [0], [1], [axis])
                 sizes = op.concat(_size_of(op, carrier, axis), *[[1]] * (-1 - axis))
                 node.replace_input_with(index, op("Expand", one, sizes))
+
+    def _shrink_zeros(self, node: ir.Node) -> None:
+        """TorchScript expands the zeros of the batch that it traced to the size of the real one."""
+        zeros, sizes = fold_value(operand(node, 0)), self._fixed.constant(operand(node, 1))
+        if (
+            zeros is not None
+            and sizes is not None
+            and zeros.shape == tuple(sizes)
+            and not zeros.any()
+        ):
+            node.replace_input_with(0, Builder(node, self._names).value(np.zeros((), zeros.dtype)))
 
     def _repeat_initial_states(self, node: ir.Node, x: ir.Value) -> None:
         """Gives each example the state that a recurrent layer starts with, if there is only one."""

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import fed_inputs, operand, set_attributes
 from ortgrad.graphs.ir.parameters import origin
+from ortgrad.graphs.ir.subgraphs import branch_nodes
 from ortgrad.graphs.training.settings import Settings
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
 from ortgrad.opset.core.table import attributes_of, operator_of
@@ -17,7 +18,7 @@ FEWEST_EXAMPLES = 4
 
 
 def batch_norms(model: ir.Model) -> list[ir.Node]:
-    return [node for node in model.graph if operator_of(node) is BATCH_NORM_MIXED]
+    return [node for node in branch_nodes(model.graph) if operator_of(node) is BATCH_NORM_MIXED]
 
 
 def learns(norm: ir.Node) -> bool:

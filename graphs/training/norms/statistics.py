@@ -51,7 +51,7 @@ def next_statistics(model: ir.Model) -> dict[ir.Value, ir.Value]:
     for node in filter(learns, batch_norms(model)):
         for port, new in zip((3, 4), node.outputs[1:3], strict=True):
             source = origin(operand(node, port))
-            if source is not None and source not in updated:
+            if source is not None and source not in updated and node.graph is model.graph:
                 new.name, new.dtype = new.name or names.fresh(f"{node.name}/running"), FLOAT32
                 new_values[operand(node, port)].append(new)
     if not new_values:

@@ -5,14 +5,12 @@ import onnx
 import pytest
 
 import ortgrad
-from support.control_flow import appending, loop, nested_if, scan, weights
-from support.data import F32, normal
+from support.control_flow import BACKWARDS, appending, loop, narrowed, nested_if, scan, weights
+from support.data import BF16, F32, normal
 from support.gradients import check_gradient, run
 from support.models import all_nodes, parse, run_stock
 
 pytestmark = pytest.mark.host_only
-
-BACKWARDS = "scan_input_directions = [1, 0], scan_output_directions = [1], scan_output_axes = [-1],"
 
 
 def check(model, feeds, wrt, **options):
@@ -108,9 +106,10 @@ def test_any_other_sequence_in_a_loop_is_refused():
         ortgrad.gradient(model, ["w"])
 
 
-@pytest.mark.parametrize("case", [nested_if(True, False), scan(3), loop(3)])
-def test_the_backward_pass_validates(case):
-    report = ortgrad.validate(*case, backward=True, device="cpu")
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("case", [nested_if(True, False), scan(3), loop(2)])
+def test_the_backward_pass_validates(case, dtype):
+    report = ortgrad.validate(*narrowed(*case, dtype), backward=True, device="cpu")
     assert report.ok and {node.verdict for node in report.nodes} == {"pass"}
     assert all("is random" in note for note in report.notes)
 

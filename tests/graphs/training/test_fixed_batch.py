@@ -152,10 +152,11 @@ def test_an_einsum_is_lifted_only_if_its_constant_serves_all_examples(equation):
     assert_stays(model_with(body, 2), freeze="own")
 
 
-def recurrent(batch, ports, **constants):
+def recurrent(batch, ports, before="", **constants):
     """A bidirectional GRU over the 3 tokens, as PyTorch exports it with `batch_first`."""
     text = f"""(float[{batch}, 3, 4] x) => (y) {{
         t = Transpose<perm = [1, 0, 2]>(x)
+        {before}
         "", last = GRU<hidden_size = 2, direction = "bidirectional">(t, w, r, b, {ports})
         y = Transpose<perm = [1, 0, 2]>(last)
     }}"""
@@ -168,6 +169,12 @@ def test_a_recurrent_layer_starts_every_example_in_its_one_state(state):
     trainer, x, y = assert_lifted(recurrent(batch, ", h", h=state), batch)
     assert set(trainer.trained) == {"w", "r", "b"} | ({"h"} if state.any() else set())
     assert trainer.step(x, -y) > trainer.step(x, -y)
+
+
+def test_the_zeros_of_a_traced_batch_serve_any():
+    before = "n = Shape<end=1>(x) s = Concat<axis=0>(two, n, two) h = Expand(zeros, s)"
+    zeros = np.zeros((2, 2, 2), np.float32)
+    assert_lifted(recurrent(2, ", h", before, zeros=zeros, two=sizes(2)), 2)
 
 
 def test_a_state_or_a_length_for_each_example_fixes_the_batch():

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 
 import ortgrad
-from support.control_flow import appending, loop, nested_if, scan, weights
+from support.control_flow import BACKWARDS, appending, loop, nested_if, scan, weights
 from support.data import F32, normal
 from support.models import parse, run_stock
 
 pytestmark = pytest.mark.host_only
-
-BACKWARDS = "scan_input_directions = [1, 0], scan_output_directions = [1], scan_output_axes = [-1],"
 
 
 def sequences():
@@ -119,6 +117,13 @@ def test_a_sequence_must_be_fed_as_a_list(given):
     model, feeds = CASES["sequences"]
     with pytest.raises(ortgrad.InputError, match=r"input 'given'.*(feed it|list of arrays)"):
         ortgrad.validate(model, {"x": feeds["x"], "maybe": None} | given)
+
+
+def test_a_body_with_too_few_outputs_is_named():
+    model, feeds = scan()
+    trace = traced(model, feeds)
+    model.graph.node[0].attribute[-1].g.output.pop()
+    assert "give 2 outputs, not 3" in ortgrad.validate(model, trace=trace).nodes[0].detail
 
 
 def test_nodes_that_did_not_run_are_left_out():

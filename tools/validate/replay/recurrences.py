@@ -21,6 +21,7 @@ from ortgrad.opset.core.table import attributes_of, describe, has_trait
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.recurrent.bound import bounded
 from ortgrad.opset.standard.recurrent.layer import Cell, Layer, shapes
+from ortgrad.opset.standard.shape_rules import MALFORMED
 from ortgrad.tools.validate.replay.containers import (
     each_tensor,
     full_error,
@@ -48,7 +49,7 @@ def estimate_layer(
         layer = Layer.of(Cell[node.op_type], attributes_of(node))
         y = y if y is not None and y.shape == shapes(attributes_of(node), arrays)[0] else None
         values, bounds = bounded(layer, arrays, errors, y, narrow or np.dtype(np.float32))
-    except (InputError, IndexError, ValueError) as error:
+    except MALFORMED as error:
         raise NoReference(f"its inputs do not fit: {error}") from error
     activation = any(item.activation for item in given.values())
     reason = next((item.unbounded for item in given.values() if item.unbounded), None)
