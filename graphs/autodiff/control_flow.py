@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.builder import BackwardBuilder
 from ortgrad.graphs.autodiff.rules import downstream
+from ortgrad.graphs.ir.control_flow.loops import why_no_gradient
 from ortgrad.graphs.ir.editing import operands, optional, reads
-from ortgrad.graphs.ir.loops import why_no_gradient
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
 from ortgrad.opset.core.shapes import ValueInfo

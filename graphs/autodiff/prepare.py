@@ -8,6 +8,8 @@ import onnx_ir as ir
 from ortgrad.graphs.convert.lower import LOWERED_OPSET
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
+from ortgrad.graphs.ir.control_flow.loops import stack_lists
+from ortgrad.graphs.ir.control_flow.sequences import dissolve_sequences
 from ortgrad.graphs.ir.editing import (
     is_standard,
     is_used,
@@ -16,7 +18,6 @@ from ortgrad.graphs.ir.editing import (
     set_attributes,
     substitute,
 )
-from ortgrad.graphs.ir.loops import stack_lists
 from ortgrad.graphs.ir.onnx_tools import raise_opset
 from ortgrad.graphs.ir.parameters import origin
 from ortgrad.graphs.ir.subgraphs import BranchExports, branch_nodes, inline_decided_branches
@@ -42,8 +43,7 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
     known = isinstance(batch_norm, str) and batch_norm in BATCH_NORM_MODES
     require(known, f"batch_norm must be one of {list(BATCH_NORM_MODES)}, not {batch_norm!r}")
     model = _raised(model)
-    inline_decided_branches(model)
-    stack_lists(model)
+    simplify_control_flow(model)
     names, analysis = Names(model), ShapeAnalysis(model)
     for node in model.graph.all_nodes():
         node.name = node.name or names.fresh(node.op_type)
@@ -59,6 +59,13 @@ def prepare(model: ir.Model, batch_norm: str = "file") -> ir.Model:
             _output(node, 0, "steps", x.dtype or FLOAT32, names)
     infer_shapes(model)
     return model
+
+
+def simplify_control_flow(model: ir.Model) -> None:
+    """Replaces the branches and sequences that the graph can do without."""
+    inline_decided_branches(model)
+    stack_lists(model)
+    dissolve_sequences(model)
 
 
 def _say_what_ort_runs(node: ir.Node, analysis: ShapeAnalysis, names: Names) -> None:

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
-from ortgrad.graphs.ir.control_flow import through_subgraphs
+from ortgrad.graphs.ir.control_flow.shapes import through_subgraphs
 from ortgrad.graphs.ir.folding import fold_elements
 from ortgrad.graphs.ir.onnx_inference import OnnxInference, tied_type
 from ortgrad.opset.core.builder import Builder, Names

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ortgrad.graphs.ir.control_flow.loops import why_no_gradient
 from ortgrad.graphs.ir.editing import input_dependent, is_standard, operand, optional
-from ortgrad.graphs.ir.loops import why_no_gradient
 from ortgrad.graphs.ir.weights.fixed import FixedTensors
 from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.table import (

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.autodiff.prepare import simplify_control_flow
 from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.editing import captured, fed_inputs, operand
 from ortgrad.graphs.ir.folding import fold_value
-from ortgrad.graphs.ir.subgraphs import branch_nodes, inline_decided_branches
+from ortgrad.graphs.ir.subgraphs import branch_nodes
 from ortgrad.graphs.training.build.whole_gathers import reshape_whole_gathers
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError
@@ -71,7 +72,7 @@ def fixed_batch(model: ir.Model) -> int | None:
 
 def free_batch(model: ir.Model) -> bool:
     """Makes the first axis dynamic. Returns False, with the model used up, if that is wrong."""
-    inline_decided_branches(model)
+    simplify_control_flow(model)
     reshape_whole_gathers(model)
     try:
         lifted = _Lifter(model).run()

@@ -100,6 +100,34 @@ def test_a_list_that_a_loop_appends_to(join):
     check(*appending(3, join), None)
 
 
+@pytest.mark.parametrize("width", ["5", "k"])
+@pytest.mark.parametrize("position", ["last", "fed"])
+@pytest.mark.parametrize(
+    "split", ["keepdims = 0>(e)", "keepdims = 1>(e)", ">(e, two)", ">(e, parts)"]
+)
+def test_a_piece_of_a_split(split, position, width):
+    text = f"""(float[2, {width}] x, int64 fed) => (y) {{
+        e = Sin(x)
+        pieces = SplitToSequence<axis = -1{", " * (split[0] != ">")}{split}
+        y = SequenceAt(pieces, {position})
+    }}"""
+    model = parse(text, two=np.array(2), parts=np.array([1, 1, 3]), last=np.array(-1))
+    check(model, {"x": normal((2, 5)), "fed": np.array(1)}, ["x"])
+
+
+def test_a_list_that_is_built_outside_loops():
+    text = """(float[2, 3] x) => (y) {
+        a = Sin(x)
+        b = Cos(x)
+        first = SequenceConstruct(x, a)
+        second = SequenceInsert(first, b, back)
+        third = SequenceInsert(second, b)
+        fourth = SequenceErase(third, zero)
+        y = ConcatFromSequence<axis = -1, new_axis = 1>(fourth)
+    }"""
+    check(parse(text, back=np.array(-1), zero=np.array(0)), {"x": normal((2, 3))}, ["x"])
+
+
 def test_any_other_sequence_in_a_loop_is_refused():
     model, _ = appending(3, more=", zero")
     with pytest.raises(ortgrad.InputError, match=r"ConcatFromSequence node.*has no rule"):
@@ -136,7 +164,7 @@ def test_a_branch_trains_with_its_norm_and_dropout(precision, tmp_path):
     trainer.step(x[..., :3], x[..., :3])
     np.testing.assert_array_equal(trainer.weights()["mean"], vectors["mean"])
     losses = [trainer.step(x, x) for _ in range(30)]
-    assert losses[-1] < losses[0] / 2 and np.abs(trainer.weights()["mean"]).max() < 0.5
+    assert losses[-1] < losses[0] / 2 and (trainer.weights()["mean"] < vectors["mean"] / 1.5).all()
     trainer.export(tmp_path / "tuned.onnx")
     (y,) = run_stock(onnx.load(tmp_path / "tuned.onnx"), {"x": x})
     np.testing.assert_allclose(y, trainer.evaluate(x)[0], atol=0.05 if precision else 1e-5)
