@@ -1,5 +1,6 @@
 """Makes what subgraphs hold reachable from the main graph: names, weights, tensors and branches."""
 
+import collections
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,8 +15,14 @@ from ortgrad.opset.core.traits import Trait
 
 
 def make_names_unique(model: ir.Model) -> None:
-    """Renames the nodes and values of subgraphs whose name is also used in another graph."""
+    """Renames the nodes and values of subgraphs whose name is also used in another graph.
+
+    The first node or initializer keeps its name. No computed value does, because a tensor of that
+    name in a trace could belong to any of them.
+    """
     names, nodes, values = Names(model), set[str | None](), set[str | None]()
+    uses = collections.Counter(value.name for n in model.graph.all_nodes() for value in n.outputs)
+    values.update(name for name, count in uses.items() if count > 1)
     for graph in model.graphs():
         outputs = [value for node in graph for value in node.outputs if value.name]
         held = dict.fromkeys([*graph.inputs, *graph.initializers.values(), *outputs])

@@ -39,8 +39,8 @@ def nested_if(outer, inner):
                     else_branch = flat () => (float[n, 3] s) { [squared] s = Mul(p, a) }>
             },
             else_branch = no () => (float[n, 3] r) <float[3] gain = {0.137, -0.219, 0.353}> {
-                [shifted] p = Add(a, gain)
-                [other] r = Sigmoid(p)
+                [shifted] q = Add(a, gain)
+                [other] r = Sigmoid(q)
             }>
         y = Add(b, a)
     }"""

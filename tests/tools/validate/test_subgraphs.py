@@ -142,6 +142,13 @@ def test_a_recorded_tensor_of_a_branch_names_its_own_node():
     assert [node.op_type for node in report.evidence.model.graph.node] == ["MatMul"]
 
 
+def test_a_name_that_both_branches_use_is_not_guessed():
+    model, feeds = nested_if(False, False)
+    trace = traced(model, feeds)
+    report = ortgrad.validate(model, trace=trace | {"r": trace["y"] - np.tanh(feeds["x"])})
+    assert report.ok and "'r'" in report.notes[0]
+
+
 def test_the_wrong_branch_is_blamed_on_the_if():
     model, feeds = CASES["if"]
     trace = traced(model, feeds | {"outer": np.array(False)}) | feeds
