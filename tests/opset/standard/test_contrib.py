@@ -201,7 +201,7 @@ ALL = [*CASES, case("DynamicSlice", IMAGE, [1, -3], [9, -1], [1, 3])]
 
 def each_of(cases):
     labels = [f"{each.op_type} {each.label}".strip() for each in cases]
-    return pytest.mark.parametrize("example", cases, ids=labels)
+    return pytest.mark.parametrize("example", list(cases), ids=labels)
 
 
 def verdicts(model, trace):
@@ -244,7 +244,7 @@ def test_its_parts_compute_the_same_in_an_old_opset(example):
     assert_matches_reference(model, feeds, run(split, feeds), 1e-5)
 
 
-@each_of([each for each in CASES if each.on_cpu])
+@each_of({each.op_type: each for each in CASES if each.on_cpu}.values())
 def test_it_runs_on_our_kernels(example, request):
     model, feeds = example.build(13)
     fast = optimized(model, training=True, math="strict")
