@@ -16,7 +16,7 @@ from ortgrad.graphs.ir.control_flow.shapes import through_subgraphs
 from ortgrad.graphs.ir.folding import fold_elements
 from ortgrad.graphs.ir.onnx_inference import OnnxInference, tied_type
 from ortgrad.opset.core.builder import Builder, Names
-from ortgrad.opset.core.errors import Declined, InputError, blame
+from ortgrad.opset.core.errors import Declined, blame
 from ortgrad.opset.core.numerics import DATA_TYPES, FLOAT32, Array
 from ortgrad.opset.core.operator import Attributes, Operator, Role
 from ortgrad.opset.core.shapes import Dim, Shape, ValueInfo, element_count, is_short, shape_of
@@ -225,7 +225,7 @@ class ShapeAnalysis:
         parts.known |= dict.fromkeys(copy.outputs, _NOTHING)
         try:
             results = record.decompose(_PartsBuilder(model, parts), Node.of(copy, self._opset))
-        except (Declined, InputError):
+        except (Declined, *MALFORMED):  # ORT will say what is wrong with such a node.
             return ()
         return list(map(parts.info, results))
 

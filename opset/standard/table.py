@@ -66,11 +66,8 @@ STANDARD: dict[str, Record] = {
     record.name: record for family in _FAMILIES for record in family.RECORDS
 }
 
-_CONTRIB_FAMILIES = (contrib,)
-
 # By domain and name. A few of them are in the default domain, though ONNX does not know them.
 CONTRIB: dict[tuple[str, str], Record] = {
     (record.domain, record.name): record
-    for family in _CONTRIB_FAMILIES
-    for record in family.RECORDS
-} | {(record.domain, record.name): record for record in quantized.CONTRIB_RECORDS}
+    for record in (*contrib.RECORDS, *quantized.CONTRIB_RECORDS)
+}

@@ -9,13 +9,14 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import is_used, operands
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
-from ortgrad.opset.core.errors import decline_if
+from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.numerics import NARROW_TYPES
 from ortgrad.opset.core.table import has_record, has_trait, operator_of, record_of
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operations import STEP
 from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.kernels import require_float32
+from ortgrad.opset.standard.shape_rules import MALFORMED
 
 
 class KernelSelection(Pass):
@@ -56,7 +57,10 @@ class KernelSelection(Pass):
             editor.replace(node, record.fast(op, view))
             return
         require_float32([view.y, *(v for v in operands(node) if not _is_discrete(v))])
-        results = record.decompose(op, view)
+        try:
+            results = record.decompose(op, view)
+        except MALFORMED as error:
+            raise Declined(f"its inputs or attributes do not fit: {error}") from error
         decline_if(any(map(is_used, node.outputs[len(results) :])), "its other outputs are used")
         grows = has_trait(node, Trait.NORMALIZES) and not editor.same_shape(view.x, results[0])
         decline_if(grows, "its parameters may not fit")

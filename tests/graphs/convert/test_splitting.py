@@ -179,6 +179,27 @@ def test_a_node_that_cannot_be_split_runs_and_says_why_it_has_no_gradient():
         ortgrad.gradient(parse(text), ["x"])
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Attention(a, g, g)",
+        'Attention<num_heads="two">(a, g, g)',
+        "GroupNorm<groups=0, activation=0>(a, g, g)",
+        'FusedConv<activation="Unknown">(a, g)',
+        "RotaryEmbedding(a, a, g, g)",
+    ],
+)
+def test_a_malformed_node_is_named(call):
+    body = f"a = Mul(x, g) y = com.microsoft.{call}"
+    text = f"(float[2, 2, 2, 8] x) => (float[2, 2, 2, 8] y) {{ {body} }}"
+    model, x, name = parse(text, **weights(g=(8,))), normal(2, 2, 2, 8), call[:9]
+    with pytest.raises(ortgrad.InputError, match=name):
+        ortgrad.Trainer(model, loss="mse").step(x, x)
+    with pytest.raises(ortgrad.InputError):
+        ortgrad.InferenceSession(model).run(None, {"x": x})
+
+
 def test_fused_dropout_is_drawn_by_the_trainer_and_left_out_of_the_export(tmp_path):
     text = "(float[N, 64] x) => (float[N, 64] y) { y = com.microsoft.BiasDropout(x, b, , p, on) }"
     model = parse(text, p=np.array(0.5, np.float32), on=np.array(True), **weights(b=(64,)))
