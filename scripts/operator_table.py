@@ -60,7 +60,10 @@ def gradient(record):
         return "Straight-through"
     if (record.domain, name) in RULES or record.traits & HAS_SUBGRAPHS:
         return "Zero" if record.traits & Trait.STEPWISE else "Yes"
-    return "No" if maps_floats(record) else "n/a"
+    if not maps_floats(record):
+        return "n/a"
+    # Sequences are replaced by their tensors before a model is differentiated.
+    return "Yes" if record.traits & Trait.CONTAINER and "Sequence" in name else "No"
 
 
 def kernels(record):
