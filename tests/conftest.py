@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="run the graph-level tests on a GPU")
     parser.addoption("--simulate-cuda", action="store_true", help="run them on the simulator")
     parser.addoption("--no-pool", action="store_true", help="with --cuda, for compute-sanitizer")
+    parser.addoption("--all-node-tests", action="store_true", help="sample none of ONNX's tests")
     parser.addoption("--fuzz-cases", type=int, default=1500, help="the number of damaged nodes")
     parser.addoption("--fuzz-seed", type=int, default=0)
 

@@ -73,12 +73,19 @@ def _names_by_operator():
     return found
 
 
+def cases_of(op_type, *, expanded=False, most=None):
+    """Returns the operator's numeric cases that stock ORT runs, or so many spread over them.
+
+    An `expanded` case holds the nodes of the operator's function body in its place.
+    """
+    names = [name for name in _names_by_operator()[op_type] if ("_expanded" in name) == expanded]
+    count = min(len(names), most or len(names))
+    groups = np.array_split(names, count) if count else ()
+    found = (next(filter(None, (_run(str(n), op_type) for n in group)), None) for group in groups)
+    return list(filter(None, found))
+
+
 @functools.cache
-def cases_of(op_type):
-    """Returns the operator's numeric cases that stock ORT runs."""
-    return list(filter(None, (_run(name, op_type) for name in _names_by_operator()[op_type])))
-
-
 def _run(name, op_type):
     """ORT lags behind ONNX, so a case that it refuses is tried at its operator's earlier opsets."""
     model, inputs, _ = all_cases()[name]

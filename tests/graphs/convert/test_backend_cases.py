@@ -1,18 +1,15 @@
 """ONNX's own node tests for the operators that we map."""
 
 import functools
-import warnings
-from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
 
 import ortgrad
 from ortgrad.graphs.convert.api import convert_model
 from ortgrad.graphs.reference.evaluate import evaluate
 from support.models import run_stock, unmapped
+from support.node_cases import all_cases
 
 # Their output size is not the one that their scale gives, and NearestInterp takes only one of them.
 LEFT_TO_ORT = {
@@ -23,27 +20,10 @@ LEFT_TO_ORT = {
 }
 
 
-def read_case(case):
-    """Some onnx releases build their cases, and others ship them as files."""
-    if case.model is not None:
-        return case.model, *case.data_sets[0]
-    folder = Path(case.model_dir)
-    tensors = (
-        [
-            onnx.numpy_helper.to_array(onnx.load_tensor(path))
-            for path in sorted(folder.glob(pattern))
-        ]
-        for pattern in ("test_data_set_0/input_*.pb", "test_data_set_0/output_*.pb")
-    )
-    return onnx.load(folder / "model.onnx"), *tensors
-
-
 @functools.cache
 def backend_cases():
-    with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
     words = ("conv", "batchnorm", "resize", "upsample")
-    read = {case.name: read_case(case) for case in cases if any(w in case.name for w in words)}
+    read = {name: case for name, case in all_cases().items() if any(w in name for w in words)}
     return {
         name: case
         for name, case in read.items()

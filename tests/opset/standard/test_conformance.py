@@ -1,4 +1,4 @@
-"""Validates all of ONNX's node tests that stock ORT runs, and plants a fault in each.
+"""Validates all of ONNX's node tests that stock ORT runs, and plants faults in their outputs.
 
 For one operator: pytest tests/opset/standard/test_conformance.py -k "[TopK]"
 """
@@ -33,6 +33,9 @@ ORT_IS_WRONG = {
 # A result that is smaller than this may be the difference of larger ones, as a small loss is.
 SMALLEST_SCALE = 0.1
 
+# Without --all-node-tests, so many of an operator's cases get a fault, or run as its function body.
+SAMPLE = 3
+
 OPERATORS = [
     name
     for name in sorted({each.name for each in onnx.defs.get_all_schemas() if not each.domain})
@@ -46,10 +49,19 @@ def faults(report):
     return nodes + [f"{each.name}: {each.detail}" for each in report.outputs if not each.ok]
 
 
+@pytest.fixture
+def most(request):
+    return None if request.config.option.all_node_tests else SAMPLE
+
+
+def test_the_cases_are_found():
+    assert sum(len(cases_of(op_type)) for op_type in OPERATORS) > 1000
+
+
 @pytest.mark.parametrize("op_type", OPERATORS)
-def test_every_node_passes(op_type):
+def test_every_node_passes(op_type, most):
     found = {}
-    for case in cases_of(op_type):
+    for case in (*cases_of(op_type), *cases_of(op_type, expanded=True, most=most)):
         try:
             report = ortgrad.validate(case.model, case.feeds, device="cpu")
         except ortgrad.InputError as error:
@@ -93,11 +105,11 @@ def is_named(case, output):
 
 
 @pytest.mark.parametrize("op_type", OPERATORS)
-def test_a_small_fault_is_named(op_type):
+def test_a_small_fault_is_named(op_type, most):
     missed = [
         f"{case.name}: {output}"
-        for case in cases_of(op_type)
-        if len(case.model.graph.node) == 1 and case.name not in ORT_IS_WRONG
+        for case in cases_of(op_type, most=most)
+        if case.name not in ORT_IS_WRONG
         for output, array in case.results.items()
         if isinstance(array, np.ndarray) and array.size and not is_named(case, output)
     ]
