@@ -262,6 +262,14 @@ def test_evaluate_tells_the_kind_from_the_targets_and_scores_the_held_out_part()
         assert report["examples"] == 8 and report[figure] == pytest.approx(value)
 
 
+@pytest.mark.parametrize("line", ["predict model.onnx", "evaluate model.onnx --data"])
+def test_an_integer_input_is_never_rounded(line):
+    text = "(int32[N] x) => (float[N, 3] y) { y = Gather(w, x) }"
+    onnx.save(parse(text, w=normal(4, 3)), "model.onnx")
+    np.savez("data.npz", x=[0, 1.5, 3], y=[0, 1, 2])
+    assert "'x' has values that int32 cannot hold" in command(f"{line} data.npz", 2).stderr
+
+
 def test_a_page_of_a_thousand_classes_stays_small():
     onnx.save(parse("(float[N, 1000] x) => (float[N, 1000] y) { y = Relu(x) }"), "model.onnx")
     np.savez("data.npz", x=np.eye(1000, dtype=np.float32), y=np.roll(np.arange(1000), 1))

@@ -27,7 +27,7 @@ _SUM_TOLERANCE = 1e-3  # Probabilities that were saved in fp16 still add up to 1
 def evaluate(use: Use, data: Path, display: Display) -> tuple[Scores, Examples]:
     """Returns the model's scores, and the examples that they are of."""
     opened = OpenModel(use, display)
-    source, readout = opened.reader.read_held_out(data), opened.readout
+    source, readout = opened.checked(opened.reader.read_held_out(data)), opened.readout
     network, form = opened.start(), opened.reader.form
     with blame(source.title):
         first = np.zeros(built_in_batch(network.inputs) or 1, int)

@@ -3,6 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
+
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
@@ -10,11 +12,12 @@ from ortgrad.graphs.training.head.api import classifier_output
 from ortgrad.graphs.training.head.meaning import choose_output, describe_output
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.opset.core.errors import blame, require
+from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.shapes import shape_of
 from ortgrad.tools.data.pictures import Normalization, Size
 from ortgrad.tools.data.reader import Reader
 from ortgrad.tools.data.record import Record
-from ortgrad.tools.data.source import Choices
+from ortgrad.tools.data.source import Choices, Source
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.inference.class_names import exporters_names, fit, read_names
 from ortgrad.tools.train.inference.network import Network
@@ -75,6 +78,15 @@ class OpenModel:
         fits = fixed is None or use.batch_size in (None, fixed)
         require(fits, f"--batch-size is {use.batch_size}, but the model's {fixed} is built in")
         self.batch_size = fixed or use.batch_size or _BATCH_SIZE
+
+    def checked(self, source: Source) -> Source:
+        """Returns the data, unless an input of an integer type would round its values."""
+        for info in self.reader.inputs if self.reader.form is None else ():
+            for chunk in () if is_float(info.dtype) else source.inputs[info.name].chunks():
+                exact = np.array_equal(chunk.astype(info.dtype, copy=False), chunk)
+                has = f"input {info.name!r} has values that {info.dtype} cannot hold"
+                require(exact, f"{source.title}: {has}")
+        return source
 
     def start(self) -> Network:
         """Makes the session. The reader must have read some data, which may decide its size."""

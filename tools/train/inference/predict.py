@@ -95,7 +95,7 @@ def _picture_batches(opened: OpenModel, files: Sequence[Path]) -> Iterator[Itera
 @contextlib.contextmanager
 def _array_batches(opened: OpenModel, path: Path) -> Iterator[Iterator[_Batch]]:
     reader, size = opened.reader, opened.batch_size
-    source = reader.read_inputs(path)
+    source = opened.checked(reader.read_inputs(path))
     first = next(iter(source.inputs.values()))
     examples = Examples(source, source.targets, np.arange(len(first)), reader.form)
     own = None if reader.form is None else (first.shape[1], first.shape[2])
