@@ -111,7 +111,8 @@ class PictureFormat:
         if self.white is None:
             raise InputError(
                 "the model was trained on numbers that run neither from 0 to 1 nor from 0 to 255,"
-                " so 8-bit and 16-bit pictures cannot be scaled for it; give such numbers instead"
+                " so ordinary pictures cannot be scaled for it; give such numbers, or train it"
+                " with --normalize"
             )
         return scaled(pixels, self.white)
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import Array
-from ortgrad.tools.data.pictures import FULL_RANGE, PictureFormat
+from ortgrad.tools.data.pictures import PictureFormat
 from ortgrad.tools.data.rows import Rows
 from ortgrad.tools.data.source import Source
 
 _OVERSHOOT = 0.25  # Resampling and noise may carry values this far beyond black and white.
-_SAMPLE = 32
+_FEW, _SAMPLE = 4, 32
 # Pictures from 0 to 255 beside pictures from 0 to 1 differ by more than this, even if they are
 # dark, and two samples of one population differ by much less.
 _ANOTHER_SCALE = 30
@@ -24,22 +24,24 @@ def white_of(low: float, high: float) -> int | None:
 
 
 def require_same_scale(training: Source, held_out: Source, form: PictureFormat | None) -> None:
-    """Refuses held-out data whose values are far larger or smaller than the training data's."""
+    """Refuses held-out data that was not scaled or normalised as the training data was."""
     for name, rows in training.inputs.items():
-        pair = rows, held_out.inputs[name]
-        scaled_alike = form is not None and all(each.dtype in FULL_RANGE for each in pair)
-        if scaled_alike or (form is None and all(each.dtype.kind in "biu" for each in pair)):
+        other = held_out.inputs[name]
+        if rows.dtype == other.dtype and rows.dtype.kind in "biu":
             continue
-        ours, theirs = (_sample(each, form) for each in pair)
-        small, large = sorted((np.abs(ours), np.abs(theirs)), key=lambda each: each.max())
-        # Both measures must differ, so that neither an outlier nor a blank example decides.
-        if all(0 < _ANOTHER_SCALE * of(small) < of(large) for of in (np.max, np.mean)):
+        ours, theirs = _sample(rows, form), _sample(other, form)
+        # The median is taken, so that neither an outlier nor a blank example decides.
+        small, large = sorted(float(np.median(np.abs(each).max(1))) for each in (ours, theirs))
+        signs = [set((each.min(1) < -_OVERSHOOT).tolist()) for each in (ours, theirs)]
+        centred_alike = form is None or len(theirs) < _FEW or not signs[0].isdisjoint(signs[1])
+        if 0 < _ANOTHER_SCALE * small < large or not centred_alike:
             spans = [f"from {each.min():.3g} to {each.max():.3g}" for each in (theirs, ours)]
             cause = f"its values run {spans[0]}, but the training data's run {spans[1]}"
             raise InputError(f"{cause}; put both on one scale")
 
 
 def _sample(rows: Rows, form: PictureFormat | None) -> Array:
-    """Returns some examples from all over the data, with the values that the model is given."""
+    """Returns the values that the model is given for some examples, with a row for each."""
     sample = rows.read(np.arange(0, len(rows), -(-len(rows) // _SAMPLE)))
-    return sample.astype(np.float32) if form is None else form.values(sample)
+    values = sample.astype(np.float32) if form is None else form.values(sample)
+    return values.reshape(len(values), -1)

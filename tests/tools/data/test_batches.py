@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from ortgrad import InputError
 from ortgrad.graphs.training.run.targets import TensorInfo
@@ -159,12 +158,16 @@ def test_memory_holds_only_a_small_part_of_the_data(data, little_memory):
     for index in range(200 if data == "set" else 0):
         save(x[0, :2, :2], f"set/{index % 2}/{index}.png")
     target = LABEL if data == "set" else TensorInfo("target", LABEL.dtype, ("n", "h", "w"))
-    Image.init()  # Its plugins are no part of the data.
-    tracemalloc.start()
-    try:
+
+    def read():
         made, source, _ = read_data(data, image_size=(128, 128))
         examples = make_examples(source, ["0", "1"], made.form, target)
-        examples.checksum(), examples.batch(np.array([7, 199]), made.inputs)
+        return source, examples.checksum(), examples.batch(np.array([7, 199]), made.inputs)
+
+    _first = read()  # This imports modules and interns names, which are no part of the data.
+    tracemalloc.start()
+    try:
+        read()
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 5
     finally:
         tracemalloc.stop()

@@ -43,6 +43,7 @@ def listed(source):
         ("bus/1.png train/1.png train/more/2.png", "", ""),
         ("invalid/1.png other/1.png valid/1.png", "", ""),
         ("face/1.png mask/1.png no_mask/1.png", "", ""),
+        ("with_mask/mask_1.png without_mask/1.png", "", ""),
         ("a/1.png b/1.png", "", "a/1_mask.png b/1_mask.png b/1_mask_2.png"),
         ("a/images/1.png b/images/1.png", "", "a/masks/1.png b/masks/1.png"),
     ],
@@ -76,6 +77,17 @@ def test_an_unclear_folder_is_refused(names, output, message):
     write(*names.split())
     with pytest.raises(InputError, match=message):
         read_data("set", output=output)
+
+
+def test_a_backbone_may_have_a_class_called_mask():
+    write("bus/1.png", "car/1.png", "ski mask/1.png")
+    assert class_names(read_data("set", output=SEGMENTER)[1]) == ["bus", "car", "ski mask"]
+
+
+def test_an_outlier_is_not_another_scale():
+    x = np.ones((6, 3))
+    np.savez("data.npz", x=x, y=Y, x_val=np.where(np.eye(6, 3, 2), 1e6, x), y_val=Y)
+    assert read_data("data.npz", ("n", 3))[2].key == "x_val"
 
 
 def test_validation_data_inside_the_training_data_is_refused():
@@ -170,6 +182,7 @@ def test_the_names_of_arrays(keys, training, held_out):
         ({"images": X, "labels": Y, "masks": X}, "'labels' and 'masks' could each be 'y'"),
         ({"x": X, "y": Y, "test_idx": [0, 1]}, "'test_idx' seems to mark the held-out"),
         ({"x": X, "y": Y, "classes": 0}, "0 is no number of classes"),
+        ({"x": X - 1.0, "y": Y, "x_val": X + 1.0, "y_val": Y}, "from 1 to 1, but .* -1 to -1"),
         ({"x": X + 200, "y": Y, "x_val": X + 200.0, "y_val": Y}, "from 200 to 200, but .* 0.784"),
     ],
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from ortgrad import InputError
 from ortgrad.graphs.training.run.targets import TensorInfo
@@ -54,6 +55,15 @@ def test_a_fourth_channel_is_data():
     save(RGB, "set/a/2.png")
     first, second = np.rint(given("set", ("n", 6, 8, 4)) * 255)
     assert np.array_equal(first, RGBA) and np.array_equal(second, np.insert(RGB, 3, 255, 2))
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_tiffs_fourth_band_need_not_be_alpha(compression):
+    save(Image.frombytes("RGBX", (8, 6), RGBA.tobytes()), "set/a/1.tif", compression=compression)
+    for channels in (3, 4):
+        assert np.array_equal(
+            np.rint(given("set", ("n", 6, 8, channels))[0] * 255), RGBA[..., :channels]
+        )
 
 
 def test_both_layouts_are_normalised_alike():

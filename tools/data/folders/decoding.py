@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import Array
@@ -43,6 +43,10 @@ class Upright:
     def size(self) -> Size:
         return self.image.height, self.image.width
 
+    @property
+    def has_extra_channel(self) -> bool:
+        return self.image.has_transparency_data or self.image.mode == "RGBX"
+
 
 def open_upright(path: Path, first_edition: bool = False) -> Upright:
     """Decodes a file, or raises an InputError that says in a few words why it cannot."""
@@ -50,6 +54,7 @@ def open_upright(path: Path, first_edition: bool = False) -> Upright:
     try:
         with path.open("rb") as file:
             image = Image.open(file, formats=_FORMATS)
+            _keep_fourth_band(image)
             image.load()
             if first_edition:  # This also writes the EXIF data anew, which fails on much of it.
                 ImageOps.exif_transpose(image, in_place=True)
@@ -63,6 +68,13 @@ def open_upright(path: Path, first_edition: bool = False) -> Upright:
         raise InputError(getattr(error, "strerror", None) or "damaged or too large") from error
 
 
+def _keep_fourth_band(image: Image.Image) -> None:
+    """Has Pillow load a TIFF's fourth band, such as infrared, which it drops unless it is alpha."""
+    tiles = image.tile if isinstance(image, TiffImagePlugin.TiffImageFile) else []
+    if tiles and all(isinstance(tile.args, tuple) and tile.args[0] == "RGBX" for tile in tiles):
+        image._mode = "RGBX"  # Pillow documents this attribute for those who write a decoder.
+
+
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -74,6 +86,8 @@ def pixels_of(image: Image.Image, form: PictureFormat, first_edition: bool = Fal
     """Returns a picture as [H, W, C], in the first of uint8, uint16 and float32 that holds it."""
     if image.mode == "F" or image.mode.startswith("I"):
         return _deep_pixels(image, form, first_edition)
+    if image.mode == "RGBX" and form.channels == 4:
+        return resized(np.asarray(image), form.size)
     if form.channels % 2 == 0:
         return resized(np.asarray(image.convert("RGBA" if form.channels == 4 else "LA")), form.size)
     pixels = resized(np.atleast_3d(_opaque(image)), form.size)

@@ -1,7 +1,7 @@
 """Tells which kind of data a folder holds, and lists the examples of its parts."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,13 @@ from ortgrad.tools.data.folders.classes import ClassFolders, class_parts, first_
 from ortgrad.tools.data.folders.decoding import picture_sizes, typical_size
 from ortgrad.tools.data.folders.listing import entries, named_like_a_picture, read_lines, walk
 from ortgrad.tools.data.folders.loading import Loader, report_skipped
-from ortgrad.tools.data.folders.pairs import Pairing, find_pairs, names_masks, with_listed_parts
+from ortgrad.tools.data.folders.pairs import (
+    Pairing,
+    find_pairs,
+    listed_part,
+    names_masks,
+    with_listed_parts,
+)
 from ortgrad.tools.data.masks import MaskFormat
 from ortgrad.tools.data.names import HELD_OUT, Part, composed
 from ortgrad.tools.data.pictures import Size
@@ -123,12 +129,13 @@ def folder_parts(
     return main, held_out
 
 
-def pictures_at_risk(folder: Path, outputs: Iterable[Path]) -> list[Path]:
-    """Returns the folder's files if any output path now holds a picture, and otherwise none.
+def pictures_at_risk(folder: Path, outputs: Collection[Path]) -> list[Path]:
+    """Returns the folder's files if any output path now holds data, and otherwise none.
 
-    An output may replace any other file in the folder, because only pictures are data.
+    Pictures and lists of names are data. An output may replace any other file in the folder.
     """
-    return list(walk(folder)) if any(picture_sizes(outputs)) else []
+    is_list = any(path.name.lower() in _NAME_LISTS or listed_part(path) for path in outputs)
+    return list(walk(folder)) if is_list or any(picture_sizes(outputs)) else []
 
 
 def _class_part(folders: ClassFolders, reporter: Reporter) -> ClassPart:

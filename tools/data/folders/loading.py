@@ -35,7 +35,7 @@ class Picture:
     path: Path
     pixels: Array
     size: Size
-    has_alpha: bool
+    has_extra_channel: bool
     mask: MaskFile | None = None
 
 
@@ -64,7 +64,7 @@ class Loader:
                 raise
             except InputError as error:
                 return str(error), culprit
-            return Picture(path, pixels, upright.size, upright.image.has_transparency_data, mask)
+            return Picture(path, pixels, upright.size, upright.has_extra_channel, mask)
 
         def pictures(advance: Callable[[str], None]) -> Iterator[Picture]:
             for result in results:
@@ -132,7 +132,7 @@ class _PictureCache:
         pixels = picture.pixels
         self.files.append(picture.path)
         self._cache.append(pixels)
-        self._lacks_a_channel &= not picture.has_alpha
+        self._lacks_a_channel &= not picture.has_extra_channel
         self._first_of_type.setdefault(pixels.dtype, picture.path)
         if pixels.dtype not in FULL_RANGE and white_of(pixels.min(), pixels.max()) != 1:
             self._off_scale = picture.path

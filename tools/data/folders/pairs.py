@@ -71,14 +71,16 @@ class _File:
 
 
 _Key = Callable[[_File], Hashable]
-_KEYS: list[list[_Key]] = [
-    [
-        lambda file: (file.place.part, file.place.others, file.stem),
-        lambda file: (file.place.part, file.place.others, file.bare_stem),
-    ],
-    # These serve a folder of pictures whose name is not a usual one.
-    [lambda file: (file.place.part, file.stem), lambda file: (file.place.part, file.bare_stem)],
+_SAME_PLACE: list[_Key] = [
+    lambda file: (file.place.part, file.place.others, file.stem),
+    lambda file: (file.place.part, file.place.others, file.bare_stem),
 ]
+# These serve a folder of pictures whose name is not a usual one.
+_SAME_PART: list[_Key] = [
+    lambda file: (file.place.part, file.stem),
+    lambda file: (file.place.part, file.bare_stem),
+]
+_SAME_FOLDER: list[_Key] = [lambda file: (file.path.parent, file.bare_stem)]
 
 
 def names_masks(name: str) -> bool:
@@ -97,13 +99,18 @@ def find_pairs(root: Path, paths: Iterable[Path], *, strict: bool = False) -> Pa
     if strict:
         pictures = [file for file in pictures if file.place.holds_pictures]
         masks = [file for file in masks if not file.place.holds_pictures]
-    by_folder = _paired(pictures, masks, _KEYS[: 1 if strict else None], strict)
-    if by_folder.pairs:
+    # Several folders of pictures under other names are classes, of which "mask" may be one more.
+    named = any(file.place.holds_pictures for file in pictures)
+    has_one_folder = len({file.place.others[:1] for file in pictures}) == 1
+    keys = [_SAME_PLACE, _SAME_PART] if (named or has_one_folder) and not strict else [_SAME_PLACE]
+    by_folder = _paired(pictures, masks, keys, strict) if masks else None
+    if by_folder is not None and by_folder.pairs:
         return by_folder
-    by_name = _paired(*_divided(files, lambda file: names_masks(file.path.stem)), _KEYS[:1], strict)
-    if len(by_name.pairs) > len(by_name.lone_masks):
+    pictures, masks = _divided(files, lambda file: names_masks(file.path.stem))
+    by_name = _paired(pictures, masks, [_SAME_FOLDER], strict) if masks else None
+    if by_name is not None and len(by_name.pairs) > len(by_name.lone_masks):
         return by_name
-    return by_folder if pictures and masks and not strict else None
+    return by_folder if named and not strict else None
 
 
 def _place(folders: Sequence[str]) -> _Place:
@@ -161,6 +168,13 @@ def _only(files: list[_File], partner: _File) -> Path:
     return paths[0]
 
 
+def listed_part(path: Path) -> Part | None:
+    """Returns the part whose examples a file lists, if it is named like such a list."""
+    name = path.name.lower()
+    parts = (part for part in Part if name in (f"{word}.txt" for word in part.value))
+    return Part.TRAINING if name == "trainval.txt" else next(parts, None)
+
+
 def with_listed_parts(root: Path, paths: Iterable[Path], pairs: list[Pair]) -> list[Pair]:
     """Gives each pair the part that a list such as ImageSets/Segmentation/val.txt puts it in.
 
@@ -168,10 +182,9 @@ def with_listed_parts(root: Path, paths: Iterable[Path], pairs: list[Pair]) -> l
     """
     listed = collections.defaultdict[Part, set[str]](set)
     for path in paths:
-        stem = path.stem.lower()
-        part = Part.TRAINING if stem == "trainval" else part_of(stem)
+        part = listed_part(path)
         usual = path.parent == root or path.parent.name.lower() in _LIST_FOLDERS
-        if part is not None and path.suffix.lower() == ".txt" and usual:
+        if part is not None and usual:
             listed[part].update(name for line in read_lines(path) for name in _names_in(line))
     if not listed or any(pair.part is not None for pair in pairs):
         return pairs
