@@ -7,7 +7,7 @@ from pathlib import Path
 SCRIPT = """
 import gzip, sys
 sys.modules["torch"] = None
-import numpy as np, denoise, fashion_mnist
+import numpy as np, denoise, fashion_mnist, segment
 from pathlib import Path
 from support.models import narrow_resnet_weights
 
@@ -24,16 +24,22 @@ noisy = denoise.with_noise(ramp, random)
 cleaned = denoise.train([ramp], 60, random, threads=1).predict(noisy[None])[0]
 assert denoise.psnr(cleaned, ramp) > denoise.psnr(noisy, ramp) + 3
 
+flags = ["--source", str(folder), "--steps", "1", "--threads", "1"]
+segment.SCENES, segment.SIDE, segment.RECIPE = {"train": 4, "val": 2}, 32, "--augment flip"
+sys.argv[1:] = [str(folder / "seg"), *flags]
+segment.main()
+
 fashion_mnist.load_weights = narrow_resnet_weights
-sys.argv += ["--source", sys.argv[1], "--steps", "1", "--threads", "1"]
+sys.argv[1:] = [str(folder), *flags]
 fashion_mnist.main()
 """
 
 
-def test_both_train_without_pytorch(tmp_path):
+def test_all_train_without_pytorch(tmp_path):
     tests = Path(__file__).parent
     start = f"import sys; sys.path += {[str(tests), str(tests.parent / 'examples')]}\n"
     command = [sys.executable, "-c", start + SCRIPT, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert "validation accuracy" in result.stdout and (tmp_path / "tuned.onnx").is_file()
+    assert "validation mean IoU" in result.stdout and (tmp_path / "seg/segment.png").is_file()
