@@ -15,7 +15,7 @@ folder, random = Path(sys.argv[1]), np.random.default_rng(0)
 for prefix in ("train", "t10k"):
     for kind, shape in (("images-idx3", (8, 28, 28)), ("labels-idx1", (8,))):
         header = bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes()
-        data = header + random.integers(0, 10, shape, np.uint8).tobytes()
+        data = header + random.integers(0, 256 if shape[1:] else 10, shape, np.uint8).tobytes()
         (folder / f"{prefix}-{kind}-ubyte.gz").write_bytes(gzip.compress(data))
 
 denoise.PATCH, denoise.BATCH = 8, 8

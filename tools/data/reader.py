@@ -61,10 +61,7 @@ class Reader:
         if main is None:
             raise InputError(f"{data}: it has only held-out data, which is never trained on")
         if val is not None and not isinstance(main, Source) and not self.choices.first_edition:
-            inside = val.is_dir() and data.resolve() in val.resolve().parents
-            place = data / val.resolve().relative_to(data.resolve()) if inside else None
-            leaks = place is not None and any(place in path.parents for path in main.files)
-            require(not leaks, f"{val}: it lies inside the training data; move it out of {data}")
+            _require_apart(data, main.files, val)
         training = self._load(main)
         self._decide_white(training)
         if val is not None:
@@ -221,6 +218,14 @@ class Reader:
     def _takes(self) -> str:
         shapes = [f"{info.name!r}, {info.dtype} {list(info.shape or ())}" for info in self.inputs]
         return f"the model takes {'; '.join(shapes)}"
+
+
+def _require_apart(data: Path, training_files: Sequence[Path], val: Path) -> None:
+    """Refuses a folder of validation data whose pictures would also be trained on."""
+    if val.is_dir() and data.resolve() in val.resolve().parents:
+        place = data / val.resolve().relative_to(data.resolve())
+        apart = not any(place in path.parents for path in training_files)
+        require(apart, f"{val}: it lies inside the training data; move it out of {data}")
 
 
 def _as_pictures(rows: Rows, wanted: PictureInput) -> Rows:

@@ -22,6 +22,7 @@ DOWN, ACROSS = np.mgrid[:32, :48]
 DISC = (DOWN - 15) ** 2 + (ACROSS - 17) ** 2 < 120
 THREE = np.where(ACROSS > 36, 2, DISC).astype(np.uint8)
 EDGED = np.where(DOWN < 3, VOID, THREE.astype(int))
+SPECKS = np.where((DOWN % 8 < 3) & (ACROSS % 8 < 3), ACROSS // 8 % 5, 0)
 COLOURS = np.uint8([[0, 0, 0], [0, 128, 0], [200, 0, 0]])
 
 
@@ -69,6 +70,7 @@ def read(**options):
         (paletted(~DISC, np.uint8([[255] * 3, [0] * 3])), DISC),
         (np.dstack([0 * THREE, np.uint8(DISC) * 255]), DISC),
         (np.dstack([COLOURS[np.maximum(THREE, 1)], np.uint8(THREE > 0) * 255]), THREE),
+        (np.uint8([0, 64, 128, 192, 255])[SPECKS], SPECKS),
         (THREE.repeat(3, 0).repeat(3, 1), THREE),
     ],
 )

@@ -97,13 +97,15 @@ class Census:
             return False
 
         solid = {shade for shade, (pixels, equal, _) in counts.items() if equal > pixels / 4}
-        greys, _, level_greys = sum((counts[s] for s in shades if s in _MID_GREYS), np.zeros(3))
+        mid_greys = (counts[shade] for shade in shades if shade in _MID_GREYS)
+        greys, equal_greys, level_greys = sum(mid_greys, np.zeros(3))
+        only_on_edges = equal_greys <= greys / 16 and level_greys <= greys / 8
         between = [shade for shade in shades if 0 < shade < _WHITE]
         reaches_white = _MID_GREYS.stop <= shades[-1] <= _WHITE
         blends = [shade for shade in shades if shade not in solid and shade >= _MID_GREYS.start]
         bright_blends = sum(_WHITE // 2 < shade < _WHITE for shade in blends)
         smooth = self._lossy or (len(between) >= 3 and bright_blends > 0)
-        if smooth and reaches_white and level_greys <= greys / 8:
+        if smooth and reaches_white and only_on_edges:
             return True
         blended = bool(solid) and len(blends) >= max(_FEW_BLENDS, len(shades) / 2)
         if self._lossy or blended:
