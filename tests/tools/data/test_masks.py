@@ -157,6 +157,9 @@ def test_a_list_names_the_classes():
     write(THREE)
     Path("set/classes.txt").write_text("__ignore__\r\nsky\r\n sun \r\n\r\nwall\r\n", "utf-8-sig")
     assert read().class_names == ["sky", "sun", "wall"]
+    write(paletted(THREE))
+    Path("set/classes.txt").write_text("sky\nsun\nwall\nmoon")
+    assert read().masks.image(np.array([[3, 1]])).tobytes() == bytes([3, 1])
     Path("set/classes.txt").write_text("sun\nwall")
     with pytest.raises(InputError, match="it has 2 names, but the masks have 3"):
         read()

@@ -84,8 +84,10 @@ class MaskPart:
             # LabelMe starts its list with a name for the void.
             names = [name for name in read_lines(self.name_list) if name != "__ignore__"]
             numbered = form.values == tuple(range(len(form.values)))
-            if numbered and form.palette is None and len(form.values) < len(names) < 255:
-                form = dataclasses.replace(form, values=tuple(range(len(names))))
+            # The list may end with classes that no training mask has.
+            if numbered and len(form.values) < len(names) < 255:
+                palette = form.palette and form.palette + (0,) * (len(names) - len(form.values))
+                form = MaskFormat(tuple(range(len(names))), form.void, palette)
             has = f"the masks have {len(form.values)}, with the background; give one on each line"
             fits = len(names) == len(form.values)
             require(fits, f"{self.name_list}: it has {count(len(names), 'name')}, but {has}")
