@@ -174,6 +174,18 @@ def test_the_bound_of_a_long_scan_stays_tight():
     assert ortgrad.validate(model, trace=wrong).first_failure == "scan"
 
 
+def test_a_state_that_vanishes_is_still_judged():
+    """So does the gradient of most steps of a long sequence."""
+    text = """(float[2] h, float[20, 2] x) => (last, y) {
+        last, y = Scan(h, x) <num_scan_inputs = 1, body = step (old, a) => (new, out) {
+            new = Mul(old, a)
+            out = Neg(new)
+        }>
+    }"""
+    model, feeds = parse(text), {"h": normal((2,)), "x": np.full((20, 2), 1e-7, F32)}
+    assert set(verdicts(ortgrad.validate(model, trace=traced(model, feeds))).values()) == {"pass"}
+
+
 def test_a_condition_that_rounding_can_turn_is_unchecked():
     text = """(float[1] x) => (float[1] y) {
         e = Exp(x)

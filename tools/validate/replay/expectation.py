@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ortgrad.opset.core.numerics import Array, widen
+from ortgrad.opset.core.numerics import FLUSHED, Array, widen
 from ortgrad.tools.compare import Comparison, compare
 
 
@@ -41,7 +41,8 @@ class Expectation:
     def proves_nothing(self) -> bool:
         """Returns whether the bound is so wide that a tensor of zeros would mostly pass too."""
         sizes, bounds = np.broadcast_arrays(np.abs(self.value), self.bound)
-        return bool(sizes.any()) and (bounds >= sizes)[sizes > 0].mean() > 0.5
+        counted = sizes > FLUSHED  # Anything smaller is zero in float32.
+        return bool(counted.any()) and (bounds >= sizes)[counted].mean() > 0.5
 
 
 def worst(

@@ -54,7 +54,7 @@ def estimate_layer(
     activation = any(item.activation for item in given.values())
     reason = next((item.unbounded for item in given.values() if item.unbounded), None)
     found = (Estimate(*pair, activation, reason) for pair in zip(values, bounds, strict=True))
-    return [_unless_chaotic(node, item) for item in found]
+    return [_unless_chaotic(node, item) if y is None else item for item in found]
 
 
 @dataclasses.dataclass(frozen=True)
