@@ -168,3 +168,22 @@ def test_a_branch_trains_with_its_norm_and_dropout(precision, tmp_path):
     trainer.export(tmp_path / "tuned.onnx")
     (y,) = run_stock(onnx.load(tmp_path / "tuned.onnx"), {"x": x})
     np.testing.assert_allclose(y, trainer.evaluate(x)[0], atol=0.05 if precision else 1e-5)
+
+
+def test_a_loop_trains_its_weights_and_keeps_its_statistics():
+    text = """(float[n, 2, 4] x) => (float[n, 2, 4] y) {
+        y = Loop(twice, , x) <body = step (
+            int64 i, bool on, float[n, 2, 4] old
+        ) => (bool go, float[n, 2, 4] new) {
+            go = Identity(on)
+            c = Conv(old, w)
+            new, m, v = BatchNormalization<training_mode = 1>(c, scale, bias, mean, var)
+        }>
+    }"""
+    vectors = {name: np.array([1, 2], F32) for name in ("scale", "bias", "mean", "var")}
+    model, x = parse(text, twice=np.array(2), w=weights(2, 2, 1), **vectors), normal((4, 2, 4))
+    trainer = ortgrad.Trainer(model, loss="mse", optimizer=ortgrad.AdamW(0.01), threads=1)
+    assert set(trainer.trained) == {"w", "scale", "bias"}
+    before = np.mean((trainer.evaluate(x)[0] - x) ** 2)
+    assert trainer.step(x, x) == pytest.approx(before, rel=1e-5)
+    assert trainer.step(x, x) < before
