@@ -47,6 +47,8 @@ class Settings:
     ema: float | None = None
     most_momentum: float = 1.0
     restored_norms: Collection[RestoredNorm] = ()
+    # Without this, logits have their classes on axis 1 unless a final softmax says otherwise.
+    finds_class_axis: bool = False
 
     def __post_init__(self) -> None:
         def settle(name: str, check: Callable[..., object], *limits: float) -> None:

@@ -129,6 +129,7 @@ class Trainer(FixedOptions):
             accumulate,
             ema,
             MOST_MOMENTUM,
+            finds_class_axis=True,
         )
         held = _with_norms(taken, settings)
         if automatic:

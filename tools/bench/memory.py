@@ -1,10 +1,23 @@
-"""Measures this process's resident memory, as Linux counts it."""
+"""Measures this process's resident memory as Linux counts it, and tunes its allocator."""
 
 import contextlib
 import ctypes
 import re
 from collections.abc import Callable
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # These are options of glibc's mallopt.
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning memory to the system, which is PyTorch at its best.
+
+    PyTorch has no pool on the CPU, so by default it faults in fresh pages for each large tensor.
+    """
+    with contextlib.suppress(AttributeError):  # Other C libraries lack this function.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0)
 
 
 def peak_bytes() -> int | None:

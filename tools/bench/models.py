@@ -28,7 +28,7 @@ from ortgrad.tools.bench.job import Job
 from ortgrad.tools.bench.plain_graph import plain_graph
 from ortgrad.tools.bench.profile import PROFILE, node_times
 from ortgrad.tools.bench.results import Result, Side, torch_side
-from ortgrad.tools.bench.settings import OURS, PYTORCH, STOCK, Settings
+from ortgrad.tools.bench.settings import OPENVINO, OURS, PYTORCH, STOCK, Settings
 from ortgrad.tools.bench.timing import race
 from ortgrad.tools.compare import relative_error
 from ortgrad.tools.validate.feeds import DYNAMIC_SIZE, complete_feeds
@@ -103,7 +103,7 @@ def _timed(result: Result, job: Job, *, comparable: bool) -> Result:
     If the results are `comparable`, a peer whose result differs from ours is left out.
     """
     settings, notes = job.settings, []
-    sides = [STOCK] if STOCK in settings.peers and job.target() is None else []
+    sides = [side for side in (STOCK, OPENVINO) if side in settings.peers and job.target() is None]
     sides += map(torch_side, (False, True)) if PYTORCH in settings.peers else []
     with contextlib.ExitStack() as stack:
         workers = {OURS: stack.enter_context(_Worker.started(job, OURS))}

@@ -17,7 +17,7 @@ from ortgrad.opset.problems.problem import Problem
 from ortgrad.opset.problems.strings import format_problem
 from ortgrad.tools.bench import ceilings
 from ortgrad.tools.bench.instance import HOST_LISTS, Instance, relaid
-from ortgrad.tools.bench.memory import growth_during
+from ortgrad.tools.bench.memory import growth_during, keep_freed_memory
 from ortgrad.tools.bench.results import Result, Side, torch_side
 from ortgrad.tools.bench.settings import LAYOUTS, PYTORCH, STOCK, Settings
 from ortgrad.tools.bench.timing import race, turn_of
@@ -146,6 +146,7 @@ def _start_torch(instance: Instance, settings: Settings) -> tuple[Run, Array]:
     from ortgrad.tools.bench.torch_operators import torch_call
 
     configure(settings)
+    keep_freed_memory()
     try:
         run = awaited(torch_call(instance, settings.device), settings)
         return run, to_array(run())

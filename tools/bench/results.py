@@ -33,7 +33,7 @@ class Result:
     error: float  # The relative error in the L2 norm.
     tolerance: float
     ours: Side | None = None  # A wrong result is not timed.
-    # The keys are "ort", "pytorch/nchw" and "pytorch/nhwc".
+    # The keys are "ort", "openvino", "pytorch/nchw" and "pytorch/nhwc".
     peers: dict[str, Side] = dataclasses.field(default_factory=dict)
     ceiling: str | None = None  # "fma" or "copy".
     ceiling_share: float | None = None

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-OURS, PYTORCH, STOCK = "ortgrad", "pytorch", "ort"
-PEERS = (PYTORCH, STOCK)
+OURS, PYTORCH, STOCK, OPENVINO = "ortgrad", "pytorch", "ort", "openvino"
+PEERS = (PYTORCH, STOCK, OPENVINO)
 LAYOUTS = ("nchw", "nhwc")
 
 

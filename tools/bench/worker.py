@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from ortgrad.tools.bench.job import LEARNING_RATE, STEPS_COMPARED, Job
-from ortgrad.tools.bench.memory import peak_bytes
+from ortgrad.tools.bench.memory import keep_freed_memory, peak_bytes
+from ortgrad.tools.bench.openvino_peer import openvino_run
 from ortgrad.tools.bench.profile import PROFILE
-from ortgrad.tools.bench.settings import OURS, PYTORCH, STOCK
+from ortgrad.tools.bench.settings import OPENVINO, OURS, PYTORCH, STOCK
 from ortgrad.tools.bench.timing import turn_of, wait_until_idle
 
 Run = Callable[[], Any]
@@ -58,6 +59,10 @@ def _stock_run(job: Job) -> Run:
     return lambda: session.run(None, feeds)[0]
 
 
+def _openvino_run(job: Job) -> Run:
+    return openvino_run(job.standard, job.feeds(), job.settings.threads)
+
+
 def _torch_run(job: Job, channels_last: bool) -> Run:
     import torch
 
@@ -80,7 +85,7 @@ def _torch_run(job: Job, channels_last: bool) -> Run:
     if labels is None:
         return awaited(torch.inference_mode()(forward), settings)
     target = torch.from_numpy(labels).to(settings.device)
-    optimizer = torch.optim.AdamW(network.parameters, LEARNING_RATE)
+    optimizer = torch.optim.AdamW(network.parameters, LEARNING_RATE, fused=True)
 
     def step() -> float:
         optimizer.zero_grad()
@@ -108,7 +113,8 @@ def main(folder: str, side: str) -> None:
         if side.startswith(PYTORCH):
             run = _torch_run(job, side.endswith("nhwc"))
         else:
-            run = {OURS: _our_run, PROFILE: _profiled_run, STOCK: _stock_run}[side](job)
+            peers = {STOCK: _stock_run, OPENVINO: _openvino_run}
+            run = ({OURS: _our_run, PROFILE: _profiled_run} | peers)[side](job)
         trains = job.target() is not None
         first = [run() for _ in range(STEPS_COMPARED)] if trains else run()
         np.save(job.first_result(side), _on_host(first))
@@ -116,10 +122,15 @@ def main(folder: str, side: str) -> None:
     except Exception as error:  # The errors of the three libraries share no other base class.
         _answer(error=str(error).strip().partition("\n")[0] or type(error).__name__)
         return
+    # PyTorch's peak counts with the default allocator, and its time with a warm one.
+    cold_peak = peak_bytes() if side.startswith(PYTORCH) else None
+    if side.startswith(PYTORCH):
+        keep_freed_memory()
+        run()
     wait_until_idle()
     _answer(ready=True)
     for line in sys.stdin:
-        _answer(seconds=turn_of(run)(float(line)), peak_bytes=peak_bytes())
+        _answer(seconds=turn_of(run)(float(line)), peak_bytes=cold_peak or peak_bytes())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import click
 from ortgrad.opset.core.machine import usable_cpus
 from ortgrad.tools.bench import standard, table
 from ortgrad.tools.bench.results import JSON_VERSION, Result
-from ortgrad.tools.bench.settings import PEERS, PYTORCH, Settings
+from ortgrad.tools.bench.settings import OPENVINO, PEERS, PYTORCH, Settings
 from ortgrad.tools.cli import flags
 from ortgrad.tools.console import EXIT_CHECK_FAILED, say, tell
 
@@ -54,6 +54,8 @@ _Task = Callable[[], Sequence[Result]]
 @click.option("--json", "report", type=flags.PATH, metavar="FILE", help="Write the results.")
 def bench(targets: tuple[str, ...], list_only: bool, report: Path | None, **given: Any) -> None:
     """Check each result, then time it beside PyTorch and stock ONNX Runtime.
+
+    A model's inference is also timed on OpenVINO.
 
     Takes problem strings, names or patterns from --list, .onnx files, and resnet18. Without any,
     times the standard list. A ratio is the peer's time over ours, so above one is faster.
@@ -100,10 +102,11 @@ def _settings(given: dict[str, Any]) -> Settings:
     from ortgrad.kernels.devices import choose_gpu
 
     peers = [peer for peer in PEERS if peer in (given["peers"] or PEERS)]
-    if PYTORCH in peers and importlib.util.find_spec("torch") is None:
-        if given["peers"]:
-            raise click.UsageError("--peer pytorch needs PyTorch, which is not installed")
-        peers.remove(PYTORCH)
+    for peer, module, name in ((PYTORCH, "torch", "PyTorch"), (OPENVINO, "openvino", "OpenVINO")):
+        if peer in peers and importlib.util.find_spec(module) is None:
+            if given["peers"]:
+                raise click.UsageError(f"--peer {peer} needs {name}, which is not installed")
+            peers.remove(peer)
     return Settings(
         given["threads"] or usable_cpus(),
         0.3 if given["seconds"] is None else given["seconds"],

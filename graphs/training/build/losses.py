@@ -67,7 +67,8 @@ class BuiltinLoss:
             self._write, self.predictions = self._regression, {self._name: output}
             return
         logits = take_logits(model, output, None if self._has_dice else self._kind)
-        self._axis, self._threshold = logits.axis, logits.threshold
+        known = settings.finds_class_axis or logits.activation is not None
+        self._axis, self._threshold = logits.axis if known else 1, logits.threshold
         self.predictions = {self._name: logits.value}
         one_class = shape[self._axis : self._axis + 1] == (1,)
         binary = self._has_dice and (one_class or logits.activation is Activation.SIGMOID)

@@ -27,6 +27,7 @@ SMALL = [
     "batch_norm_grad:fp32:x=4x6x5x5:training",
 ]
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+needs_openvino = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="needs it")
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +87,7 @@ def test_a_wrong_result_fails_and_is_not_timed(monkeypatch, tmp_path):
     [
         (["--peer", "ort"], {"ort"}),
         (["--train", "--peer", "none"], set()),
+        pytest.param(["--peer", "openvino"], {"openvino"}, marks=needs_openvino),
         pytest.param(["--train"], {"pytorch/nchw", "pytorch/nhwc"}, marks=needs_torch),
     ],
 )
