@@ -54,7 +54,11 @@ def torch_network(name):
     import torch
 
     torch.manual_seed(0)
-    return timm.create_model(name, num_classes=CLASSES, drop_path_rate=0.0)
+    network = timm.create_model(name, num_classes=CLASSES)
+    for module in network.modules():
+        if isinstance(module, timm.layers.DropPath):
+            module.drop_prob = 0.0
+    return network
 
 
 def exported(folder, name, training):
