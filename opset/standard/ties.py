@@ -43,8 +43,8 @@ def ranked(
     """Settles the indices of the largest scores along the last axis, each within its `margin`.
 
     An observed row is right if some scores within those margins rank that way. Unless `ordered`,
-    only its set of indices counts. Equal scores tie. Raises Declined for an unobserved row that
-    the margins leave in doubt.
+    only its set of indices counts. Equal scores tie, and a NaN may rank anywhere. Raises Declined
+    for an unobserved row that the margins leave in doubt.
     """
     high, low = (scores, scores) if margin is None else (scores + margin, scores - margin)
     if observed is None or observed.shape != expected.shape or observed.dtype.kind not in "iu":
@@ -57,6 +57,7 @@ def ranked(
     distinct = (np.diff(np.sort(observed, -1), axis=-1) != 0).all(-1)
     tried = np.where((inside & distinct)[..., None], observed, expected).astype(expected.dtype)
     right = _outranks(high, low, tried, np.greater_equal, ordered=ordered)
+    right |= np.isnan(scores).any(-1)
     return np.where(right[..., None], tried, expected)
 
 

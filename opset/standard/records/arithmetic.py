@@ -159,14 +159,24 @@ def _decide_power(node: Evaluation, errors: Errors, observed: Observed) -> list[
 
 
 def _decide_cast(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
-    """ONNX does not say what becomes of a float that lies outside the range of the integers."""
+    """ONNX does not say what becomes of a float that lies outside the range of the integers.
+
+    Nor does it say how one is rounded. All runtimes truncate, except that ORT takes the nearest
+    integer for the types of fewer than 8 bits.
+    """
     x, y, got = widen(node.x), node.outputs[0], observed.get(0)
     error = bounds.of_data(node, errors)[0] if errors else None
-    if got is None or got.shape != y.shape:
-        return [Outcome(y, error)]
     limits = ml_dtypes.iinfo(y.dtype)
-    inside = (x > float(limits.min) - 1) & (x < float(limits.max) + 1)
-    return [Outcome(np.where(inside, y, got.astype(y.dtype)), error)]
+    is_small = limits.bits < 8
+    free = ~((x > float(limits.min) - 1) & (x < float(limits.max) + 1))
+    if got is None or got.shape != y.shape:
+        if is_small:
+            decline_if(bool((x != np.rint(x)).any()), "its rounding was not recorded")
+        return [Outcome(y, error)]
+    if is_small:
+        nearest = np.copysign(np.floor(np.abs(x) + 0.5), x)
+        free |= (nearest < limits.min) | (nearest > limits.max) | (widen(got) == nearest)
+    return [Outcome(np.where(free, got.astype(y.dtype), y), error)]
 
 
 def _cast_bound(node: Node) -> Bound:

@@ -9,7 +9,7 @@ from ortgrad.opset.core.errors import decline_if
 from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import bounds, folds, mixing, shape_rules, ties
-from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation
+from ortgrad.opset.standard.bounds import Bound, Errors, Evaluation, Observed, Outcome
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record, kind
@@ -127,6 +127,12 @@ def _unique_gradient(op: GradientBuilder, node: Node, dy: ir.Value, *others: Non
     return [op.reshape_like(op("Gather", share, inverse, axis=axis), node.x)]
 
 
+def _decide_unique(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
+    decline_if(any(each.any() for each in errors.values()), "its input was not recorded")
+    decline_if(bool(np.isnan(node.x).any()), "ONNX does not say whether NaNs are equal")
+    return list(map(Outcome, node.outputs))
+
+
 def _one_hot_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
     levels = op.cast(op.value([0, 1]), op.float_type)
     hits = op("OneHot", node.x, node.input(1), levels, **node.attributes)
@@ -208,5 +214,10 @@ RECORDS = (
         example={"sequence_lens": [2, 1, 2, 1]},
     ),
     Record("NonZero", Trait.INSPECTS),
-    Record("Unique", Trait.SIZED_BY_VALUES, gradient=_unique_gradient, bound=Bound(spread=None)),
+    Record(
+        "Unique",
+        Trait.SIZED_BY_VALUES,
+        gradient=_unique_gradient,
+        bound=Bound(decide=_decide_unique),
+    ),
 )

@@ -193,7 +193,7 @@ def _einsum(op: Builder, node: Node) -> ir.Value:
 RECORDS = (
     Record(
         "Einsum",
-        Trait.SUMS | Trait.FAST_IN_ORT | Trait.ROUNDS_INSIDE,
+        Trait.SUMS | Trait.SPREADS_NAN | Trait.FAST_IN_ORT | Trait.ROUNDS_INSIDE,
         parameters={0: "weight", 1: "weight"},
         shape_rule=_shape,
         mixes=_mixes,

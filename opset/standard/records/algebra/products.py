@@ -116,7 +116,7 @@ RECORDS = (
     ),
     Record(
         "Det",
-        Trait.STAYS_WIDE,
+        Trait.STAYS_WIDE | Trait.SPREADS_NAN,
         mixes=mixing.matrices,
         gradient=_det_gradient,
         reference=lambda call: [np.linalg.det(call.x)],

@@ -73,13 +73,13 @@ def _top_k_gradient(op: GradientBuilder, node: Node, dy: ir.Value, *indices: Non
 def _decide_extreme(sign: int) -> Callable[[Evaluation, Errors, Observed], list[Outcome]]:
     """Returns the rule of ArgMax, or with a negative sign that of ArgMin.
 
-    ONNX says which of two equal elements wins, so only an error in X makes a tie.
+    ONNX says which of two equal elements wins, so only an error in X or a NaN makes a tie.
     """
 
     def decide(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
         axis, y = node.attributes.get("axis", 0), node.outputs[0]
         x, margin = _rows(node, errors, axis)
-        if margin is None:
+        if margin is None and not np.isnan(x).any():
             return [Outcome(y)]
         rows, seen = (*x.shape[:-1], 1), observed.get(0)
         seen = seen.reshape(rows) if seen is not None and seen.shape == y.shape else None
@@ -92,7 +92,7 @@ def _decide_extreme(sign: int) -> Callable[[Evaluation, Errors, Observed], list[
 
 def _decide_hardmax(node: Evaluation, errors: Errors, observed: Observed) -> list[Outcome]:
     y, axis = node.outputs[0], node["axis"] % node.x.ndim
-    if 0 not in errors or not y.size:
+    if not y.size or not (errors or np.isnan(node.x).any()):
         return [Outcome(y)]
     # Before opset 13, a row spans `axis` and all axes after it.
     shape = y.shape if node.node.opset >= _FIRST_OPSET_WITH_ONE_AXIS else (*y.shape[:axis], -1)
@@ -102,7 +102,8 @@ def _decide_hardmax(node: Evaluation, errors: Errors, observed: Observed) -> lis
 
     got = observed.get(0)
     seen = rows(got).argmax(-1, keepdims=True) if got is not None and got.shape == y.shape else None
-    winners = ties.ranked(rows(node.x), rows(errors[0]), rows(y).argmax(-1, keepdims=True), seen)
+    margin = rows(errors[0]) if errors else None
+    winners = ties.ranked(rows(node.x), margin, rows(y).argmax(-1, keepdims=True), seen)
     hits = np.moveaxis(winners == np.arange(rows(y).shape[-1]), -1, axis)
     return [Outcome(hits.reshape(y.shape).astype(y.dtype))]
 

@@ -162,7 +162,7 @@ def _decide_mel(node: Evaluation, errors: Errors, observed: Observed) -> list[Ou
 RECORDS = (
     Record(
         "DFT",
-        Trait.STAYS_WIDE,
+        Trait.STAYS_WIDE | Trait.SPREADS_NAN,
         data=1,
         gradient=_dft_gradient,
         reference=signal.dft,
@@ -171,7 +171,7 @@ RECORDS = (
     ),
     Record(
         "STFT",
-        Trait.STAYS_WIDE | Trait.FAST_IN_ORT,
+        Trait.STAYS_WIDE | Trait.SPREADS_NAN | Trait.FAST_IN_ORT,
         mixes=mixing.all_but_batch,
         decomposition=_stft,
         reference=signal.stft,

@@ -1,6 +1,7 @@
 """Zeros, ties, integers and large sizes, where the right values can be worked out by hand."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import ortgrad
@@ -172,6 +173,30 @@ def test_a_cast_is_free_only_outside_its_range():
     body, x = "y = Cast<to=2>(x)", floats(300, -5, 7.9)
     assert judge(body, x=x, y=np.uint8([255, 0, 7])) == judge(body, x=x) == "pass"
     assert judge(body, x=x, y=np.uint8([255, 0, 8])) == "fail"
+
+
+@pytest.mark.parametrize("name", ["FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "UINT4", "UINT2"])
+def test_a_cast_to_a_type_that_numpy_lacks(name):
+    dtype, x = ir.DataType[name], floats(0, 1, 3, 0.7, -0.7, 2.5, 1.2)
+    model, feeds = build(f"y = Cast<to={dtype.value}>(x)", 25, x=x)
+    (y,) = ortgrad.InferenceSession(model, threads=1).run(None, feeds)
+    assert y.dtype == dtype.numpy() and y[:3].astype(float).tolist() == [0, 1, 3]
+    back, _ = build("y = Cast<to=1>(x)", 25, x=y)
+    (wide,) = ortgrad.InferenceSession(back, threads=1).run(None, {"x": y})
+    assert wide.tolist() == y.astype(float).tolist()
+    assert ortgrad.validate(model, feeds).ok
+    y[-1] = 2
+    assert verdict(model, feeds | {"y": y}) == "fail"
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["v, y = TopK(x, k)", "y = ArgMax(x)", "y = Hardmax(x)", "u = Unsqueeze(x, k) y = DFT(u)"],
+)
+def test_a_nan_in_the_input_is_no_fault_of_the_node(body):
+    x = noise(4, 6)
+    x[1, 2], x[2, 0] = np.nan, np.inf
+    assert ortgrad.validate(*build(body, x=x, k=[2])).ok
 
 
 @pytest.mark.parametrize("equation", ["bti,oi->bto", "oi,bti->bto"])
