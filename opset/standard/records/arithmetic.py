@@ -167,15 +167,12 @@ def _decide_cast(node: Evaluation, errors: Errors, observed: Observed) -> list[O
     x, y, got = widen(node.x), node.outputs[0], observed.get(0)
     error = bounds.of_data(node, errors)[0] if errors else None
     limits = ml_dtypes.iinfo(y.dtype)
-    is_small = limits.bits < 8
-    free = ~((x > float(limits.min) - 1) & (x < float(limits.max) + 1))
+    other = np.copysign(np.floor(np.abs(x) + 0.5), x) if limits.bits < 8 else np.trunc(x)
+    free = ~((other >= float(limits.min)) & (other < float(limits.max) + 1))
     if got is None or got.shape != y.shape:
-        if is_small:
-            decline_if(bool((x != np.rint(x)).any()), "its rounding was not recorded")
-        return [Outcome(y, error)]
-    if is_small:
-        nearest = np.copysign(np.floor(np.abs(x) + 0.5), x)
-        free |= (nearest < limits.min) | (nearest > limits.max) | (widen(got) == nearest)
+        steps = np.where(free, float(limits.max - limits.min), np.abs(other - np.trunc(x)))
+        return [Outcome(y, steps if error is None else steps + error)]
+    free |= widen(got) == other if limits.bits < 8 else False
     return [Outcome(np.where(free, got.astype(y.dtype), y), error)]
 
 

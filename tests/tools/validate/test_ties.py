@@ -47,6 +47,14 @@ def test_unsorted_top_k_may_come_in_any_order():
     assert verdict(model, x=x, v=floats(4, 1)) == "fail"
 
 
+def test_an_order_that_is_free_does_not_fail_the_outputs_behind_it():
+    model = parse(
+        "(float[64] x) => (y) { v, i = TopK<sorted=0>(x, k) y = Neg(v) }", k=np.array([40])
+    )
+    report = ortgrad.validate(model)
+    assert report.ok and {node.verdict for node in report.nodes} == {"pass"}
+
+
 def test_an_unrecorded_input_ties_within_its_error():
     x = floats(0.1, 1.9, np.nextafter(np.float32(1.9), 2), 1.5)
     assert verdict(top_k(source="s"), x=x, v=(x * x)[[1, 2]], i=[1, 2]) == "pass"

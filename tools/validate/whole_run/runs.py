@@ -118,13 +118,14 @@ class ExactRun(_Float64Run):
     def _with_ties_as_observed(
         self, node: ir.Node, bound: Bound, inputs: list[Array | None]
     ) -> list[Array]:
-        """Settles the ties of this run as the trace has them, since either way is right."""
+        """Settles the ties of this run as the trace has them, since either way is right.
+
+        Raises NoReference if the trace lacks a choice that could be anything, such as an order.
+        """
         observed = {v.index() or 0: array for v, array in self.recorded(node.outputs).items()}
         evaluation = Evaluation.of(
             node, self.opset, inputs, lambda arrays: self._plain.run_node(node, list(arrays))
         )
-        if not observed:
-            return list(evaluation.outputs)
         return [each.value for each in outcomes(node, bound, evaluation, {}, observed)]
 
 

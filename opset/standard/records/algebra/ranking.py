@@ -100,12 +100,14 @@ def _decide_hardmax(node: Evaluation, errors: Errors, observed: Observed) -> lis
     def rows(array: Array) -> Array:
         return np.moveaxis(np.broadcast_to(widen(array), y.shape).reshape(shape), axis, -1)
 
-    got = observed.get(0)
-    seen = rows(got).argmax(-1, keepdims=True) if got is not None and got.shape == y.shape else None
+    got = observed[0] if 0 in observed and observed[0].shape == y.shape else None
+    seen = None if got is None else rows(got).argmax(-1, keepdims=True)
     margin = rows(errors[0]) if errors else None
     winners = ties.ranked(rows(node.x), margin, rows(y).argmax(-1, keepdims=True), seen)
-    hits = np.moveaxis(winners == np.arange(rows(y).shape[-1]), -1, axis)
-    return [Outcome(hits.reshape(y.shape).astype(y.dtype))]
+    hits = winners == np.arange(rows(y).shape[-1])
+    if got is not None:  # In a row with a NaN, ORT finds no maximum at all.
+        hits = np.where(np.isnan(rows(node.x)).any(-1, keepdims=True), rows(got) == 1, hits)
+    return [Outcome(np.moveaxis(hits, -1, axis).reshape(y.shape).astype(y.dtype))]
 
 
 RECORDS = (

@@ -184,8 +184,8 @@ def test_a_cast_to_a_type_that_numpy_lacks(name):
     back, _ = build("y = Cast<to=1>(x)", 25, x=y)
     (wide,) = ortgrad.InferenceSession(back, threads=1).run(None, {"x": y})
     assert wide.tolist() == y.astype(float).tolist()
-    assert ortgrad.validate(model, feeds).ok
-    y[-1] = 2
+    assert ortgrad.validate(*build(f"a = Cast<to={dtype.value}>(x) y = Cast<to=1>(a)", 25, x=x)).ok
+    y[-1] = 3
     assert verdict(model, feeds | {"y": y}) == "fail"
 
 
