@@ -56,7 +56,7 @@ def likely_cause(node: ir.Node) -> str | None:
     if source and has_trait(source, Trait.DEQUANTIZES):
         data = operand(node, 0).producer()
         if not has_trait(data, Trait.DEQUANTIZES):
-            return _ROUNDS_DATA
+            return None if has_trait(node, Trait.WINDOWED) else _ROUNDS_DATA
         node = source
     if may_saturate(node):
         return _SATURATES

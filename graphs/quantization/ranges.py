@@ -131,7 +131,7 @@ def _overshoot(op: Builder, division: ir.Node, up: float, down: float) -> ir.Val
     x = op.cast(operand(division, 0))
     reach = op("Max", *(x * (1 / side) for side in (up, -down) if np.isfinite(side)))
     axes = list(range(len(x.shape or ()))) or None
-    return op("ReduceMax", reach, axes, keepdims=0) / operand(division, 1)
+    return op("Div", op("ReduceMax", reach, axes, keepdims=0), operand(division, 1))
 
 
 def _next_state(op: Builder, state: ir.Value, overshoots: list[ir.Value]) -> ir.Value:

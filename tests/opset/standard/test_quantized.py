@@ -95,6 +95,7 @@ CASES = [
         pads=[1, 1, 0, 1],
         channels_last=1,
     ),
+    case(MS + "NhwcMaxPool", codes(U8, 2, 5, 5, 3), kernel_shape=[2, 3], pads=[1, 1, 0, 1]),
     case(MS + "QLinearGlobalAveragePool", *operand(2, 3, 5, 5), *grid(size=0.02)),
     case(
         MS + "QAttention",

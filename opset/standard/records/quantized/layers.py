@@ -13,8 +13,9 @@ import onnx_ir as ir
 from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.numerics import Array, widen
 from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard.bounds import EXACT
 from ortgrad.opset.standard.call import Arguments, Call, Node
-from ortgrad.opset.standard.record import Record
+from ortgrad.opset.standard.record import kind
 from ortgrad.opset.standard.records.quantized.linear import dequantized, quantized
 from ortgrad.opset.standard.reference import pooling
 from ortgrad.opset.standard.reference.quantized.linear import ABSENT, Ports
@@ -131,13 +132,25 @@ _LAYERS = {
     ),
 }
 
-RECORDS = tuple(
-    Record(
-        name,
-        Trait.QUANTIZED,
-        domain=MICROSOFT,
-        decomposition=layer.decompose,
-        reference=layer.reference,
-    )
-    for name, layer in _LAYERS.items()
+
+def _max_pool_parts(op: Builder, node: Node) -> ir.Value:
+    last = dataclasses.replace(node, attributes={"channels_last": 1})
+    y = op("MaxPool", channels_first(op, last, node.x), **node.attributes)
+    return channels_last(op, last, y)
+
+
+def _max_pool(call: Call) -> list[Array]:
+    (y,) = pooling.largest(dataclasses.replace(call, inputs=[np.moveaxis(call.x, -1, 1)]))
+    return [np.moveaxis(y, 1, -1)]
+
+
+_contrib = kind(Trait.QUANTIZED, domain=MICROSOFT)
+
+RECORDS = (
+    *(
+        _contrib(name, decomposition=layer.decompose, reference=layer.reference)
+        for name, layer in _LAYERS.items()
+    ),
+    # ORT puts this between its channels-last convolutions. It works on the codes themselves.
+    _contrib("NhwcMaxPool", decomposition=_max_pool_parts, reference=_max_pool, bound=EXACT),
 )
