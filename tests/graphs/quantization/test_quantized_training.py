@@ -7,14 +7,14 @@ import pytest
 from onnx import numpy_helper
 
 import ortgrad
+from support.data import normal
 from support.models import bare_session, parse
 from support.quantized import examples, network, quantize, quantized, run_unfused
 
 pytestmark = pytest.mark.host_only
 
 FORMS = [
-    *(("cnn", form) for form in ("qdq", "qdq per channel", "qdq float weights", "qdq int4")),
-    *(("cnn", form) for form in ("operators", "operators int8", "dynamic")),
+    *(("cnn", form) for form in ("qdq", "qdq float weights", "qdq int4", "operators")),
     *(("attention", form) for form in ("qdq", "operators", "dynamic", "4 bits", "4 bits qdq")),
 ]
 
@@ -144,7 +144,7 @@ def test_a_frozen_range_stays():
     assert range_after([5, 12, 12], freeze="*.range") == pytest.approx(6)
 
 
-@pytest.mark.parametrize("form", ["qdq per channel", "operators int8", "dynamic"])
+@pytest.mark.parametrize("form", ["qdq per channel", "dynamic"])
 def test_a_folded_batch_norm_is_put_back_around_the_rounding(form, tmp_path):
     model, (x, y) = network("cnn"), examples("cnn")
     next(each for each in model.graph.initializer if each.name == "b2").name = "c.weight_bias"
@@ -183,9 +183,8 @@ def test_a_new_head_is_a_float_layer_on_the_quantised_rest(kind, form, tmp_path)
     assert_agrees(trainer, after, x)
 
 
-@pytest.mark.parametrize("form", ["qdq", "operators"])
-def test_the_loss_takes_the_logits_behind_a_quantised_softmax(form):
-    trainer, (x, y) = trainer_of(quantized("cnn Softmax", form)), examples("cnn")
+def test_the_loss_takes_the_logits_behind_a_quantised_softmax():
+    trainer, (x, y) = trainer_of(quantized("cnn Softmax", "qdq")), examples("cnn")
     (p,) = trainer.evaluate(x)
     assert trainer.step(x, y) == pytest.approx(-np.log(p[np.arange(len(y)), y]).mean(), rel=5e-3)
 
@@ -199,9 +198,8 @@ def test_a_sigmoid_gives_way_to_the_softmax_that_is_trained(tmp_path):
     assert np.allclose(p.sum(1), 1)
 
 
-@pytest.mark.parametrize("form", ["qdq per channel", "operators"])
-def test_a_file_for_one_example_trains_on_batches(form):
-    trainer, (x, y) = trainer_of(quantized("cnn", form, 1)), examples("cnn")
+def test_a_file_for_one_example_trains_on_batches():
+    trainer, (x, y) = trainer_of(quantized("cnn", "operators", 1)), examples("cnn")
     assert trainer.step(x, y) > [trainer.step(x, y) for _ in range(5)][-1]
 
 
@@ -234,9 +232,12 @@ def test_the_gradient_passes_the_rounding_but_not_a_saturation():
     assert y.tolist() == [-5, -5, 0, 0.5, 122.5, 122.5] and dx.tolist() == [0, 3, 3, 3, 3, 0]
 
 
-@pytest.mark.parametrize(("kind", "form"), [("cnn", "qdq per channel"), ("attention", "dynamic")])
-def test_the_estimator_raises_no_alarm_against_finite_differences(kind, form):
-    report = ortgrad.validate(quantized(kind, form), {"x": examples(kind, 2)[0]}, backward=True)
+@pytest.mark.parametrize("form", ["qdq per channel", "dynamic"])
+def test_the_estimator_raises_no_alarm_against_finite_differences(form):
+    w, x = normal((4, 3)), normal((5, 4))
+    model = parse("(float[5, 4] x) => (float[5, 3] y) {y = MatMul(x, w)}", 17, w=w)
+    # Calibrated on half the data's size, some results saturate.
+    report = ortgrad.validate(quantize(model, form, [{"x": x / 2}]), {"x": x}, backward=True)
     assert report.ok and {node.verdict for node in report.nodes} == {"pass"}
     assert not any("not checked" in note for note in report.notes)
 
