@@ -5,13 +5,19 @@ A short tensor whose elements shape analysis knows is a constant too, whatever i
 
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import constant, is_constant, operand, operands
 from ortgrad.graphs.ir.folding import fold
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.core.errors import Declined, decline_if
-from ortgrad.opset.core.table import attributes_of, read_inputs
+from ortgrad.opset.core.numerics import FLOAT32, Array
+from ortgrad.opset.core.table import attributes_of, has_trait, operator_of, read_inputs
+from ortgrad.opset.core.traits import Trait
+from ortgrad.opset.standard.call import Call
+from ortgrad.opset.standard.reference.quantized.linear import dequantize
+from ortgrad.opset.standard.shape_rules import MALFORMED
 
 
 class ConstantFolding(Pass):
@@ -41,10 +47,25 @@ class ConstantFolding(Pass):
             return
         if y.dtype is None or y.dtype == ir.DataType.STRING:
             raise Declined("its result is not known to be numeric")
-        if result is None and node.op_type == "CastLike":
+        if has_trait(node, Trait.DEQUANTIZES):
+            result = _dequantized_weight(node)
+        elif result is None and node.op_type == "CastLike":
             result = fold("Cast", {"to": int(y.dtype)}, [constant(operand(node, 0))])
         elif result is None and all(map(is_constant, operands(node))):
             result = fold(node.op_type, attributes_of(node), list(map(constant, node.inputs)))
         if result is None:
             raise Declined("it is left for ORT to fold")
         editor.replace(node, editor.add_constant(result))
+
+
+def _dequantized_weight(node: ir.Node) -> Array:
+    """ORT never folds these, so that it can fuse them. Our nodes pack a constant filter once."""
+    y = node.outputs[0]
+    decline_if(not all(map(operator_of, y.consumers())), "ORT may fuse it into its user")
+    decline_if(y.dtype != FLOAT32, "it is not float32")
+    try:
+        (result,) = dequantize(Call(attributes_of(node), list(map(constant, node.inputs)), 0, 1))
+    except MALFORMED as error:
+        raise Declined("its scale does not fit") from error
+    decline_if(result.shape != operand(node, 0).shape, "its scale does not fit")
+    return np.asarray(result, np.float32)

@@ -6,6 +6,7 @@ import pytest
 import ortgrad
 from ortgrad.graphs.quantization.saturation import cpu_saturates
 from support.models import parse
+from support.optimized import optimized
 from support.quantized import examples, quantized, run_unfused
 
 pytestmark = pytest.mark.host_only
@@ -90,6 +91,12 @@ def test_what_orts_quantizer_writes_validates(kind, form):
     report = ortgrad.validate(quantized(kind, form), {"x": examples(kind, 8)[0]}, device="cpu")
     assert report.ok and {node.verdict for node in report.nodes} == {"pass"}
     assert len(report.outputs) == 1
+
+
+def test_only_the_weights_of_our_own_nodes_are_dequantised_ahead():
+    """ORT can still run the Gemm on integers."""
+    stored = optimized(quantized("cnn", "qdq")).graph.initializers
+    assert {"w1_quantized", "w2_quantized", "w3_quantized"} & set(stored) == {"w3_quantized"}
 
 
 def test_an_output_one_step_off_fails_the_whole_run():
