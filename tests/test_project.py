@@ -84,15 +84,16 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch):
     assert names["dw"][0, 0, 0, 0] == pytest.approx(names["x"][:, 0, :62, :62].sum())
 
 
-def test_the_readmes_training_command_runs(tmp_path, monkeypatch):
+def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests" / "models" / "mb.legacy.train.f32.onnx", "model.onnx")
     for colour, shade in itertools.product(("red", "blue"), range(6)):
         Path("photos", colour).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40 + shade, 30), colour).save(f"photos/{colour}/{shade}.jpg")
-    (command,) = re.findall(r"\$ ortgrad (.*)", (ROOT / "README.md").read_text())
-    result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
-    assert result.exit_code == 0 and Path("tuned.onnx").is_file()
+    for command in re.findall(r"\$ ortgrad (.*)", (ROOT / "README.md").read_text()):
+        result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+        assert result.exit_code == 0 and Path("tuned.onnx").is_file()
+    assert "blue" in result.stdout
 
 
 @pytest.mark.parametrize("name", ["operator_reference.py", "operator_table.py"])
