@@ -153,12 +153,13 @@ def test_onnxs_own_cases(tmp_path, name):
     assert any("stored output" in detail for detail in failures(validate_case(case)).values())
 
 
+@pytest.mark.usefixtures("atan_without_a_bound")
 def test_a_node_without_a_bound_fails_if_its_run_is_wrong(tmp_path, monkeypatch):
     run = InferenceSession.run
     monkeypatch.setattr(InferenceSession, "run", lambda *given: [run(*given)[0] * 1.01])
-    model, x = parse("(float[2] x) => (float[2] y) { y = Acos(x) }"), floats(0, 0.5)
-    write_case(tmp_path, model, {"x": x}, {"y": np.arccos(x)})
-    assert failures(validate_case(tmp_path))["Acos"].startswith("'y' is ")
+    model, x = parse("(float[2] x) => (float[2] y) { y = Atan(x) }"), floats(0, 0.5)
+    write_case(tmp_path, model, {"x": x}, {"y": np.arctan(x)})
+    assert failures(validate_case(tmp_path))["Atan"].startswith("'y' is ")
 
 
 def test_outputs_that_cannot_be_compared_do_not_pass(tmp_path):
