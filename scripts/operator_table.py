@@ -32,7 +32,7 @@ other has no gradient, and `validate` calls it unchecked if it computes floats.
 | [Bound](numerics.md#arithmetic) | Exact | Any difference from the reference fails |
 | | Own | It has an error bound of its own |
 | | Parts | Its bound is carried through its parts, or its subgraphs |
-| | Ties | The same as Exact or Own, but a result that rounding decides may go [either way](numerics.md#ties) |
+| | Ties | As Exact or Own, but a [tie](numerics.md#ties) may go either way |
 | | None | It is random, and stays unchecked |
 """
 HEADER = "| Operator | Gradient | Our kernels | Bound |\n|---|---|---|---|"
