@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.convert.casts import insert_casts
 from ortgrad.graphs.convert.mapping.apply import OLDEST_OPSET, RULES, LeftToOrt, map_operators
+from ortgrad.graphs.convert.optimized import optimized_file
 from ortgrad.graphs.convert.precision import set_precision
 from ortgrad.graphs.convert.splitting import split_fused_nodes
 from ortgrad.graphs.files.loading import load_model
@@ -15,6 +16,7 @@ from ortgrad.graphs.files.models import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import set_attributes
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
+from ortgrad.graphs.runtime.miscompiles import faulty_optimizers
 from ortgrad.opset.conv.operators import MATH
 from ortgrad.opset.core.errors import ConversionWarning, require
 from ortgrad.opset.core.numerics import NARROW_TYPES, PRECISIONS
@@ -32,7 +34,11 @@ class Conversion:
 
 
 def convert(
-    model: ModelSource, *, precision: str | None = None, math: str | None = None
+    model: ModelSource,
+    *,
+    precision: str | None = None,
+    math: str | None = None,
+    optimize: bool = False,
 ) -> onnx.ModelProto:
     """Return the model with ortgrad's operators, ready for stock ORT with the library loaded.
 
@@ -41,11 +47,27 @@ def convert(
 
     `precision` is the activations' type: "fp32", "bf16", "fp16", or None for the file's own.
     `math` is "fast", "strict" or "tf32" for every convolution, or None for each node's own.
+    With `optimize`, the result is the fused graph that a CPU session runs. Each of our nodes then
+    carries its lowering, so the file also runs with another release's library, or with none.
     """
-    conversion = convert_model(model, precision=precision, math=math)
-    for node in conversion.left_to_ort:
-        warnings.warn(str(node), ConversionWarning, stacklevel=2)
-    return to_proto(conversion.model)
+    converted, cautions = converted_file(model, precision=precision, math=math, optimize=optimize)
+    for message in cautions:
+        warnings.warn(message, ConversionWarning, stacklevel=2)
+    return to_proto(converted)
+
+
+def converted_file(
+    source: ModelSource | ir.Model, *, precision: str | None, math: str | None, optimize: bool
+) -> tuple[ir.Model, list[str]]:
+    """Returns the model to save, and what its user should be warned of."""
+    require(isinstance(optimize, bool), f"optimize must be True or False, not {optimize!r}")
+    conversion = convert_model(source, precision=precision, math=math)
+    model, cautions = conversion.model, list(map(str, conversion.left_to_ort))
+    if optimize:
+        model = optimized_file(model)
+        if faulty := sorted(faulty_optimizers(model)):
+            cautions.append(f"ORT's optimizer mistakes this model; disable {', '.join(faulty)}")
+    return model, cautions
 
 
 def convert_model(
@@ -53,6 +75,15 @@ def convert_model(
 ) -> Conversion:
     """An `ir.Model` is used up."""
     return finish_conversion(map_model(source, precision=precision, math=math), precision)
+
+
+def convert_for_session(
+    source: ModelSource, *, precision: str | None, math: str | None, gpu: bool
+) -> Conversion:
+    """Converts a model. An optimized file stays as it is, if it was made for such a session."""
+    as_saved = not gpu and precision is None and math is None
+    mapped = map_model(source, precision=precision, math=math, keep_fused=as_saved)
+    return finish_conversion(mapped, precision)
 
 
 def finish_conversion(conversion: Conversion, precision: str | None) -> Conversion:
@@ -96,6 +127,7 @@ def map_model(
     precision: str | None,
     math: str | None,
     raise_old: bool = False,
+    keep_fused: bool = False,
 ) -> Conversion:
     """The first half of conversion: our operators, on the file's own types, with no Cast added.
 
@@ -105,7 +137,7 @@ def map_model(
     require(known, f"precision must be one of {list(PRECISIONS)}, not {precision!r}")
     math = math if math is None else MATH.parse(math)
 
-    model = load_model(source)
+    model = load_model(source, keep_fused=keep_fused)
     if raise_old and 0 < standard_opset(model) < OLDEST_OPSET:
         model = raise_opset(model, OLDEST_OPSET)
         infer_shapes(model)

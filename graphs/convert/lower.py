@@ -40,13 +40,13 @@ def lower_model(model: ir.Model, domains: Collection[str] = DOMAINS) -> ir.Model
     for node in list(model.graph.all_nodes()):
         if (operator := operator_of(node)) and operator.domain in domains:
             with blame(describe(node)):
-                _lower_node(node, operator, names)
+                lower_node(node, operator, names)
     for domain in domains:
         model.opset_imports.pop(domain, None)
     return model
 
 
-def _lower_node(node: ir.Node, operator: Operator, names: Names) -> None:
+def lower_node(node: ir.Node, operator: Operator, names: Names) -> None:
     data = operand(node, 0)
     attributes = attributes_of(node)
     types = operator.output_types(attributes, data.dtype)

@@ -4,8 +4,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ortgrad.graphs.files.models import ModelSource, malformed, read_model
+from ortgrad.graphs.files.optimized import detach_bodies, drop_revision_imports
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.onnx_tools import FIRST_MODERN_IR_VERSION, raise_ir_version
+from ortgrad.graphs.ir.unfusing import tidy_bodies
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.operator import DOMAIN, DOMAINS, VERSION
@@ -13,14 +15,16 @@ from ortgrad.opset.core.schema import register_schemas
 from ortgrad.opset.core.table import check_node, describe
 
 
-def load_model(source: ModelSource | ir.Model) -> ir.Model:
+def load_model(source: ModelSource | ir.Model, *, keep_fused: bool = False) -> ir.Model:
     """Inlines functions, sorts and names the nodes, checks ours, and infers types and shapes.
 
-    An `ir.Model` is used up.
+    The fused nodes of an optimized file give way to their bodies. With `keep_fused` they stay, if
+    they are of this revision. An `ir.Model` is used up.
     """
     model = source if isinstance(source, ir.Model) else read_model(source)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    unfused = bool(model.functions) and detach_bodies(model, keep_fused=keep_fused)
     try:
         if model.functions:
             InlinePass()(model)
@@ -28,6 +32,7 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
     except (RuntimeError, ValueError, ir.passes.InvariantError) as error:
         raise malformed(error) from error
 
+    drop_revision_imports(model)
     _check_our_version(model)
     if model.ir_version < FIRST_MODERN_IR_VERSION:
         raise_ir_version(model)
@@ -46,6 +51,9 @@ def load_model(source: ModelSource | ir.Model) -> ir.Model:
                 check_node(node)
     register_schemas()
     infer_shapes(model, check_types=True)
+    if unfused:
+        tidy_bodies(model)
+        infer_shapes(model)
     return model
 
 

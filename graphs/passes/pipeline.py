@@ -11,6 +11,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ortgrad.graphs.convert.mapping.apply import OLDEST_OPSET
+from ortgrad.graphs.files.optimized import is_optimized
 from ortgrad.graphs.ir.collector import collector_paused
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.onnx_tools import is_well_formed, raise_opset, standard_opset
@@ -88,7 +89,11 @@ def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
     has_work = opset >= OLDEST_OPSET and (everything or any(map(operator_of, model.graph)))
     # A malformed node is left as it is, and ORT will say what is wrong with it.
     described = (node for node in model.graph if node.domain == "" or has_record(node))
-    if not has_work or not all(is_well_formed(node, opset) for node in described):
+    if (
+        not has_work
+        or is_optimized(model)
+        or not all(is_well_formed(node, opset) for node in described)
+    ):
         mark_originals(model.graph)
         return model
     model = raise_opset(model, opset)

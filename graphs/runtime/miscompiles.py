@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import is_standard, optional
 from ortgrad.graphs.ir.folding import fold_value
 from ortgrad.kernels.library import onnxruntime_version
+from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.shapes import shape_of
 from ortgrad.opset.core.table import attributes_of, has_trait
@@ -39,6 +40,26 @@ def faulty_optimizers(model: ir.Model) -> set[str]:
             faulty.update(_mistakes(node, transposes.get(node.inputs[0], frozenset())))
             _carry_transposes(node, transposes)
     return faulty
+
+
+def hide_transposes(model: ir.Model) -> None:
+    """Keeps ORT from moving a Transpose to a node that it would then get wrong.
+
+    This is for a file, which cannot turn a pass off. ORT moves no Transpose through a Flatten, and
+    neither that nor the Reshape behind it copies anything.
+    """
+    names = Names(model)
+    transposes: _Transposes = {}
+    for node in list(model.graph.all_nodes()):
+        if node.domain == "" and node.inputs and node.outputs:
+            x = node.inputs[0]
+            mistakes = set(_mistakes(node, transposes.get(x, frozenset())))
+            if x is not None and mistakes > set(_mistakes(node, frozenset())):
+                op = Builder(node, names)
+                same = op("Reshape", op("Flatten", x, axis=0), op("Shape", x), allowzero=1)
+                same.type, same.shape = x.type, x.shape
+                node.replace_input_with(0, same)
+            _carry_transposes(node, transposes)
 
 
 def _mistakes(node: ir.Node, perms: frozenset[tuple[int, ...]]) -> Iterator[str]:
@@ -147,7 +168,7 @@ def _cannot_resize_before(resize: ir.Node, perm: tuple[int, ...]) -> bool:
 
 
 def _carry_transposes(node: ir.Node, transposes: _Transposes) -> None:
-    if node.op_type == "Shape" or has_trait(node, Trait.CONTRACTS):
+    if node.op_type == "Shape" or node.op_type == "Flatten" or has_trait(node, Trait.CONTRACTS):
         return
     perms = frozenset[tuple[int, ...]]().union(*(transposes.get(v, ()) for v in node.inputs))
     if node.op_type == "Transpose":

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnxruntime
 
-from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.convert.api import convert_for_session
 from ortgrad.graphs.convert.mapping.apply import LeftToOrt
 from ortgrad.graphs.files.models import ModelSource
 from ortgrad.graphs.passes.pipeline import optimize
@@ -35,9 +35,10 @@ class InferenceSession(FixedOptions):
         threads: int | None = None,
     ) -> None:
         options = session_options(device, threads)
-        conversion = convert_model(model, precision=precision, math=math)
+        gpu = registered_gpu(options) is not None
+        conversion = convert_for_session(model, precision=precision, math=math, gpu=gpu)
         self._left_to_ort = tuple(conversion.left_to_ort)
-        optimized = optimize(conversion.model, gpu=registered_gpu(options) is not None)
+        optimized = optimize(conversion.model, gpu=gpu)
         self._runner = Runner(optimized, options)
         self._cpu_fallbacks = cpu_fallbacks(self._runner.session, optimized)
 

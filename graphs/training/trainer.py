@@ -216,15 +216,21 @@ class Trainer(FixedOptions):
             weightless, weights = state.held.weightless, state.file_weights(state.views[-1])
             write_model(exported_model(weightless, weights, float32=float32), path)
 
-    def export_training_graph(self, path: FilePath) -> None:
-        """Write one step as a model for stock ORT with the library loaded, with today's state."""
+    def export_training_graph(self, path: FilePath, *, optimize: bool = False) -> None:
+        """Write one step as a model for stock ORT with the library loaded, with today's state.
+
+        With `optimize`, it is the fused step that a CPU trainer runs, as for `convert`.
+        """
+        require(isinstance(optimize, bool), f"optimize must be True or False, not {optimize!r}")
         state = self._engine.state
         path = self._output("the training graph", path, self._loaded_from)
         with self._lock:
             if self.restored_norms and not state.progress.calibrated:
                 message = "the training graph lacks the folded batch norms; call calibrate first"
                 warnings.warn(message, TrainingWarning, stacklevel=2)
-            write_model(portable_step(state.held, restores_norms=state.progress.calibrated), path)
+            calibrated = state.progress.calibrated
+            step = portable_step(state.held, restores_norms=calibrated, optimize=optimize)
+            write_model(step, path)
 
     def save(self, path: FilePath) -> None:
         """Write a checkpoint. An older file is replaced only by a complete one."""

@@ -14,6 +14,10 @@
 namespace ortgrad::ort {
 namespace {
 
+// The internal operators as optimized files name them. The number is REVISION in
+// opset/core/revision.py. ORT inlines the function bodies of any other revision's nodes.
+constexpr const char* kRevisionDomain = "ai.ortgrad.fused.r1";
+
 struct CpuNode {
   Node node;
   cpu::Settings settings;
@@ -117,13 +121,13 @@ abi::CustomOp callbacks() {
   return table;
 }
 
-// Builds a domain with all its operators. It is never freed, because sessions may be destroyed
-// after this library's static objects.
-OrtCustomOpDomain* build_domain(const char* name) {
+// Builds a domain called `name` from the operators of `source`. It is never freed, because sessions
+// may be destroyed after this library's static objects.
+OrtCustomOpDomain* build_domain(const char* name, const char* source) {
   OrtCustomOpDomain* domain = nullptr;
   check(api().CreateCustomOpDomain(name, &domain));
   for (const Operator& op : operators()) {
-    if (std::strcmp(op.domain, name) != 0) continue;
+    if (std::strcmp(op.domain, source) != 0) continue;
     const std::vector<DType> floats{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
     for (DType type : op.inputs[0].type == PortType::kData ? floats : std::vector{DType::kAny}) {
       check(api().CustomOpDomain_Add(domain, new Variant{callbacks(), op, type}));
@@ -134,8 +138,10 @@ OrtCustomOpDomain* build_domain(const char* name) {
 
 }  // namespace
 
-std::array<OrtCustomOpDomain*, 2> custom_op_domains() {
-  static const std::array domains{build_domain(kDomain), build_domain(kInternalDomain)};
+std::array<OrtCustomOpDomain*, 3> custom_op_domains() {
+  static const std::array domains{build_domain(kDomain, kDomain),
+                                  build_domain(kInternalDomain, kInternalDomain),
+                                  build_domain(kRevisionDomain, kInternalDomain)};
   return domains;
 }
 

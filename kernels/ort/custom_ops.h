@@ -7,8 +7,8 @@
 
 namespace ortgrad::ort {
 
-// Returns the public and the internal domain, with their operators. They live as long as the
-// process.
-std::array<OrtCustomOpDomain*, 2> custom_op_domains();
+// Returns the public domain, the internal one, and the name that optimized files use for that, with
+// their operators. They live as long as the process.
+std::array<OrtCustomOpDomain*, 3> custom_op_domains();
 
 }  // namespace ortgrad::ort

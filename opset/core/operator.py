@@ -16,7 +16,7 @@ from ortgrad.opset.core.shapes import Shape, ValueInfo, show
 from ortgrad.opset.core.traits import Trait
 
 DOMAIN = "ai.ortgrad"
-# This domain has the fused and supporting operators. A session makes them, and no file holds them.
+# This domain has the fused and supporting operators. Files name it by revision: see revision.py.
 INTERNAL_DOMAIN = "ai.ortgrad.internal"
 DOMAINS = (DOMAIN, INTERNAL_DOMAIN)
 VERSION = 1

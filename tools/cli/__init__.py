@@ -55,17 +55,25 @@ def info() -> None:
 @flags.output
 @flags.precision
 @flags.math
-def convert(model: Path, output: Path, precision: str | None, math: str | None) -> None:
+@click.option(
+    "--optimize",
+    is_flag=True,
+    help="Write the fused graph that a CPU session runs. It also runs without the library.",
+)
+def convert(
+    model: Path, output: Path, precision: str | None, math: str | None, optimize: bool
+) -> None:
     """Rewrite MODEL to run on ortgrad's operators."""
-    from ortgrad.graphs.convert.api import convert_model
+    from ortgrad.graphs.convert.api import converted_file
     from ortgrad.graphs.files.models import write_model
-    from ortgrad.opset.core.table import operator_of
+    from ortgrad.opset.core.operator import DOMAIN
 
-    conversion = convert_model(_read_for(output, model), precision=precision, math=math)
-    for node in conversion.left_to_ort:
-        tell(f"Warning: {node}")
-    write_model(conversion.model, output)
-    ours = sum(operator_of(node) is not None for node in conversion.model.graph.all_nodes())
+    source = _read_for(output, model)
+    converted, cautions = converted_file(source, precision=precision, math=math, optimize=optimize)
+    for message in cautions:
+        tell(f"Warning: {message}")
+    write_model(converted, output)
+    ours = sum(node.domain.startswith(DOMAIN) for node in converted.graph.all_nodes())
     say(f"Wrote {output}: {ours} node(s) run on ortgrad's kernels.")
 
 

@@ -10,6 +10,7 @@ from ortgrad.graphs.convert.api import finish_conversion, map_model
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import ModelSource, copy_model
 from ortgrad.graphs.ir.subgraphs import make_names_unique
+from ortgrad.kernels.devices import choose_gpu
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.report import Report
@@ -49,7 +50,10 @@ def validate(
     backends = (trace is not None) + (provider is not None) + (device != "auto")
     require(backends <= 1, "only one of device, provider and trace can be given")
 
-    loaded = load_model(model)
+    # An optimized file is judged node by node as it is, wherever a session would run it so.
+    rewritten = backward or precision is not None or math is not None
+    on_gpu = trace is None and provider is None and choose_gpu(device) is not None
+    loaded = load_model(model, keep_fused=not rewritten and not on_gpu)
     make_names_unique(loaded)
     feeds, shapes = feeds or {}, shapes or {}
     judge = functools.partial(

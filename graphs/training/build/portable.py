@@ -1,4 +1,4 @@
-"""The training step as a file for other programs: public operators only, with its state inside."""
+"""The training step as a file for other programs: one model, with its state inside."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 import onnx_ir as ir
 
 from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.convert.optimized import optimized_file
 from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.step import TrainingPass, Variant
 from ortgrad.graphs.training.build.weightless_model import fill
@@ -20,7 +21,7 @@ VERSION_KEY = "ortgrad.training_graph"
 VERSION = 1
 
 
-def portable_step(held: HeldModel, *, restores_norms: bool) -> ir.Model:
+def portable_step(held: HeldModel, *, restores_norms: bool, optimize: bool) -> ir.Model:
     """Returns one plain step, which neither accumulates nor averages.
 
     State stays an input, with its present value as the default. Frozen weights do not.
@@ -32,7 +33,7 @@ def portable_step(held: HeldModel, *, restores_norms: bool) -> ir.Model:
     held = HeldModel(held.weightless, plain, weights)
     step, signature = TrainingPass(held, Variant()).step()
     _keep_state_folded(step, [norm for norm in norms if norm.weight in signature.state])
-    model = lower_model(step, [INTERNAL_DOMAIN])
+    model = step if optimize else lower_model(step, [INTERNAL_DOMAIN])
     for value in list(model.graph.inputs):
         if value.name in held.shapes or value.name in signature.state:
             fill(value, weights)
@@ -40,7 +41,7 @@ def portable_step(held: HeldModel, *, restores_norms: bool) -> ir.Model:
             if value.name not in signature.state:
                 model.graph.inputs.remove(value)
     model.metadata_props[VERSION_KEY] = str(VERSION)
-    return model
+    return optimized_file(model, training=True) if optimize else model
 
 
 def _keep_state_folded(model: ir.Model, norms: Collection[RestoredNorm]) -> None:
