@@ -37,6 +37,10 @@ _TRAINED_BEYOND = 1.3
 _SMALLEST_SIDE, _LAYERS_TRIED, _ITERATIONS = 16, 7, 12
 
 
+class FittedScales(dict[str, float]):
+    """Holds `lr_scales` that leave the weights which no pattern matches to `automatic_scales`."""
+
+
 def automatic_scales(held: HeldModel, new_head: Collection[str]) -> dict[str, float]:
     model, settings = held.weightless.model(held.weights), held.settings
     if not is_trained(model):

@@ -6,8 +6,6 @@ import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ortgrad.graphs.autodiff.prepare import BATCH_NORM_MODES
 from ortgrad.graphs.training.norms.restored import RestoredNorm
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, Optimizer, checked_number
@@ -119,7 +117,8 @@ def checked_ignore_index(value: object) -> int:
 
 
 def _checked_weights(name: str, given: Any) -> list[float]:
-    listed = isinstance(given, list | tuple) or np.ndim(given) == 1
+    given = given.tolist() if hasattr(given, "tolist") else given  # It may be PyTorch's tensor.
+    listed = isinstance(given, Sequence) and not isinstance(given, str | bytes)
     require(listed, f"{name} must be a list with a number for each class, not {given!r}")
     weights = [checked_number(f"each of {name}", each) for each in given]
     require(any(weights), f"one of {name} must be above 0")

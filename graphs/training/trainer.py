@@ -10,20 +10,21 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, Literal
 
+import onnx_ir as ir
+
 from ortgrad.graphs.files.models import ModelSource, write_model
 from ortgrad.graphs.files.writing import Role, check_outputs, real_path
 from ortgrad.graphs.runtime.fallbacks import CpuFallback
 from ortgrad.graphs.runtime.fixed_options import FixedOptions
 from ortgrad.graphs.training.build.export import exported_model
-from ortgrad.graphs.training.build.forward import HeldModel
-from ortgrad.graphs.training.build.model_import import ImportedModel, import_model, read_loss
+from ortgrad.graphs.training.build.model_import import import_model, read_loss
 from ortgrad.graphs.training.build.portable import portable_step
 from ortgrad.graphs.training.coverage import coverage
 from ortgrad.graphs.training.head.class_names import Classes
 from ortgrad.graphs.training.head.meaning import OutputMeaning, describe_output
-from ortgrad.graphs.training.norms.restored import choose_norms
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
-from ortgrad.graphs.training.rates import automatic_scales
+from ortgrad.graphs.training.plan import plan
+from ortgrad.graphs.training.rates import FittedScales
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.run.checkpoint import open_checkpoint
 from ortgrad.graphs.training.run.engine import Engine
@@ -109,7 +110,9 @@ class Trainer(FixedOptions):
         loss, loss_files = read_loss(loss)
         built_in = loss if isinstance(loss, str) else None
         taken = import_model(model, output, classes, seed, loss=built_in)
-        weightless, automatic = taken.weightless, lr_scales == "auto"
+        if isinstance(lr_scales, str) and lr_scales == "auto":
+            lr_scales = FittedScales()
+        weightless = taken.weightless
         matched = matching("freeze", freeze, weightless.weight_names)
         settings = Settings(
             loss,
@@ -124,19 +127,14 @@ class Trainer(FixedOptions):
             math,
             label_smoothing,
             class_weights,
-            {} if automatic else scales_by_name(lr_scales, weightless.parameters),
+            scales_by_name(lr_scales, weightless.parameters),
             matching("no_decay", no_decay, weightless.parameters),
             accumulate,
             ema,
             MOST_MOMENTUM,
             finds_class_axis=True,
         )
-        held = _with_norms(taken, settings)
-        if automatic:
-            scaled = dataclasses.replace(
-                held.settings, lr_scales=automatic_scales(held, taken.new_head)
-            )
-            held = dataclasses.replace(held, settings=scaled)
+        held = plan(taken, settings, fits_rates=isinstance(lr_scales, FittedScales))
         self._adopt(Engine(held, placement), Belongings(optimizer.lr, {}, {}))
         self._model_files, self._loaded_from = [*taken.files, *loss_files], None
 
@@ -340,29 +338,21 @@ class Trainer(FixedOptions):
         return f"a gradient or a running statistic is not finite{scale}"
 
 
+def current_model(trainer: Trainer) -> ir.Model:
+    """Returns a trainer's model with its live weights, which are valid until its next step."""
+    state = trainer._engine.state
+    return state.held.weightless.model(state.file_weights(LIVE))
+
+
 def output_meaning(trainer: Trainer) -> OutputMeaning:
     """Tells what the output that a trainer's loss receives stands for."""
-    state, name = trainer._engine.state, trainer._engine.settings.output
-    return describe_output(state.held.weightless.model(state.file_weights(LIVE)), name)
+    return describe_output(current_model(trainer), trainer._engine.settings.output)
 
 
-def _with_norms(taken: ImportedModel, settings: Settings) -> HeldModel:
-    """Puts back the folded batch norms, where the settings let a layer change."""
-    if settings.batch_norm != "batch":
-        return HeldModel(taken.weightless, settings, taken.weight)
-    stopped = (name for name, scale in settings.lr_scales.items() if scale == 0)
-    fixed = {*settings.frozen, *stopped, *taken.new_head}
-    weightless, weights, norms = choose_norms(taken.weightless, taken.weight, fixed)
-    # A norm's scale and bias belong to the group of the layer's bias, or else of its filter.
-    scales, no_decay = dict(settings.lr_scales), set(settings.no_decay)
-    for norm in norms:
-        like = norm.bias if norm.bias in taken.weightless.parameters else norm.weight
-        scales |= dict.fromkeys((norm.scale, norm.bias), scales[like]) if like in scales else {}
-        no_decay |= {norm.scale, norm.bias} if like in no_decay else set()
-    settings = dataclasses.replace(
-        settings, restored_norms=norms, lr_scales=scales, no_decay=sorted(no_decay)
-    )
-    return HeldModel(weightless, settings, weights)
+def counts_for_nothing(trainer: Trainer, target: Array) -> bool:
+    """Whether each label of a target is ignored, or is of a class whose weight is 0."""
+    contract, ignored = trainer._engine.signature.contract, trainer._engine.settings.ignore_index
+    return bool((target == ignored).all()) or not contract.count(contract.checked(target), 1)
 
 
 def _path(path: FilePath) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortgrad.graphs.training.run.targets import TensorInfo
+from ortgrad.graphs.training.run.targets import SUM_TOLERANCE, TensorInfo
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array, is_float
 from ortgrad.tools.data.masks import VOID, covers, nearest
@@ -15,8 +15,6 @@ from ortgrad.tools.data.pictures import PictureFormat, Size, resized
 from ortgrad.tools.data.rows import Rows, is_small
 from ortgrad.tools.data.source import Source
 from ortgrad.tools.text import some
-
-_SUM_TOLERANCE = 2.0**-6  # Probabilities that were stored in bf16 add up to 1 no more closely.
 
 
 def class_names(source: Source) -> list[str] | None:
@@ -140,10 +138,10 @@ def _with_class_axis(targets: Rows) -> Rows:
     """Turns one-hot targets into labels. Probabilities stay as they are, as soft labels."""
     for axis in (1, -1):
         if all(
-            _sums_to_one(each, axis) and np.isin(each, (0, 1)).all() for each in targets.chunks()
+            sums_to_one(each, axis) and np.isin(each, (0, 1)).all() for each in targets.chunks()
         ):
             return _argmax(targets, axis)
-    soft = targets.ndim > 2 or all(_sums_to_one(each, 1) for each in targets.chunks())
+    soft = targets.ndim > 2 or all(sums_to_one(each, 1) for each in targets.chunks())
     kinds = "numbers of classes, one-hot rows, or rows of probabilities that add up to 1"
     advice = "for several labels each, use --loss binary_cross_entropy"
     require(soft, f"labels of shape {list(targets.shape)} must be {kinds}; {advice}")
@@ -154,8 +152,8 @@ def _argmax(targets: Rows, axis: int) -> Rows:
     return targets.map(lambda one_hot: np.asarray(one_hot.argmax(axis)))
 
 
-def _sums_to_one(targets: Array, axis: int) -> bool:
-    return bool((np.abs(targets.sum(axis, np.float64) - 1) <= _SUM_TOLERANCE).all())
+def sums_to_one(targets: Array, axis: int) -> bool:
+    return bool((np.abs(targets.sum(axis, np.float64) - 1) <= SUM_TOLERANCE).all())
 
 
 def _whole(labels: Array) -> Array:

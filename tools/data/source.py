@@ -6,6 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
+from ortgrad.graphs.training.run.targets import TensorInfo
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import is_float
 from ortgrad.tools.data.masks import MaskFormat
 from ortgrad.tools.data.pictures import Normalization, Size
 from ortgrad.tools.data.rows import Rows
@@ -59,3 +64,11 @@ class Source:
 
     def name(self, row: int) -> str:
         return f"{self.key}[{row}]" if self.files is None else str(self.files[row])
+
+    def require_exact(self, inputs: Sequence[TensorInfo]) -> None:
+        """Refuses values that an input of an integer type would round."""
+        for info in (info for info in inputs if not is_float(info.dtype)):
+            has = f"input {info.name!r} has values that {info.dtype} cannot hold"
+            for chunk in self.inputs[info.name].chunks():
+                exact = np.array_equal(chunk.astype(info.dtype, copy=False), chunk)
+                require(exact, f"{self.title}: {has}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortgrad.opset.core.numerics import Array
+from ortgrad.tools.data.labels import sums_to_one
 from ortgrad.tools.data.source import Source
 
 
@@ -19,11 +20,20 @@ def balanced_weights(
     for chunk in source.targets.chunks():
         if chunk.dtype.kind == "U":
             counts += [np.count_nonzero(chunk == name) for name in names or ()]
-        elif chunk.shape[1:] == (classes,):  # These rows are one-hot, or probabilities.
-            counts += chunk.sum(0)
+        elif source.masks is None and (shares := _shares(chunk, classes)) is not None:
+            counts += shares
         else:
             labels = np.rint(chunk.astype(np.float32)).astype(np.int64)
             known = (labels >= 0) & (labels < classes) & (labels != ignore_index)
             counts += np.bincount(labels[known], minlength=classes)
     mean = counts.sum() / max(np.count_nonzero(counts), 1)
     return [float(mean / count) if count else 1.0 for count in counts]
+
+
+def _shares(targets: Array, classes: int) -> Array | None:
+    """Returns the sum for each class of targets that are one-hot or probabilities, or else None."""
+    for axis in (1, -1) if targets.ndim > 1 else ():
+        if targets.shape[axis] == classes and sums_to_one(targets, axis):
+            by_class = np.moveaxis(targets, axis, 0).reshape(classes, -1)
+            return np.asarray(by_class.sum(1, np.float64))
+    return None

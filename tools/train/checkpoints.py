@@ -36,6 +36,8 @@ class RunState:
     skips: int = 0
     output_suffix: str | None = None
     validated: int = 0  # The step after which the model was last validated.
+    measured: int = 0  # The step after which its running statistics were last measured.
+    validation_checksum: int | None = None  # It is held only where the scores decide something.
     best_step: int | None = None
     best_merit: list[float] | None = None
     stale_epochs: int = 0  # The number of epochs since the validation's score last improved.

@@ -7,7 +7,6 @@ import numpy as np
 from ortgrad.graphs.training.run.feeds import checked_feeds
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.core.errors import InputError, blame, require
-from ortgrad.opset.core.numerics import is_float
 from ortgrad.tools.data.augment import Augmentation
 from ortgrad.tools.data.examples import Examples, make_examples
 from ortgrad.tools.data.labels import map_size
@@ -34,11 +33,9 @@ def checked_examples(
     require(not as_numbers, f"{source.path}: a folder's masks are read as classes; {advice}")
     size = _output_size(form, trainer)
     examples = make_examples(source, names, form, trainer.targets[0], recipe.ignore_index, size)
+    if form is None:
+        source.require_exact(trainer.inputs)
     with blame(str(source.path)):
-        for info in (info for info in trainer.inputs if form is None and not is_float(info.dtype)):
-            for chunk in source.inputs[info.name].chunks():
-                exact = np.array_equal(chunk.astype(info.dtype, copy=False), chunk)
-                require(exact, f"input {info.name!r} has values that {info.dtype} cannot hold")
         sample = np.zeros(built_in_batch(trainer.inputs) or 1, int)
         augmentation = Augmentation(recipe.augment, recipe.seed, 0)
         checked_feeds(examples.batch(sample, trainer.inputs, augmentation)[0], trainer.inputs)

@@ -105,8 +105,9 @@ class Schedule:
         return self.recipe.steps or self.recipe.epochs * self.epoch_length
 
     def lengthened(self) -> "Schedule":
-        """Returns the schedule with more epochs, if its own make too few steps."""
-        epochs = min(math.ceil(_ENOUGH_STEPS / self.epoch_length), _MOST_EPOCHS)
+        """Returns the schedule with more epochs, if its own make too few updates."""
+        steps = _ENOUGH_STEPS * self.recipe.accumulate
+        epochs = min(math.ceil(steps / self.epoch_length), _MOST_EPOCHS)
         recipe = dataclasses.replace(self.recipe, epochs=max(self.recipe.epochs, epochs))
         return dataclasses.replace(self, recipe=recipe)
 

@@ -6,7 +6,10 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from ortgrad.graphs.files.models import read_model
+from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.quantization.view import without_rounding
+from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.head.api import classifier_output, is_backbone, set_head
 from ortgrad.graphs.training.head.class_names import Classes, rename_classes
 from ortgrad.graphs.training.head.meaning import (
@@ -16,6 +19,8 @@ from ortgrad.graphs.training.head.meaning import (
     float_outputs,
 )
 from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.shapes import shape_of
+from ortgrad.tools.data.labels import sums_to_one
 from ortgrad.tools.data.source import Source
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.recipe import Recipe
@@ -107,7 +112,8 @@ def _needed_width(
     targets, loss = source.targets, recipe.loss
     has_labels = targets.dtype.kind == "U" or source.masks is not None
     width = None
-    if names is not None and (loss in _TAKE_LABELS or (loss == _BINARY and has_labels)):
+    scores_classes = loss == _BINARY or (not backbone and _takes_any_width(loss, meaning))
+    if names is not None and (loss in _TAKE_LABELS or (scores_classes and has_labels)):
         has_one_unit = meaning.width == 1 and loss != "cross_entropy"
         wants_one_unit = loss == _BINARY and (source.masks is None or meaning.width != 2)
         width = 1 if len(names) == 2 and (has_one_unit or wants_one_unit) else len(names)
@@ -121,6 +127,14 @@ def _needed_width(
     elif backbone and loss in (_BINARY, "mse", "l1") and targets.ndim <= 2:
         width = targets.shape[1] if targets.ndim == 2 else 1
     return None if width == meaning.width else width
+
+
+def _takes_any_width(loss: str, meaning: OutputMeaning) -> bool:
+    """Whether a loss is a file that does not declare the present width of the model's output."""
+    if loss in LOSSES:
+        return False
+    shapes = (shape_of(value) or () for value in fed_inputs(read_model(loss).graph))
+    return all(shape[meaning.axis : meaning.axis + 1] != (meaning.width,) for shape in shapes)
 
 
 def _count_classes(source: Source, ignored: int) -> int | None:
@@ -150,4 +164,4 @@ def _holds_rows_of_probabilities(source: Source) -> bool:
     targets = source.targets
     if targets.ndim != 2 or targets.shape[1] == 1 or targets.dtype.kind == "U":
         return False
-    return all(np.allclose(each.sum(1), 1, atol=1e-3) for each in targets.chunks())
+    return all(sums_to_one(each, 1) for each in targets.chunks())

@@ -8,10 +8,16 @@ import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
 from ortgrad.graphs.ir.editing import has_one_use, operand, operands, optional, reachable
-from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP
+from ortgrad.opset.conv.operators import CONV_DGRAD
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.shapes import shape_of
-from ortgrad.opset.core.table import attributes_of, has_trait, operator_of, parameter_roles
+from ortgrad.opset.core.table import (
+    attributes_of,
+    has_trait,
+    operator_of,
+    parameter_roles,
+    read_inputs,
+)
 from ortgrad.opset.core.traits import Trait
 
 # What PyTorch's two exporters, ORT's optimizer and tf2onnx call a folded weight or its result.
@@ -50,6 +56,11 @@ def bias_of(convolution: ir.Node) -> ir.Value | None:
     return optional(convolution, bias_port(convolution))
 
 
+def readers_of(weight: ir.Value) -> list[ir.Node]:
+    """Returns the nodes that read a weight's elements, and not only its shape or type."""
+    return [node for node, index in weight.uses() if index < len(read_inputs(node))]
+
+
 def channel_axis(convolution: ir.Node) -> int:
     """Returns the axis of the filter that runs over the output's channels."""
     if convolution.op_type != "ConvTranspose" and operator_of(convolution) is not CONV_DGRAD:
@@ -65,16 +76,17 @@ def filter_sizes(weight: Array, axis: int) -> Array:
 
 def _is_candidate(node: ir.Node, parameters: Container[str]) -> bool:
     """Whether a node is a convolution that has no norm, and has parameters of its own."""
-    convolves = has_trait(node, Trait.CONTRACTS) and has_trait(node, Trait.WINDOWED)
-    if not (convolves or operator_of(node) in (CONV_FPROP, CONV_DGRAD)):
+    if not (has_trait(node, Trait.CONTRACTS) and has_trait(node, Trait.WINDOWED)):
         return False
     if parameter_roles(node).get(1) != "weight" or optional(node, 1) is None:
         return False
     if channel_axis(node) != 0 and attributes_of(node).get("group", 1) != 1:
         return False
-    own = filter(None, (node.inputs[1], bias_of(node)))
+    weight, bias = operand(node, 1), bias_of(node)
+    owns_filter = weight.name in parameters and readers_of(weight) == [node]
+    owns_bias = bias is None or (bias.name in parameters and has_one_use(bias))
     normalised = any(has_trait(user, Trait.NORMALIZES) for user in node.successors())
-    return not normalised and all(each.name in parameters and has_one_use(each) for each in own)
+    return owns_filter and owns_bias and not normalised
 
 
 def _has_folded_names(convolution: ir.Node, casts: bool) -> bool:

@@ -24,6 +24,7 @@ from ortgrad.graphs.training.norms.folded import (
     channel_axis,
     filter_sizes,
     folded_convolutions,
+    readers_of,
 )
 from ortgrad.graphs.training.norms.rounded import convolution_behind_rounding, fold_before_rounding
 from ortgrad.opset.batch_norm.operators import BATCH_NORM_MIXED
@@ -136,7 +137,7 @@ def _with_biases(
         assert weight.dtype is not None
         bias = ir.val(name, const_value=ir.tensor(zeros[name].astype(weight.dtype.numpy())))
         model.graph.register_initializer(bias)
-        (node,) = weight.consumers()
+        (node,) = readers_of(weight)
         set_input(node, bias_port(node), bias)
     graph, parameters = to_proto(model).SerializeToString(), [*weightless.parameters]
     return dataclasses.replace(weightless, graph=graph, parameters=[*parameters, *biases.values()])

@@ -95,7 +95,8 @@ class Engine:
         Runs write only to spare buffers, and the progress changes in one assignment, so an error or
         an interrupt changes nothing.
         """
-        if count_examples(feeds) >= FEWEST_EXAMPLES:
+        # Calibration rescales the filters, so it waits while a sum of their gradients is pending.
+        if count_examples(feeds) >= FEWEST_EXAMPLES and not self.state.progress.pending_count:
             self.statistics.calibrate([feeds])
         progress, accumulate = self.state.progress, self.settings.accumulate
         loss, norm, progress = self._differentiate(progress, feeds, target, lr)

@@ -11,7 +11,7 @@ from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import Array, is_float
 from ortgrad.opset.core.shapes import Shape, show
 
-_SUM_TOLERANCE = 2.0**-6  # Probabilities that were stored in bf16 add up to 1 no more closely.
+SUM_TOLERANCE = 2.0**-6  # Probabilities that were stored in bf16 add up to 1 no more closely.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _has_a_class_axis(array: Array, info: TensorInfo, labels: Labels) -> bool:
 def _checked_probabilities(array: Array, labels: Labels) -> Array:
     """Soft labels add up to 1. Where all of them are 0, the position is ignored."""
     sums = array.sum(labels.axis)
-    valid = ((np.abs(sums - 1) <= _SUM_TOLERANCE) | (sums == 0)) & (array >= 0).all(labels.axis)
+    valid = ((np.abs(sums - 1) <= SUM_TOLERANCE) | (sums == 0)) & (array >= 0).all(labels.axis)
     if not valid.all():
         rule = f"soft labels must not be negative, and must add up to 1 along axis {labels.axis}"
         raise InputError(f"{rule}, but some add up to {sums[~valid][0]:g}")

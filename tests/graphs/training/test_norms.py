@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ortgrad import SGD, AdamW, Trainer, TrainingWarning
+from ortgrad import SGD, AdamW, Trainer, TrainingWarning, convert
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.ir.parameters import trainable
 from ortgrad.graphs.training.norms.folded import folded_convolutions
@@ -90,6 +90,23 @@ def test_the_written_file_has_its_own_nodes_and_computes_what_was_trained(tmp_pa
     assert [node.op_type for node in model.graph.node] == [n.op_type for n in folded().graph.node]
     assert {each.name for each in model.graph.initializer} == {*trainer.weights(), *trainer.trained}
     assert relative_error(run_stock(model, feeds)[0], trainer.evaluate(feeds)[0]) < ROUNDING
+
+
+def test_a_converted_file_gets_the_same_norms_though_it_asks_a_filter_for_its_shape():
+    converted, plain = (Trainer(model, threads=1) for model in (convert(folded()), folded()))
+    assert converted.restored_norms == plain.restored_norms == ("w1", "w2")
+    assert train(converted, range(3)) == pytest.approx(train(plain, range(3)), rel=ROUNDING)
+
+
+def test_calibration_waits_for_the_end_of_an_update():
+    """It rescales the filters, so gradients from before and after it cannot be added."""
+    parts = Trainer(folded(), optimizer=SGD(0.1), accumulate=2, threads=1)
+    as_it_is = Trainer(folded(), batch_norm="file", threads=1)
+    parts.step(*batch(0, 2))
+    assert parts.step(*batch(1)) == pytest.approx(as_it_is.step(*batch(1)), rel=ROUNDING)
+    assert not parts._engine.state.progress.calibrated
+    parts.step(*batch(2))
+    assert parts._engine.state.progress.calibrated
 
 
 def test_a_frozen_layer_gets_no_norm():

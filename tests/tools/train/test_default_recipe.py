@@ -13,7 +13,12 @@ pytestmark = [pytest.mark.host_only, pytest.mark.usefixtures(workplace.__name__)
 
 @pytest.mark.parametrize(
     ("flags", "steps"),
-    [("--batch-size 4", 200), ("--batch-size 20", 40), ("--batch-size 20 --epochs 5", 10)],
+    [
+        ("--batch-size 4", 200),
+        ("--batch-size 20", 40),
+        ("--batch-size 20 --epochs 5", 10),
+        ("--batch-size 2 --accumulate 2", 200),
+    ],
 )
 def test_a_small_data_set_gets_more_epochs(flags, steps):
     train(f"--val-split 0 {flags}")
@@ -32,6 +37,24 @@ def tuned(flags):
 def test_a_rate_that_is_given_holds_for_every_layer():
     assert tuned("")["w"] > 5e-3
     assert tuned("--lr 1e-3")["w"] == pytest.approx(1e-3, rel=1e-2)
+
+
+def test_a_factor_for_some_weights_leaves_the_others_their_fitted_rates():
+    fitted, moved = tuned(""), tuned("--lr-scale head=3")
+    assert moved["w"] == fitted["w"] and moved["head"] == pytest.approx(3e-3, rel=1e-2)
+    assert tuned("--lr-scale w=2")["w"] == pytest.approx(2e-3, rel=1e-2)
+
+
+def test_a_model_whose_weights_are_constant_nodes_is_known_to_be_trained():
+    model = two_layers(trained=True, norm=True)
+    for tensor in model.graph.initializer:
+        model.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+        )
+    del model.graph.initializer[:]
+    onnx.save(model, "model.onnx")
+    np.savez("data.npz", x=normal(8, 32, 2, 2), y=np.arange(8) % 5)
+    assert "Batch norm stays frozen" in train("--steps 1 --batch-size 2").stderr
 
 
 def test_a_few_examples_do_not_normalise_a_trained_model_unless_that_is_asked_for():

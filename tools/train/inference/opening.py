@@ -3,8 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-import numpy as np
-
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
@@ -12,7 +10,6 @@ from ortgrad.graphs.training.head.api import classifier_output
 from ortgrad.graphs.training.head.meaning import choose_output, describe_output
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.opset.core.errors import blame, require
-from ortgrad.opset.core.numerics import is_float
 from ortgrad.opset.core.shapes import shape_of
 from ortgrad.tools.data.pictures import Normalization, Size
 from ortgrad.tools.data.reader import Reader
@@ -81,11 +78,8 @@ class OpenModel:
 
     def checked(self, source: Source) -> Source:
         """Returns the data, unless an input of an integer type would round its values."""
-        for info in self.reader.inputs if self.reader.form is None else ():
-            for chunk in () if is_float(info.dtype) else source.inputs[info.name].chunks():
-                exact = np.array_equal(chunk.astype(info.dtype, copy=False), chunk)
-                has = f"input {info.name!r} has values that {info.dtype} cannot hold"
-                require(exact, f"{source.title}: {has}")
+        if self.reader.form is None:
+            source.require_exact(self.reader.inputs)
         return source
 
     def start(self) -> Network:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ortgrad.graphs.training.trainer import Trainer
+from ortgrad.graphs.training.trainer import Trainer, counts_for_nothing
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.data.augment import Augmentation
@@ -141,7 +141,7 @@ class TrainingRun:
             state.epoch_loss, state.epoch_steps = 0.0, 0
         state.step += 1
         # A batch whose labels are all ignored is skipped too, but it is no sign of divergence.
-        empty = trainer.skipped and bool((targets == schedule.recipe.ignore_index).all())
+        empty = trainer.skipped and counts_for_nothing(trainer, targets)
         if not trainer.skipped:
             state.skips = 0
             state.epoch_loss += loss
@@ -160,8 +160,11 @@ class TrainingRun:
         state, recipe, line = self.state, self.schedule.recipe, b""
         learnt = self.trainer.steps > 0
         require(learnt or not state.finished, "every step was skipped, so nothing was learnt")
-        if recipe.edition > 1 and (len(self.validation) or state.finished):
+        # Measuring twice would change a quantised model, whose rounding follows its statistics.
+        is_stale = recipe.edition > 1 and state.measured < state.step
+        if is_stale and (len(self.validation) or state.finished):
             self.trainer.update_statistics(self._sample_feeds())
+            state.measured = state.step
         scores = self.score(self.validation)
         loss = state.epoch_loss / state.epoch_steps if state.epoch_steps else math.nan
         if state.validated < state.step:

@@ -1,0 +1,125 @@
+"""Makes the trainer of a new run from its recipe."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from ortgrad.graphs.files.models import to_proto
+from ortgrad.graphs.training.build.losses import LOSSES
+from ortgrad.graphs.training.build.model_import import read_loss
+from ortgrad.graphs.training.head.meaning import describe_output
+from ortgrad.graphs.training.norms.modes import FEWEST_EXAMPLES
+from ortgrad.graphs.training.rates import FittedScales, is_trained
+from ortgrad.graphs.training.trainer import Trainer, current_model
+from ortgrad.opset.core.errors import require
+from ortgrad.opset.core.numerics import is_float
+from ortgrad.opset.core.table import parameter_roles
+from ortgrad.tools.data.labels import class_names
+from ortgrad.tools.data.source import Source
+from ortgrad.tools.text import count
+from ortgrad.tools.train.balance import balanced_weights
+from ortgrad.tools.train.checkpoints import LOSS
+from ortgrad.tools.train.display import Display
+from ortgrad.tools.train.model import built_in_batch
+from ortgrad.tools.train.recipe import Recipe
+from ortgrad.tools.train.scoring.readout import OutputRecord, kind_of_loss
+from ortgrad.tools.train.task import Task
+
+BATCH_SIZE = 32
+
+
+def new_trainer(
+    model: ir.Model,
+    task: Task,
+    source: Source,
+    recipe: Recipe,
+    given: Collection[str],
+    placement: tuple[str, int | None],
+    display: Display,
+) -> tuple[Trainer, Recipe]:
+    """Also returns the recipe, with what was chosen for the task and the size of the batch.
+
+    `placement` holds the device and the number of threads.
+    """
+    recipe = dataclasses.replace(recipe, loss=task.loss)
+    is_own_regression = recipe.loss not in LOSSES and is_float(source.targets.dtype)
+    kind = "values" if is_own_regression else kind_of_loss(recipe.loss)
+    OutputRecord(task.output, kind, recipe.ignore_index).write(model.metadata_props)
+    weights = _class_weights(model, recipe, task, source)
+    make = functools.partial(_make, model, task, weights, given, placement)
+    trainer = make(recipe)
+    fitted = _for_a_small_batch(trainer, recipe, given, display)
+    if fitted.batch_norm != recipe.batch_norm:  # The loop sets the rate before each step.
+        trainer = make(fitted)
+    return trainer, fitted
+
+
+def _make(
+    model: ir.Model,
+    task: Task,
+    class_weights: Sequence[float] | None,
+    given: Collection[str],
+    placement: tuple[str, int | None],
+    recipe: Recipe,
+) -> Trainer:
+    fits_rates = recipe.optimizer == "adamw" and "lr" not in given
+    trainer = Trainer(
+        to_proto(model),
+        loss=recipe.loss,
+        optimizer=recipe.make_optimizer(),
+        batch_norm=recipe.batch_norm,
+        precision=recipe.precision,
+        math=recipe.math,
+        device=placement[0],
+        threads=placement[1],
+        seed=recipe.seed,
+        freeze=recipe.freeze,
+        classes=task.classes,
+        clip_norm=recipe.clip_norm,
+        ignore_index=recipe.ignore_index,
+        output=task.output,
+        label_smoothing=recipe.label_smoothing,
+        class_weights=class_weights,
+        lr_scales=FittedScales(recipe.lr_scale) if fits_rates else dict(recipe.lr_scale),
+        no_decay=recipe.no_decay,
+        accumulate=recipe.accumulate,
+        ema=recipe.ema,
+    )
+    loss = read_loss(recipe.loss)[0]
+    if isinstance(loss, bytes):
+        takes = f"it takes {count(len(trainer.targets), 'target')}, but the data gives one"
+        require(len(trainer.targets) == 1, f"{recipe.loss}: {takes}")
+        trainer.attachments[LOSS] = loss
+    return trainer
+
+
+def _for_a_small_batch(
+    trainer: Trainer, recipe: Recipe, given: Collection[str], display: Display
+) -> Recipe:
+    """Keeps a batch of a few examples from spoiling a model that has learnt on larger ones."""
+    size = built_in_batch(trainer.inputs) or recipe.batch_size or BATCH_SIZE
+    # The file itself may hold its weights as integers, or in Constant nodes.
+    if size >= FEWEST_EXAMPLES or not is_trained(model := current_model(trainer)):
+        return recipe
+    has_norms = any("variance" in parameter_roles(node).values() for node in model.graph)
+    if "batch_norm" not in given and (has_norms or trainer.restored_norms):
+        display.note("Batch norm stays frozen, because the batch is too small for statistics.")
+        recipe = dataclasses.replace(recipe, batch_norm="frozen")
+    # A gradient's noise is inversely as the root of the batch's size, so the rate follows that.
+    share = 1 if "lr" in given else min(math.sqrt(size * recipe.accumulate / BATCH_SIZE), 1)
+    return dataclasses.replace(recipe, lr=recipe.lr * share)
+
+
+def _class_weights(
+    model: ir.Model, recipe: Recipe, task: Task, source: Source
+) -> Sequence[float] | None:
+    if not isinstance(recipe.class_weights, str):
+        return recipe.class_weights
+    width = task.classes.width if task.classes else describe_output(model, task.output).width
+    kind = kind_of_loss(recipe.loss)
+    exclusive = kind != "values" and (kind != "labels" or width == 1)
+    require(exclusive and bool(width), "--class-weights balanced needs one class for each target")
+    return balanced_weights(source, class_names(source), max(width or 1, 2), recipe.ignore_index)
