@@ -11,7 +11,7 @@ from ortgrad.graphs.training.run.targets import TensorInfo
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.data.examples import Examples, make_examples
-from ortgrad.tools.data.labels import class_names, map_size
+from ortgrad.tools.data.labels import class_names, map_size, sums_to_one
 from ortgrad.tools.data.source import Source
 from ortgrad.tools.text import some
 from ortgrad.tools.train.display import Display
@@ -20,8 +20,6 @@ from ortgrad.tools.train.model import built_in_batch
 from ortgrad.tools.train.scoring.readout import Kind, Readout, squeezed
 from ortgrad.tools.train.scoring.scorer import Scorer
 from ortgrad.tools.train.scoring.scores import Scores
-
-_SUM_TOLERANCE = 1e-3  # Probabilities that were saved in fp16 still add up to 1 within this.
 
 
 def evaluate(use: Use, data: Path, display: Display) -> tuple[Scores, Examples]:
@@ -68,8 +66,7 @@ def _kind_of(source: Source, readout: Readout, output: Array, dense: bool) -> Ki
     for chunk in source.targets.chunks():
         binary &= bool(np.isin(chunk, (0, 1, readout.ignore_index)).all())
         if not single and chunk.ndim == output.ndim:
-            sums = chunk.sum(readout.meaning.axis, dtype=np.float64)
-            adds_up &= bool(chunk.min() >= 0 and np.abs(sums - 1).max() <= _SUM_TOLERANCE)
+            adds_up &= bool(chunk.min() >= 0) and sums_to_one(chunk, readout.meaning.axis)
     if adds_up and not single and readout.kind == "classes":
         return "classes"
     return "labels" if binary else "values"
