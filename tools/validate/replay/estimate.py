@@ -22,7 +22,7 @@ class Estimate:
 
     value: Array
     error: Array | None = None  # None if the value is exact.
-    activation: bool = False  # Whether its values depend on the model's float inputs.
+    activation: bool = False  # Whether its values depend on the data that the model is fed.
     unbounded: str | None = None  # Why nothing is known of its error, if that is so.
 
     @property

@@ -65,6 +65,8 @@ class Rounding:
         exact = inputs if self.narrow else self._as_typed(node, inputs)
         if self.own and _takes_constants_as_they_are(node):
             return [_widened(item, None) for item in exact]
+        if _has_whole_exponent(node, exact):
+            return [loosened(exact[0]), _widened(exact[1], None)]
         return list(map(loosened, exact))
 
     def stored(self, value: ir.Value, estimate: Estimate) -> Estimate:
@@ -153,6 +155,15 @@ def _after_rounding(estimate: Estimate, dtype: np.dtype[Any]) -> Array:
     error = np.zeros(()) if estimate.error is None else estimate.error
     total: Array = error + rounding_error(np.abs(widen(estimate.value)) + error, dtype)
     return total
+
+
+def _has_whole_exponent(node: ir.Node, inputs: Inputs) -> bool:
+    """Returns whether the node is a power such as a square, whose exponent no runtime rounds.
+
+    With an error in the exponent, the power of a negative number could be anything.
+    """
+    exponent = inputs[1] if node.op_type == "Pow" else None
+    return exponent is not None and exponent.error is None and not (exponent.value % 1).any()
 
 
 def _takes_constants_as_they_are(node: ir.Node) -> bool:

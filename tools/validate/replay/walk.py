@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.graphs.files.models import tensor_array
-from ortgrad.graphs.ir.editing import operands, reachable, reads
+from ortgrad.graphs.ir.editing import input_dependent, operands, reachable, reads
 from ortgrad.graphs.ir.subgraphs import branch_nodes
 from ortgrad.graphs.reference.evaluate import Evaluator, NoReference
 from ortgrad.graphs.runtime.footprint import last_uses
@@ -36,6 +36,7 @@ from ortgrad.tools.compare import Comparison
 from ortgrad.tools.validate.replay import containers
 from ortgrad.tools.validate.replay.estimate import Estimate, estimate_node
 from ortgrad.tools.validate.replay.expectation import Expectation, worst
+from ortgrad.tools.validate.replay.fusions import fusible_groups
 from ortgrad.tools.validate.replay.recurrences import SubgraphEstimator, estimate_layer
 from ortgrad.tools.validate.replay.rounding import Inputs, Rounding
 from ortgrad.tools.validate.replay.taint import reached_by_nan
@@ -81,6 +82,7 @@ class Walk:
         self._estimates: dict[ir.Value, Estimate | str] = {}  # A string says why there is none.
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
         self._estimated: set[ir.Node] = set()
+        self._forgotten: set[ir.Value] = set()
         self._activations = activations(model.graph)
 
     def recorded(self, node: ir.Node) -> dict[int, Array]:
@@ -144,6 +146,7 @@ class Walk:
         if isinstance(found, Estimate) and getattr(found.value, "ndim", 0) > 1:
             blank = np.broadcast_to(np.zeros((), found.value.dtype), found.value.shape)
             self._estimates[value] = Estimate(blank)
+            self._forgotten.add(value)
 
     def _recorded_value(self, value: ir.Value) -> Array | None:
         """Returns a value's tensor from the trace, if it is there.
@@ -172,7 +175,9 @@ class Walk:
         try:
             inputs = self._rounding.uncertain(node, list(map(self._lookup, node.inputs)))
             for value, estimate in zip(node.outputs, self._compute(node, inputs), strict=False):
-                self._estimates[value] = self._rounding.stored(value, estimate)
+                varies = estimate.activation or value in self._activations
+                marked = dataclasses.replace(estimate, activation=varies)
+                self._estimates[value] = self._rounding.stored(value, marked)
         except NoReference as reason:
             self._estimates.update(dict.fromkeys(node.outputs, str(reason)))
 
@@ -199,29 +204,58 @@ class Walk:
         got, given = self.recorded(node), list(map(self._lookup, node.inputs))
         best = None
         for inputs in self._readings(node, given, got):
-            estimates = list(map(containers.packed_estimate, self._compute(node, inputs, got)))
-            values = [
-                None if item is None else item.value for item in (*inputs, *self._outer(node))
-            ]
-            reached = reached_by_nan(self._evaluator, node, values)
-            expectations = {
-                index: Expectation(
-                    np.asarray(estimates[index].value),
-                    self._rounding.bound(node, inputs, estimates[index], array),
-                    reached[index] if reached and estimates[index].is_float else None,
-                    estimates[index].unbounded,
-                )
-                for index, array in got.items()
-            }
-            output, comparison = worst(expectations, got)
-            if best is None or comparison.rank < best.comparison.rank:
-                best = Finding(node, [], [], inputs, got, expectations, output, comparison)
-            if comparison.ok:
+            finding = self._compared(node, inputs, got)
+            if best is None or finding.comparison.rank < best.comparison.rank:
+                best = finding
+            if finding.comparison.ok:
                 break
         assert best is not None
+        if not best.comparison.ok and not self._rounding.own and (fused := self._as_fused(best)):
+            return fused
         span = self._span(node)
         carriers = [n for n in span if n is node or not self._activations.isdisjoint(n.outputs)]
         return dataclasses.replace(best, span=span, carriers=carriers)
+
+    def _compared(self, node: ir.Node, inputs: Inputs, got: Mapping[int, Array]) -> Finding:
+        """Compares the node's outputs with what these inputs give. The span is left empty."""
+        estimates = list(map(containers.packed_estimate, self._compute(node, inputs, got)))
+        values = [None if item is None else item.value for item in (*inputs, *self._outer(node))]
+        reached = reached_by_nan(self._evaluator, node, values)
+        expectations = {
+            index: Expectation(
+                np.asarray(estimates[index].value),
+                self._rounding.bound(node, inputs, estimates[index], array),
+                reached[index] if reached and estimates[index].is_float else None,
+                estimates[index].unbounded,
+            )
+            for index, array in got.items()
+        }
+        return Finding(node, [], [], inputs, got, expectations, *worst(expectations, got))
+
+    def _as_fused(self, failure: Finding) -> Finding | None:
+        """Returns a finding that passes, if a kernel for a group of nodes explains the failure.
+
+        Such a kernel works in float32, so nothing inside the group is allowed a narrow rounding.
+        """
+        inside = Rounding(follows_types=False)
+        for group in fusible_groups(failure.node, self._activations, self._order):
+            outer = {v for n in group for v in operands(n) if v.producer() not in group}
+            if not self._forgotten.isdisjoint(outer):
+                return None
+            hidden: dict[ir.Value | None, Estimate] = {}
+            try:
+                for node in group:
+                    given = [hidden.get(value) or self._lookup(value) for value in node.inputs]
+                    inputs = inside.uncertain(node, given)
+                    estimates = map(inside.stored, node.outputs, self._compute(node, inputs))
+                    hidden.update(zip(node.outputs, estimates, strict=False))
+                finding = self._compared(failure.node, inputs, failure.got)
+            except NoReference:
+                return None
+            vague = any(e.unbounded or e.proves_nothing() for e in finding.expectations.values())
+            if finding.comparison.ok and not vague:
+                return dataclasses.replace(finding, span=self._span(failure.node), carriers=group)
+        return None
 
     def _outer(self, node: ir.Node) -> Iterator[Estimate]:
         """Yields what is known of the values that the node's subgraphs read from outside."""
@@ -268,12 +302,21 @@ def computed_from(node: ir.Node) -> list[ir.Value]:
 
 
 def activations(graph: ir.Graph) -> set[ir.Value]:
-    """Returns the values that depend on the contents of the model's inputs, not only on shapes."""
+    """Returns the values that depend on the contents of the model's inputs, not only on shapes.
+
+    An int64 input may be a size, so it counts only from where it picks the rows of a table.
+    """
     found = {
         value for value in graph.inputs if not value.is_initializer() and value.dtype != _INT64
     }
+    fed = input_dependent(graph)
+
+    def is_table(value: ir.Value) -> bool:
+        return value not in fed and value.dtype != _INT64 and len(value.shape or ()) > 1
+
     for node in graph.all_nodes():
-        if record_of(node).reads != 0 and not found.isdisjoint(reads(node)):
+        looks_up = not fed.isdisjoint(node.outputs) and any(map(is_table, operands(node)))
+        if record_of(node).reads != 0 and (looks_up or not found.isdisjoint(reads(node))):
             found.update(node.outputs)
             found.update(v for body in subgraphs_of(node) for v in body.inputs if v.dtype != _INT64)
     return found

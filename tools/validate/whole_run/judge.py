@@ -6,7 +6,7 @@ measures what rounding does to this model on these inputs instead. docs/numerics
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,8 @@ from ortgrad.graphs.ir.editing import reads
 from ortgrad.graphs.runtime.runner import Runner, session_options
 from ortgrad.opset.core.errors import InputError
 from ortgrad.opset.core.numerics import Array
-from ortgrad.opset.core.table import subgraphs_of
+from ortgrad.opset.core.table import has_trait, subgraphs_of
+from ortgrad.opset.core.traits import Trait
 from ortgrad.tools.compare import is_numeric, relative_error
 from ortgrad.tools.report import NodeResult, OutputResult
 from ortgrad.tools.text import count
@@ -112,13 +113,17 @@ class WholeRun:
     @functools.cached_property
     def _unconfirmed(self) -> set[str | None]:
         """Returns the names of the values that depend on a node without a bound."""
-        found: set[ir.Value] = set()
-        for node in self._model.graph:
-            inner = (each for graph in subgraphs_of(node) for each in graph.all_nodes())
-            unbounded = not self._exact.unbounded.isdisjoint((node, *inner))
-            if unbounded or not found.isdisjoint(reads(node)):
-                found.update(node.outputs)
-        return {value.name for value in found}
+        return _names_after(self._model.graph, self._exact.unbounded.__contains__)
+
+
+def _names_after(graph: ir.Graph, chosen: Callable[[ir.Node], bool]) -> set[str | None]:
+    """Returns the names of the values that depend on a chosen node, which may be in a subgraph."""
+    found: set[ir.Value] = set()
+    for node in graph:
+        inner = (each for body in subgraphs_of(node) for each in body.all_nodes())
+        if any(map(chosen, (node, *inner))) or not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return {value.name for value in found}
 
 
 def judge_outputs(
@@ -139,7 +144,14 @@ def judge_outputs(
     if missing := [reason for name, reason in run.missing.items() if name in observed]:
         notes.append(f"{count(len(missing), 'output')} could not be compared: {missing[0]}")
     if rounding.own and results:
-        for name in results.keys() & run.standard.keys():
+        # ORT's run draws random numbers of its own, so it has no error to speak of after those.
+        drawn = _names_after(model.graph, _draws_anew)
+        for name in (results.keys() - drawn) & run.standard.keys():
             error = relative_error(run.standard[name], run.expected[name])
             results[name] = dataclasses.replace(results[name], ort_error=error)
     return tuple(results.values())
+
+
+def _draws_anew(node: ir.Node) -> bool:
+    """Returns whether another session draws other numbers. Validation pins those of Dropout."""
+    return has_trait(node, Trait.RANDOM) and node.op_type != "Dropout"
