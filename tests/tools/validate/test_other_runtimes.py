@@ -68,6 +68,22 @@ def test_a_norm_is_judged_without_the_tensors_inside_it(make):
     assert ortgrad.validate(model, trace=feeds | {"y": y * F32.type(1.0001)}).first_failure
 
 
+def test_a_sum_may_be_computed_from_the_codes_of_its_terms():
+    text = """(uint8[256] p, uint8[256] q) => (float[256] y) {
+        a = DequantizeLinear (p, first, zero)
+        b = DequantizeLinear (q, second, zero)
+        [sum] y = Add (a, b)
+    }"""
+    first, second = np.array(0.1, F32), np.array(0.13, F32)
+    model = parse(text, first=first, second=second, zero=np.array(100, np.uint8))
+    p = np.arange(256, dtype=np.uint8)
+    trace = trace_of(model, {"p": p, "q": p[::-1]})
+    y = ((p - 100.0) * float(first) + (p[::-1] - 100.0) * float(second)).astype(F32)
+    report = ortgrad.validate(model, trace=trace | {"y": y})
+    assert report.ok and len(report.nodes[-1].span) == 3
+    assert ortgrad.validate(model, trace=trace | {"y": y + F32.type(1e-4)}).first_failure == "sum"
+
+
 def test_a_group_excuses_no_zeros_once_its_input_is_freed():
     text = """(float[8, 8] x) => (float[8, 8] y) {
         h = MatMul (x, x)

@@ -1,8 +1,8 @@
 """Finds the groups of nodes that another runtime may compute as one function.
 
-Exporters spell layer norm, Gelu and Softmax as several nodes, which runtimes recognise. Asked for
-the tensors inside, a runtime may compute those on the side and still fuse the group. The last node
-has then never read the inputs that the trace shows for it.
+Exporters spell layer norm, Gelu, Softmax and quantised operators as several nodes, which runtimes
+recognise. Asked for the tensors inside, a runtime may compute those on the side and still fuse the
+group. The last node has then never read the inputs that the trace shows for it.
 """
 
 from collections.abc import Iterator, Mapping, Set
@@ -22,11 +22,15 @@ _MOST_NODES = 12
 def fusible_groups(
     last: ir.Node, activations: Set[ir.Value], order: Mapping[ir.Node, int]
 ) -> Iterator[list[ir.Node]]:
-    """Yields each group that ends in `last`, in graph order and the smallest first.
+    """Yields each group that ends in `last`, with its nodes in graph order.
 
-    A group is a function of one activation, which several of its nodes read. A mere chain is none,
-    since each of its tensors is at hand even when it is fused.
+    A group is a node with those that dequantise its inputs, or a function of one activation which
+    several of its nodes read. A mere chain is none, since its tensors are at hand even when fused.
     """
+    before = filter(None, (value.producer() for value in operands(last)))
+    if dequantizers := {node for node in before if has_trait(node, Trait.DEQUANTIZES)}:
+        yield [*sorted(dequantizers, key=order.__getitem__), last]
+
     group: list[ir.Node] = []
     sources: set[ir.Value] = set()
     node: ir.Node | None = last
