@@ -136,7 +136,9 @@ def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
         op = Builder(node, names)
         x, ratio, training = operand(node, 0), optional(node, 1), optional(node, 2)
         fixed = training and analysis.constant(training)
-        if noise is None or training is None or (fixed is not None and not fixed):
+        rate = None if ratio is None else analysis.constant(ratio)
+        idle = (fixed is not None and not fixed) or (rate is not None and not np.any(rate))
+        if noise is None or training is None or idle:
             results = [op("Identity", x), op("Expand", np.array(True), op("Shape", x))]
         else:
             share = op.value(0.5) if ratio is None else op.cast(ratio)

@@ -38,12 +38,14 @@ from ortgrad.graphs.passes.fuse.rematerialization import Rematerialization
 from ortgrad.graphs.passes.fuse.upsampling import UpsamplingFusion
 from ortgrad.graphs.passes.layout.channels_last import LayoutAssignment
 from ortgrad.graphs.passes.schedule import Scheduling
+from ortgrad.graphs.passes.select.products import ProductSelection
+from ortgrad.graphs.passes.select.rows import RowSelection
 from ortgrad.graphs.passes.select.selection import KernelSelection
 from ortgrad.opset.core.operator import DOMAINS, VERSION
 from ortgrad.opset.core.table import has_record, operator_of
 
 
-def pipeline(*, everything: bool) -> list[Callable[[Editor], Pass]]:
+def pipeline(*, everything: bool, gpu: bool = False) -> list[Callable[[Editor], Pass]]:
     """Returns the passes in order. With `everything`, ORT keeps no node that we can run."""
     return [
         # Simplify the graph as it was written.
@@ -52,6 +54,7 @@ def pipeline(*, everything: bool) -> list[Callable[[Editor], Pass]]:
         IdentityElimination,
         # Move it onto our operators.
         ReduceAxesResolution,
+        *([] if gpu else [RowSelection, ProductSelection]),
         functools.partial(KernelSelection, everything=everything),
         DeadCodeElimination,
         CommonSubexpressionElimination,
@@ -102,7 +105,7 @@ def optimize(model: ir.Model, *, gpu: bool, training: bool = False) -> ir.Model:
     editor = Editor(model)
     boundary, dump = Boundary(editor), Dump(editor)
     dump.write(Outcome("input"))
-    for make_pass in pipeline(everything=everything):
+    for make_pass in pipeline(everything=everything, gpu=gpu):
         dump.write(make_pass(editor).run())
     boundary.close()
     editor.mark_host_arithmetic()

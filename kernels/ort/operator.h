@@ -70,5 +70,6 @@ std::vector<Operator> linear_operators();
 std::vector<Operator> noise_operators();
 std::vector<Operator> pointwise_operators();
 std::vector<Operator> pool_operators();
+std::vector<Operator> row_operators();
 
 }  // namespace ortgrad::ort

@@ -17,6 +17,8 @@ from ortgrad.opset.pointwise import operators as pointwise
 from ortgrad.opset.pool import operators as pool
 from ortgrad.opset.resize import linear
 from ortgrad.opset.resize.nearest import NEAREST_INTERP, NEAREST_INTERP_GRAD
+from ortgrad.opset.rows import matmul
+from ortgrad.opset.rows import operators as rows
 from ortgrad.opset.standard.record import Record
 from ortgrad.opset.standard.table import CONTRIB, STANDARD
 
@@ -34,7 +36,7 @@ OPERATORS = {
 }
 INTERNAL_OPERATORS = {
     operator.name: operator
-    for family in (batch_norm, conv, linear, noise, pointwise, pool)
+    for family in (batch_norm, conv, linear, matmul, noise, pointwise, pool, rows)
     for operator in family.OPERATORS
 }
 ALL_OPERATORS = OPERATORS | INTERNAL_OPERATORS

@@ -30,6 +30,8 @@ def _damaged_list(random, values, pool):
 
 
 def _change_attribute(random, case):
+    if not case.operator.attributes:
+        return
     attribute = random.choice(case.operator.attributes)
     kind = attribute.kind if random.random() < 0.9 else None
     if kind == _Kind.INTS:
@@ -45,7 +47,8 @@ def _change_attribute(random, case):
 
 
 def _drop_attribute(random, case):
-    case.attributes.pop(random.choice(case.operator.attributes).name, None)
+    if case.operator.attributes:
+        case.attributes.pop(random.choice(case.operator.attributes).name, None)
 
 
 def _reshaped(random, array):

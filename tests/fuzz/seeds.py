@@ -151,7 +151,38 @@ def _noise(random, op_type, dtype):
     return Case(op_type, [sizes(random.getrandbits(63), 3), shape], {"stream": 1})
 
 
+def _rows(random, op_type, dtype):
+    shape = [*(random.randint(1, 6) for _ in range(random.randint(0, 3))), random.randint(1, 40)]
+    operator = ALL_OPERATORS[op_type]
+    rows = [port.name in ("scale", "B") for port in operator.inputs]
+    inputs = [filled(random, shape[-1:] if row else shape) for row in rows]
+    return Case(op_type, inputs, {}, [True] * len(operator.outputs))
+
+
+def _matmul(random, op_type, dtype):
+    batch = [random.randint(1, 3) for _ in range(random.randint(0, 2))]
+    rows, depth, columns = (random.choice([1, 5, 16, 23, 70]) for _ in range(3))
+    attributes, inputs = {"alpha": random.choice([1.0, 0.25])}, []
+
+    def stored_order(count):
+        """Puts the rows or the columns last. Any axes beyond the product's are picked."""
+        last = len(batch) + random.randint(0, 1)
+        return [*random.sample([axis for axis in range(count) if axis != last], count - 1), last]
+
+    for name, matrix in (("a", [rows, depth]), ("b", [depth, columns])):
+        shape = [*(random.choice([size, size, 1]) for size in batch), *matrix]
+        picks = [random.randrange(3) for _ in range(random.randint(0, 2))]
+        order = stored_order(len(shape) + len(picks))
+        inputs.append(filled(random, [(shape + [3] * len(picks))[axis] for axis in order]))
+        attributes[f"{name}_axes"] = [order.index(axis) for axis in range(len(shape))]
+        attributes |= {f"{name}_picks": picks} if picks else {}
+    return Case(op_type, inputs, attributes | {"y_axes": stored_order(len(batch) + 2)})
+
+
 _FAMILIES = {
+    "LayerNorm": _rows,
+    "Softmax": _rows,
+    "MatMul": _matmul,
     "Conv": _convolution,
     "Interp": _resize,
     "BatchNorm": _batch_norm,

@@ -1,14 +1,25 @@
 """Identity elimination: f(x) → x where f changes nothing, and f(g(x)) → h(x) for two views.
 
 Cast(x) to its own type, Expand(x) to its own shape, Concat(x), Sum(x), Dropout(x) in inference → x
+Pad(x) by zeros, and a Slice of everything → x
 CastLike(x, y) → Cast(x)
+Transpose(Aᵀ·B) → Bᵀ·A, which is the gradient of a weight that the model transposes
 Transpose(Transpose(x)) → Transpose(x), or x
 Reshape(Reshape(x)), and a Transpose that moves only axes of size 1 → Reshape(x), or x
 """
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_constant, is_standard, is_used, operand, operands, optional
+from ortgrad.graphs.ir.editing import (
+    constant,
+    has_one_use,
+    is_constant,
+    is_standard,
+    is_used,
+    operand,
+    operands,
+    optional,
+)
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.core.builder import is_spellable
@@ -34,10 +45,22 @@ class IdentityElimination(Pass):
                 return optional(node, 2) is None or editor.number(node.inputs[2]) == 0
             case "Expand":
                 return editor.same_shape(y, operand(node, 0))
+            case "Pad":
+                pads = constant(optional(node, 1))
+                return (
+                    pads is not None and not pads.any() and editor.same_shape(y, operand(node, 0))
+                )
+            case "Slice":
+                steps = optional(node, 4)
+                forward = steps is None or (
+                    (each := constant(steps)) is not None and (each > 0).all()
+                )
+                return bool(forward) and editor.same_shape(y, operand(node, 0))
             case "Transpose":
                 x, order = operand(node, 0), permutation(editor, node)
                 return order is not None and (
                     is_standard(x.producer(), "Transpose")
+                    or (order == [1, 0] and _is_weight_gradient(x))
                     or moves_nothing(editor.shape(x) or (), order)
                 )
         return has_trait(node, Trait.RESHAPES) and not self._is_simplest_reshape(node)
@@ -76,6 +99,10 @@ class IdentityElimination(Pass):
 
     def _transposed(self, node: ir.Node) -> ir.Value:
         source = operand(node, 0).producer()
+        turns = permutation(self.editor, node) == [1, 0]
+        if source and turns and _is_weight_gradient(operand(node, 0)):
+            op = self.editor.builder(node, source)
+            return op("Gemm", *operands(source)[::-1], **attributes_of(source))
         if source is None or not is_standard(source, "Transpose"):
             return self._reshaped(node)
         first, second = permutation(self.editor, source), permutation(self.editor, node)
@@ -87,6 +114,15 @@ class IdentityElimination(Pass):
             if both == sorted(both)
             else self.editor.builder(node)("Transpose", root, perm=both)
         )
+
+
+def _is_weight_gradient(value: ir.Value) -> bool:
+    """Whether the value is Aᵀ·B, and has one use."""
+    node = value.producer()
+    if node is None or not is_standard(node, "Gemm") or optional(node, 2) is not None:
+        return False
+    given = attributes_of(node)
+    return bool(given.get("transA")) and not given.get("transB") and has_one_use(value)
 
 
 def permutation(editor: Editor, transpose: ir.Node) -> list[int] | None:

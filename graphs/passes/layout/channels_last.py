@@ -6,10 +6,11 @@ it. Filters and their gradients keep their layout, so nothing changes for parame
 
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_constant, operand, set_attributes, set_input
+from ortgrad.graphs.ir.editing import is_constant, is_standard, operand, set_attributes, set_input
 from ortgrad.graphs.ir.editor import Editor, EditorBuilder
 from ortgrad.graphs.ir.provenance import Original, original, set_original, set_origins
 from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.canonicalize.identities import permutation
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.fused_forms import make_fused
 from ortgrad.graphs.passes.layout.rules import Change, change_of, data_rank
@@ -114,22 +115,34 @@ def _inner_source(
 
 
 def _transposes(editor: Editor, changes: dict[ir.Node, Change], region: list[ir.Node]) -> int:
-    """Counts the tensors that would really be rearranged at the region's edges."""
-    inner, crossing = set(), set()
+    """Counts the Transposes that the region's edges would gain, less those that would cancel."""
+    inner: set[tuple[ir.Node, int]] = set()
+    entering: set[ir.Value] = set()
     for node in region:
         for index in changes[node].inputs:
             if _inner_source(editor, changes, node, index):
                 inner.add((node, index))
             else:
-                crossing.add(operand(node, index))
-    for node in region:
-        outputs = (node.outputs[index] for index in changes[node].outputs)
-        crossing.update(value for value in outputs if not inner.issuperset(value.uses()))
-    rank = data_rank(editor, region[0])
-    return sum(
-        not is_constant(value) and not moves_nothing(_padded(editor, value, rank), to_last(rank))
-        for value in crossing
-    )
+                entering.add(operand(node, index))
+    rank, members = data_rank(editor, region[0]), set(region)
+
+    def moves(value: ir.Value) -> bool:
+        shape = _padded(editor, value, rank)
+        return not is_constant(value) and not moves_nothing(shape, to_last(rank))
+
+    def turns(node: ir.Node | None, order: list[int]) -> bool:
+        return bool(node and is_standard(node, "Transpose") and permutation(editor, node) == order)
+
+    count = 0
+    for value in filter(moves, entering):
+        cancels = turns(value.producer(), to_first(rank))
+        count += -members.issuperset(value.consumers()) if cancels else 1
+    for value in (node.outputs[index] for node in region for index in changes[node].outputs):
+        if value not in entering and moves(value):
+            leaving = (use.node for use in value.uses() if use not in inner)
+            cancel = [turns(user, to_last(rank)) for user in leaving]
+            count += (not all(cancel)) - any(cancel)
+    return count
 
 
 def _padded(editor: Editor, value: ir.Value, rank: int) -> Shape:

@@ -4,9 +4,11 @@ The node's record in `opset/standard/` gives either a fast form, or a decomposit
 standard nodes, which are then selected in turn.
 """
 
+import math
+
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_used, operands
+from ortgrad.graphs.ir.editing import is_constant, is_standard, is_used, operand, operands
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.passes.base import Pass
 from ortgrad.opset.core.errors import Declined, decline_if
@@ -18,12 +20,16 @@ from ortgrad.opset.standard.call import Node
 from ortgrad.opset.standard.kernels import require_float32
 from ortgrad.opset.standard.shape_rules import MALFORMED
 
+# With fewer rows, a linear layer only streams its weights, and has little to gain from fusion.
+_FEWEST_TOKENS = 16
+
 
 class KernelSelection(Pass):
     """With `everything`, all that can move does: for a GPU, or for bits that repeat.
 
     Otherwise only the nodes that continue our own do, since they fuse and share our layout. ORT
-    keeps the parts of a model that it would fuse itself.
+    keeps the parts of a model that it would fuse itself. A linear layer on tokens always moves,
+    since our kernel takes its bias, its residual and its activation.
     """
 
     def __init__(self, editor: Editor, *, everything: bool) -> None:
@@ -39,7 +45,7 @@ class KernelSelection(Pass):
         return not has_trait(node, Trait.MOVES_DATA | Trait.QUANTIZED)
 
     def rewrite(self, node: ir.Node) -> None:
-        if not self._everything:
+        if not (self._everything or self._is_linear_layer(node)):
             decline_if(has_trait(node, Trait.FAST_IN_ORT), "ORT's kernel is as fast")
             decline_if(not self._continues_ours(node), "it does not follow one of our nodes")
         self._select(node)
@@ -69,11 +75,24 @@ class KernelSelection(Pass):
             if part.graph is not None and self.matches(part):
                 self.attempt(self._select, part)  # If that is declined, ORT runs the part.
 
+    def _is_linear_layer(self, node: ir.Node) -> bool:
+        if not is_standard(node, "MatMul") or not is_constant(operand(node, 1)):
+            return False
+        tokens = (self.editor.shape(operand(node, 0)) or ())[1:-1]
+        fixed = [size for size in tokens if isinstance(size, int)]
+        return len(fixed) == len(tokens) and math.prod(fixed) >= _FEWEST_TOKENS
+
     def _continues_ours(self, node: ir.Node) -> bool:
         return node.outputs[0].dtype in NARROW_TYPES or any(
             value in self._moved_data or value.dtype in NARROW_TYPES or _is_ours(value.producer())
             for value in operands(node)
         )
+
+
+def require_no_codes(node: ir.Node) -> None:
+    """Declines a node next to a quantised one, since ORT may run both as one integer kernel."""
+    neighbours = (*node.predecessors(), *node.successors())
+    decline_if(any(has_trait(each, Trait.QUANTIZED) for each in neighbours), "it is quantised")
 
 
 def _is_ours(node: ir.Node | None) -> bool:

@@ -2,7 +2,8 @@
 
 The fast form of a product with a matrix is a 1x1 convolution, with one image for each row. A·Bᵀ is
 the forward direction, A·B the data gradient and Aᵀ·B the weight gradient. So a linear layer and
-both its gradients read the weights as they are stored.
+both its gradients read the weights as they are stored. An A with three to five axes is a batch of
+channels-last images as it is, so no Reshape stands between the product and what could fuse into it.
 """
 
 import numpy as np
@@ -22,6 +23,7 @@ from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record
 
 _FIRST_OPSET_WITH_ALLOWZERO = 14
+_MOST_SPATIAL_AXES = 3
 
 
 def _gemm_gradient(op: GradientBuilder, node: Node, dy: ir.Value) -> Gradients:
@@ -107,14 +109,20 @@ def _product(op: Builder, node: Node, bias: ir.Value | None) -> ir.Value:
 
     if op.contents(b) is not None and not (turn_a or turn_b):
         b, turn_b = op("Transpose", b, perm=[1, 0]), True
-    x, w = _as_images(op, a), _as_images(op, b)
-    attributes = {"kernel_shape": [1], "channels_last": 1}
+    spatial = a_shape[1:-1]
+    fixed = all(isinstance(size, int) and size > 0 for size in spatial)
+    if fixed and 1 <= len(spatial) <= _MOST_SPATIAL_AXES and is_spellable(b_shape):
+        x, w = a, op.reshape(b, (*op.sizes(b)[:1], *[1] * len(spatial), op.sizes(b)[1]))
+    else:
+        x, w, spatial = _as_images(op, a), _as_images(op, b), (1,)
+    attributes = {"kernel_shape": [1] * len(spatial), "channels_last": 1}
     if turn_a:
         (y,) = op.ours(CONV_WGRAD, [x, w], attributes)
     elif turn_b:
         (y,) = op.ours(CONV_FPROP, [x, w, bias], attributes)
     else:
-        x_shape = op("Concat", op("Gather", op("Shape", x), [0]), [1, columns], axis=0)
+        leading = op("Gather", op("Shape", x), list(range(1 + len(spatial))))
+        x_shape = op("Concat", leading, [columns], axis=0)
         (y,) = op.ours(CONV_DGRAD, [x, w, x_shape, bias], attributes)
 
     if is_spellable(shape):

@@ -156,7 +156,7 @@ def test_the_pages_example_works(monkeypatch):
     exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.S)[1], names)
     passes = pipeline.pipeline(everything=False)
     passes.insert(passes.index(pipeline.CastFusion), names["DoubleNegationElimination"])
-    monkeypatch.setattr(pipeline, "pipeline", lambda everything: passes)
+    monkeypatch.setattr(pipeline, "pipeline", lambda everything, gpu: passes)
     after = assert_unchanged(network("n = Neg(c) y = Neg(n)"), {"x": ints((1, 4, 6, 6))})
     assert op_types(after) == ["ConvFprop"]
 

@@ -1,0 +1,166 @@
+"""What transformers and ConvNeXt are made of, forward and backward."""
+
+import numpy as np
+import pytest
+
+import ortgrad
+from ortgrad.graphs.convert.api import convert_model
+from ortgrad.graphs.passes.pipeline import optimize
+from support.data import floats, normal, sizes
+from support.models import parse
+from support.optimized import assert_unchanged, counts, work
+
+pytestmark = pytest.mark.host_only
+
+# Three ways in which exporters take the queries, keys and values from one tensor.
+SPLIT = """
+    a, b, c = Split<axis=0, num_outputs=3>(parts)
+    q = Squeeze(a, zero)
+    k = Squeeze(b, zero)
+    v = Squeeze(c, zero)
+"""
+SLICE = """
+    a = Slice(parts, zero, one, zero)
+    b = Slice(parts, one, two, zero)
+    c = Slice(parts, last, end, zero)
+    q = Squeeze(a, zero)
+    k = Squeeze(b, zero)
+    v = Squeeze(c, zero)
+"""
+GATHER = """
+    first = Constant<value_int=0>()
+    second = Constant<value_int=1>()
+    third = Constant<value_int=-1>()
+    q = Gather(parts, first)
+    k = Gather(parts, second)
+    v = Gather(parts, third)
+"""
+FEEDS = {"x": normal((2, 17, 16))}
+
+
+def block(unbind=SPLIT, batch=2):
+    graph = f"""(float[{batch}, 17, 16] x) => (float[{batch}, 17, 16] y) {{
+        image = Transpose<perm=[0, 2, 1]>(x)
+        mixed = Conv(image, stem)
+        tokens = Transpose<perm=[0, 2, 1]>(mixed)
+        normed = LayerNormalization<epsilon=1e-6>(tokens, gain, shift)
+        raw = MatMul(normed, w)
+        qkv = Add(bias, raw)
+        cut = Reshape(qkv, heads)
+        parts = Transpose<perm=[2, 0, 3, 1, 4]>(cut)
+        {unbind}
+        turned = Transpose<perm=[0, 1, 3, 2]>(k)
+        queries = Mul(scale, q)
+        products = MatMul(queries, turned)
+        scores = Div(products, divisor)
+        weights = Softmax(scores)
+        mean = MatMul(weights, v)
+        back = Transpose<perm=[0, 2, 1, 3]>(mean)
+        joined = Reshape(back, flat)
+        projected = MatMul(joined, out)
+        y = Add(tokens, projected)
+    }}"""
+    shapes = {"stem": (16, 16, 1), "w": (16, 48), "out": (16, 16), "bias": (48,), "gain": (16,)}
+    weights = {name: normal(shape) / 4 for name, shape in shapes.items()}
+    lists = {"zero": 0, "one": 1, "two": 2, "last": -1, "end": 99}
+    return parse(
+        graph,
+        **weights,
+        **{name: sizes(value) for name, value in lists.items() if name in unbind},
+        shift=normal((16,), seed=1),
+        heads=sizes(-1, 17, 3, 2, 8),
+        flat=sizes(-1, 17, 16),
+        scale=floats(0.7),
+        divisor=floats(1.3),
+    )
+
+
+@pytest.mark.parametrize("unbind", [SPLIT, SLICE, GATHER], ids=["split", "slice", "gather"])
+def test_attention_reads_its_heads_in_place(unbind):
+    after = assert_unchanged(block(unbind, "n"), FEEDS, tolerance=1e-5)
+    attention = ["BatchedMatMul", "RowSoftmax", "BatchedMatMul"]
+    assert work(after) == ["ConvFprop", "LayerNorm", "ConvFprop", *attention, "ConvFprop"]
+
+
+def test_the_gradients_are_found_by_their_formulas():
+    both = ortgrad.gradient(block(), ["x", "gain", "shift", "w"])
+    feeds = FEEDS | {"y_grad": normal((2, 17, 16), seed=1)}
+    found = counts(assert_unchanged(both, feeds, tolerance=1e-5, training=True))
+    assert [found[name] for name in ("LayerNormGrad", "RowSoftmaxGrad", "Reduce")] == [1, 1, 0]
+    assert (found["BatchedMatMul"], found["MatMul"]) == (6, 0)
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_block_and_its_gradient_validate(precision):
+    both = ortgrad.gradient(block(), ["x", "gain", "shift"])
+    report = ortgrad.validate(both, FEEDS | {"y_grad": FEEDS["x"]}, precision=precision)
+    assert report.ok and {node.verdict for node in report.nodes} == {"pass"}
+
+
+def test_a_gpu_gets_none_of_the_operators_that_only_the_cpu_has():
+    both = convert_model(ortgrad.gradient(block(), ["x"])).model
+    words = " ".join(counts(optimize(both, gpu=True)))
+    assert not any(word in words for word in ("LayerNorm", "RowSoftmax", "BatchedMatMul"))
+
+
+@pytest.mark.parametrize(
+    ("axis", "second", "fused"), [(-1, "y", 1), (1, "y", 1), (0, "y", 0), (1, "d", 0)]
+)
+def test_only_the_formula_of_a_softmax_gradient_becomes_one(axis, second, fused):
+    graph = f"""(float[16, 16] d, float[16, 16] y) => (float[16, 16] z) {{
+        terms = Mul(d, {second})
+        dot = ReduceSum(terms, axes)
+        rest = Sub(d, dot)
+        z = Mul(rest, y)
+    }}"""
+    feeds = {"d": normal((16, 16)), "y": normal((16, 16), seed=1)}
+    after = assert_unchanged(parse(graph, axes=sizes(axis)), feeds, tolerance=1e-5, training=True)
+    assert counts(after)["RowSoftmaxGrad"] == fused
+
+
+def test_a_convnext_block_has_transposes_only_at_its_ends():
+    graph = """(float[n, 16, 5, 5] x) => (float[n, 16, 5, 5] y) {
+        near = Conv<group=16, pads=[1, 1, 1, 1]>(x, depthwise)
+        last = Transpose<perm=[0, 2, 3, 1]>(near)
+        normed = LayerNormalization(last, gain)
+        first = Transpose<perm=[0, 3, 1, 2]>(normed)
+        y = Conv(first, w)
+    }"""
+    shapes = {"depthwise": (16, 1, 3, 3), "gain": (16,), "w": (16, 16, 1, 1)}
+    model = parse(graph, **{name: normal(shape) for name, shape in shapes.items()})
+    after = assert_unchanged(model, {"x": normal((2, 16, 5, 5))}, tolerance=1e-5)
+    assert work(after) == ["Transpose", "ConvFprop", "LayerNorm", "ConvFprop", "Transpose"]
+
+
+@pytest.mark.parametrize(("step", "pad", "left"), [(1, 0, []), (-1, 1, ["Slice", "Pad"])])
+def test_only_a_pad_or_a_slice_that_changes_nothing_is_removed(step, pad, left):
+    graph = """(float[n, 4] x) => (float[n, 4] y) {
+        cut = Slice(x, start, end, axis, step)
+        y = Pad(cut, pads)
+    }"""
+    lists = {"start": -9 * step, "end": 9 * step, "axis": 1, "step": step}
+    model = parse(graph, pads=sizes(0, pad, 0, -pad), **{k: sizes(v) for k, v in lists.items()})
+    assert work(assert_unchanged(model, {"x": normal((2, 4))}, training=True)) == left
+
+
+def test_the_gradient_of_a_transposed_weight_needs_no_transpose():
+    graph = """(float[n, 5, 3] x, float[4, 3] w) => (float[n, 5, 4] y) {
+        turned = Transpose(w)
+        y = MatMul(x, turned)
+    }"""
+    feeds = {"x": normal((2, 5, 3)), "w": normal((4, 3)), "y_grad": normal((2, 5, 4))}
+    both = ortgrad.gradient(parse(graph), ["x", "w"])
+    after = assert_unchanged(both, feeds, tolerance=1e-5, training=True)
+    assert sorted(work(after)) == ["ConvDgrad", "ConvFprop", "ConvWgrad"]
+
+
+@pytest.mark.parametrize(("ratio", "draws"), [(0, False), (0.5, True)])
+def test_a_dropout_that_drops_nothing_draws_nothing(ratio, draws, monkeypatch, tmp_path):
+    graph = """(float[n, 3] x) => (float[n, 2] y) {
+        h = MatMul(x, w)
+        y = Dropout(h, ratio, training)
+    }"""
+    model = parse(graph, w=normal((3, 2)), ratio=np.array(ratio, "f"), training=np.array(True))
+    monkeypatch.setenv("ORTGRAD_DUMP_PASSES", str(tmp_path))
+    ortgrad.Trainer(model, loss="mse", threads=1).step(normal((4, 3)), normal((4, 2)))
+    assert any("Noise" in path.read_text() for path in tmp_path.rglob("*input.txt")) == draws
