@@ -1,7 +1,8 @@
 """What users stored with a release opens whole in every later one.
 
 The files in version1/ were written by release 0.1.0 and are never written again. `expected.npz`
-holds a batch, and what that release computed from each file.
+holds a batch, and what that release computed from each file. The checkpoints in version2/ have
+their results in `checkpoints.npz`.
 """
 
 import json
@@ -20,6 +21,7 @@ from support.models import bare_session
 
 STORED = Path(__file__).with_name("version1")
 RESULTS = STORED.with_name("results1")
+SECOND = STORED.with_name("version2")
 # The promise of math="fast", which is what lets two releases or two CPUs differ.
 ALLOWED = 1e-5
 
@@ -55,6 +57,16 @@ def test_a_checkpoint(expected):
     assert relative_error(np.array(losses), expected["losses"]) <= ALLOWED
 
 
+def test_a_checkpoint_with_restored_norms_an_average_and_pending_gradients():
+    trainer = ortgrad.Trainer.load(SECOND / "trainer.ckpt")
+    with np.load(SECOND / "checkpoints.npz") as expected:
+        for name, array in trainer.weights().items():
+            assert np.array_equal(array, expected[f"weights/{name}"])
+        losses = [trainer.step(expected["x"], expected["labels"]) for _ in range(3)]
+        assert relative_error(np.array(losses), expected["losses"]) <= ALLOWED
+        assert relative_error(trainer.evaluate(expected["x"])[0], expected["y"]) <= ALLOWED
+
+
 def test_a_training_graph(expected):
     session = bare_session(onnx.load(STORED / "step.onnx"), ours=True)
     feeds = {"x": expected["x"], "train/target": expected["labels"]}
@@ -62,12 +74,14 @@ def test_a_training_graph(expected):
     assert relative_error(status[:1], expected["losses"][:1]) <= ALLOWED
 
 
-def test_the_train_commands_checkpoint(expected, tmp_path):
-    shutil.copy(STORED / "command.ckpt", tmp_path / "out.ckpt")
+@pytest.mark.parametrize("results", [STORED / "expected.npz", SECOND / "checkpoints.npz"])
+def test_the_train_commands_checkpoint(results, expected, tmp_path):
+    shutil.copy(results.with_name("command.ckpt"), tmp_path / "out.ckpt")
     flags = ["--data", STORED / "data.npz", "-o", tmp_path / "out.onnx", "--resume", "--epochs", 2]
     assert cli("train", STORED / "original.onnx", *flags).exit_code == 0
     (y,) = bare_session(onnx.load(tmp_path / "out.onnx")).run(None, {"x": expected["x"]})
-    assert relative_error(y, expected["resumed"]) <= ALLOWED
+    with np.load(results) as arrays:
+        assert relative_error(y, arrays["resumed"]) <= ALLOWED
 
 
 @pytest.mark.parametrize("case", sorted((STORED / "cases").iterdir()), ids=lambda path: path.name)
