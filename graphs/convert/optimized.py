@@ -19,13 +19,14 @@ from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import blame
 from ortgrad.opset.core.operator import DOMAINS, INTERNAL_DOMAIN, VERSION, Operator
 from ortgrad.opset.core.revision import REVISION_DOMAIN
+from ortgrad.opset.core.shapes import Dim, element_count, shape_of
 from ortgrad.opset.core.table import describe, has_trait, operator_of, parameter_roles
 from ortgrad.opset.core.traits import Trait
 
 _FIRST_IR_WITH_OVERLOADS = 10
 
-# For each node's name, the names of its constant parameters, by role and number of elements.
-_Parameters = dict[str, dict[tuple[str, int], str]]
+# For each node's name, the names of its parameters, by role and number of elements.
+_Parameters = dict[str, dict[tuple[str, Dim], str]]
 _FOLDED_ROLES = {"shift": "bias"}
 
 
@@ -47,12 +48,12 @@ def optimized_file(model: ir.Model, *, training: bool = False) -> ir.Model:
     return model
 
 
-def _parameters(node: ir.Node) -> dict[tuple[str, int], ir.Value]:
+def _parameters(node: ir.Node) -> dict[tuple[str, Dim], ir.Value]:
     values = {role: optional(node, port) for port, role in parameter_roles(node).items()}
     return {
-        (_FOLDED_ROLES.get(role, role), value.const_value.size): value
+        (_FOLDED_ROLES.get(role, role), element_count(shape)): value
         for role, value in values.items()
-        if value is not None and value.const_value is not None and is_constant(value)
+        if value is not None and (shape := shape_of(value)) is not None
     }
 
 
@@ -63,7 +64,7 @@ def _inherit_names(model: ir.Model, originals: _Parameters) -> None:
     settled.update(value.name or "" for value in model.graph.outputs)
     for node in model.graph:
         for key, value in _parameters(node).items():
-            for origin in origins(node):
+            for origin in origins(node) if is_constant(value) else ():
                 name = originals.get(origin, {}).get(key)
                 if name and value.name not in settled and names.fresh(name) == name:
                     value.name = name
