@@ -76,8 +76,12 @@ def read_bytes(path: Path) -> bytes:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """Returns a proto that holds all its data, so that it works from any folder."""
-    _replace_external(model, _in_memory)
+    load_external_data(model)
     return ir.serde.serialize_model(model)
+
+
+def load_external_data(model: ir.Model) -> None:
+    _replace_external(model, _in_memory)
 
 
 def fits_one_file(model: ir.Model) -> bool:

@@ -18,6 +18,7 @@ from ortgrad.graphs.quantization.exact import SESSION_SETTINGS, with_exact_kerne
 from ortgrad.graphs.runtime.arrays import from_ort_value, is_cupy, to_feed
 from ortgrad.graphs.runtime.footprint import check_fits
 from ortgrad.graphs.runtime.miscompiles import faulty_optimizers
+from ortgrad.graphs.runtime.weights import lent_weights
 from ortgrad.kernels.devices import is_registered, register, registered_gpu
 from ortgrad.kernels.library import require_supported_onnxruntime
 from ortgrad.opset.core.errors import InputError, OrtGradError, require
@@ -76,8 +77,14 @@ class Runner:
     """Wraps an ORT session, adding bf16 and CuPy arrays and errors of one line."""
 
     def __init__(
-        self, model: ir.Model, options: onnxruntime.SessionOptions, provider: str | None = None
+        self,
+        model: ir.Model,
+        options: onnxruntime.SessionOptions,
+        provider: str | None = None,
+        *,
+        use_up: bool = False,
     ) -> None:
+        """With `use_up`, neither the model's weights nor the options can be used again."""
         self._gpu = registered_gpu(options)
         if self._gpu is None:
             check_fits(model.graph)
@@ -85,13 +92,16 @@ class Runner:
             model = with_exact_kernels(model)
         # A list of providers would replace the one that the options hold.
         providers = [provider or "CPUExecutionProvider"] if self._gpu is None else None
-        with self._calling_ort(), _serialized(model) as source:
+        faulty = faulty_optimizers(model)
+        lends = use_up and fits_one_file(model)
+        handed_over = lent_weights(model, options) if lends else _serialized(model)
+        with self._calling_ort(), handed_over as source:
             self.session = onnxruntime.InferenceSession(
                 source,
                 options,
                 providers=providers,
                 enable_fallback=False,
-                disabled_optimizers=faulty_optimizers(model),
+                disabled_optimizers=faulty,
             )
         started = provider is None or provider in self.session.get_providers()
         require(started, f"ORT could not start {provider}")

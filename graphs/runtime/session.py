@@ -39,7 +39,7 @@ class InferenceSession(FixedOptions):
         conversion = convert_for_session(model, precision=precision, math=math, gpu=gpu)
         self._left_to_ort = tuple(conversion.left_to_ort)
         optimized = optimize(conversion.model, gpu=gpu)
-        self._runner = Runner(optimized, options)
+        self._runner = Runner(optimized, options, use_up=True)
         self._cpu_fallbacks = cpu_fallbacks(self._runner.session, optimized)
 
     @property
