@@ -111,6 +111,8 @@ class Runner:
             if isinstance(value.type, ir.TensorType)
             and value.dtype not in (None, ir.DataType.STRING)
         }
+        inputs = self.session.get_inputs()
+        self._required = [each.name for each in inputs if not each.type.startswith("optional")]
         self._output_types = {output.name: output.type for output in self.session.get_outputs()}
         self._output_names = [output.name for output in self.session.get_outputs()]
 
@@ -139,11 +141,32 @@ class Runner:
             prepared = {name: to_feed(value, as_ort_value=foreign) for name, value in feeds.items()}
             if not foreign:
                 return list(self.session.run(names, prepared, run_options))
-            values = self.session.run_with_ort_values(names, prepared, run_options)
-            return self._arrays(names, values)
+            return self._arrays(names, self._run_bound(names, prepared, run_options))
 
     def run_all(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self._output_names, self.run(None, feeds), strict=True))
+
+    def _run_bound(
+        self,
+        names: Sequence[str],
+        feeds: Mapping[str, onnxruntime.OrtValue],
+        run_options: onnxruntime.RunOptions | None,
+    ) -> list[onnxruntime.OrtValue]:
+        """Runs on OrtValues, and reads the results by index.
+
+        ORT's `run_with_ort_values` iterates over them, which ends in a C++ exception of 0.09 ms.
+        """
+        if missing := [name for name in self._required if name not in feeds]:
+            raise InputError(f"the feeds lack the inputs {missing}")
+        binding, places = self.session.io_binding(), dict[str, int]()
+        for name, value in feeds.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in dict.fromkeys(names):
+            places[name] = len(places)
+            binding.bind_output(name)
+        self.session.run_with_iobinding(binding, run_options)
+        results = binding.get_outputs_as_ortvaluevector()
+        return [onnxruntime.OrtValue(results[places[name]]) for name in names]
 
     def _arrays(self, names: Sequence[str], values: Sequence[onnxruntime.OrtValue]) -> list[Any]:
         outputs = zip(names, values, strict=True)
@@ -198,6 +221,6 @@ def _ort_errors() -> Iterator[None]:
 
 def _tidy(message: str) -> str:
     """Strips ORT's prefix from a message, and keeps only our kernel's part if there is one."""
-    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
+    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |^Error in execution: ", "", message)
     ours = re.search(r"\b\w+ node '.*': .*", message)
     return " ".join((ours[0] if ours else message).split())
