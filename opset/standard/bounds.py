@@ -164,6 +164,17 @@ def library(size: Callable[[Array, Array], Array | float] = lambda x, y: 1) -> B
     )
 
 
+def underflow_of_exp(y: Array) -> Array:
+    """Returns what an exponential may lose, as it can become zero below twice the least normal.
+
+    Vector libraries scale a factor under √2 by 2ⁿ⁻¹ and then by 2, so that 2ⁿ cannot overflow.
+    """
+    return np.where(y < 2 * FLUSHED, y, 0)
+
+
+EXP = Bound(lambda node: [LIBRARY_ERROR * y + underflow_of_exp(y) for y in node.outputs])
+
+
 def sizes(node: Evaluation) -> Array:
     """Sums the sizes of each result's terms, by applying a linear operator to the inputs' sizes."""
     floats = {

@@ -248,7 +248,7 @@ RECORDS = (
         "Exp",
         Trait.STAYS_WIDE,
         gradient=lambda op, node, dy: [dy * node.y],
-        bound=bounds.library(lambda x, y: 0),
+        bound=bounds.EXP,
     ),
     _operation(
         "Log", Trait.STAYS_WIDE, gradient=lambda op, node, dy: [dy / node.x], bound=bounds.library()

@@ -9,7 +9,7 @@ from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.sums import roundoff_of_sums
 from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard import mixing, shape_rules
-from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Errors, Evaluation
+from ortgrad.opset.standard.bounds import LIBRARY_ERROR, Bound, Errors, Evaluation, underflow_of_exp
 from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record
@@ -72,7 +72,8 @@ def _row_roundoff(node: Evaluation, probabilities: Array) -> Array:
 def _softmax_error(node: Evaluation) -> list[Array]:
     y = node.outputs[0]
     exponent = np.abs(np.log(np.where(y > 0, y, 1)))
-    return [y * (2 * LIBRARY_ERROR + 2 * UNIT_ROUNDOFF * exponent + _row_roundoff(node, y))]
+    relative = 2 * LIBRARY_ERROR + 2 * UNIT_ROUNDOFF * exponent + _row_roundoff(node, y)
+    return [y * relative + underflow_of_exp(y)]
 
 
 def _log_softmax_error(node: Evaluation) -> list[Array]:

@@ -110,6 +110,14 @@ def test_what_follows_an_embedding_may_be_rounded_unseen():
     assert ortgrad.validate(model, trace=wrong, precision="bf16").first_failure
 
 
+@pytest.mark.parametrize("op_type", ["Exp", "Softmax"])
+@pytest.mark.parametrize(("small", "ok"), [(1.4 * 2.0**-126, True), (2.0**-124, False)])
+def test_an_exponential_may_vanish_just_above_the_subnormals(op_type, small, ok):
+    model = parse(f"(float[2] x) => (float[2] y) {{y = {op_type} (x)}}")
+    trace = {"x": np.log([1, small]).astype(F32), "y": np.array([1, 0], F32)}
+    assert ortgrad.validate(model, trace=trace).ok == ok
+
+
 def test_orts_error_is_left_out_after_a_random_node():
     text = """(float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] noisy, float[1, 2, 4, 4] plain) {
         noise = RandomNormalLike (x)
