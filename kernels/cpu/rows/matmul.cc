@@ -1,9 +1,12 @@
 // Batched products on the convolution's GEMM microkernel. That finds the rows of A and Y through
 // offsets, so both stay in place. B is packed for each task, which also transposes and scales it.
+// A product of attention has little arithmetic for its bytes, so each prefetches the next.
 #include "cpu/rows/matmul.h"
 
 #include <array>
 #include <limits>
+
+#include "cpu/conv/prefetch_list.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -11,9 +14,11 @@ namespace {
 // A task's block of each size is at most this, so that its operands stay in the second-level cache.
 constexpr int64_t kBlock = 256;
 // Rows are cut finer until there are this many tasks, but a task must repay the packing of B.
-constexpr int64_t kEnoughTasks = 12, kLeastRows = 48;
+constexpr int64_t kEnoughTasks = 48, kLeastRows = 72;
 // Steps of a multiple of this many floats fall into few sets of the cache, and evict each other.
 constexpr int64_t kConflictingStep = 128;
+// The microkernel prefetches a little before each segment of a sum, so long sums are cut.
+constexpr int64_t kSegmentLength = 64;
 
 constexpr Epilogue no_epilogue() {
   Epilogue epilogue{};
@@ -26,6 +31,26 @@ MatrixView view_of(const Tensor& tensor, int64_t first, int64_t rows, int64_t co
                    int64_t row_stride, int64_t column_stride) {
   return {tensor.at(first), tensor.at(tensor.size()), tensor.type, rows, columns, row_stride,
           column_stride};
+}
+
+// A block of one matrix of Y, and where it and its operands start in their tensors.
+struct Block {
+  Range rows, columns;
+  int64_t a, b, y;
+};
+
+Block find_block(const MatMulProblem& p, const Blocks& rows, const Blocks& columns, int64_t task) {
+  Digits digits(task);
+  Block block{digits.next(rows), digits.next(columns), p.a.offset, p.b.offset, 0};
+  block.a += block.rows.first * p.a.row_stride();
+  block.b += block.columns.first * p.b.column_stride();
+  block.y += block.rows.first * p.y.row_stride() + block.columns.first;
+  for (size_t axis = p.batch.size(); axis-- > 0;) {
+    const int64_t index = digits.next(p.batch[axis]);
+    block.a += index * p.a.strides[axis], block.b += index * p.b.strides[axis];
+    block.y += index * p.y.strides[axis];
+  }
+  return block;
 }
 
 // Multiplies blocks, one after another, with one thread's scratch memory.
@@ -43,35 +68,33 @@ class Worker {
         staged_(runtime),
         sums_(runtime) {}
 
-  void multiply(int64_t matrix, Range rows, Range columns) {
+  // `next` is the block that this worker does afterwards, or null.
+  void multiply(const Block& block, const Block* next) {
     const MatMulProblem& p = problem_;
-    int64_t a = p.a.offset + rows.first * p.a.row_stride();
-    int64_t b = p.b.offset + columns.first * p.b.column_stride();
-    int64_t y = rows.first * p.y.row_stride() + columns.first;
-    Digits digits(matrix);
-    for (size_t axis = p.batch.size(); axis-- > 0;) {
-      const int64_t index = digits.next(p.batch[axis]);
-      a += index * p.a.strides[axis], b += index * p.b.strides[axis];
-      y += index * p.y.strides[axis];
-    }
+    const auto [rows, columns, a, b, y] = block;
+    list_prefetches(next);
 
     // A sum of several blocks is collected in scratch memory, whose rows are whole vectors.
     const Blocks depths = Blocks::balanced(p.depth, kBlock);
     const bool in_place = depths.count() == 1;
     const int64_t stride = in_place ? p.y.row_stride() : round_up(columns.count, simd_.lanes);
     for (int64_t row = 0; row < rows.count; ++row) c_rows_[row] = row * stride;
-    PrefetchCursor nothing{};
-    Segment segment{};
+    Segment segments[kBlock / kSegmentLength];
     IgemmArgs args{};
     args.rows = rows.count, args.columns = columns.count;
     args.c = in_place ? y_.at(y) : sums_.reserve(rows.count * stride);
     args.a_rows = a_rows_.data(), args.c_rows = c_rows_.data();
-    args.segments = &segment, args.segment_count = 1, args.prefetch_cursor = &nothing;
-    for (int64_t block = 0; block < depths.count(); ++block) {
-      const Range depth = depths[block];
-      segment.length = depth.count, args.accumulate = block > 0;
+    const int64_t tiles = ceil_div(rows.count, simd_.mr) * ceil_div(columns.count, simd_.nr);
+    args.prefetch_cursor = prefetches_.pace_over(tiles * ceil_div(p.depth, kSegmentLength));
+    for (int64_t part = 0; part < depths.count(); ++part) {
+      const Range depth = depths[part];
       set_left(args, a + depth.first * p.a.column_stride(), depth.count);
       pack_right(args, b + depth.first * p.b.row_stride(), depth.count);
+      const Blocks cuts = Blocks::balanced(depth.count, kSegmentLength);
+      for (int64_t i = 0; i < cuts.count(); ++i) {
+        segments[i] = {cuts[i].first * args.a_step, cuts[i].first * args.b_step, cuts[i].count};
+      }
+      args.segments = segments, args.segment_count = cuts.count(), args.accumulate = part > 0;
       in_place ? store_exactly(args) : simd_.igemm(args);
     }
     if (in_place) return;
@@ -80,6 +103,17 @@ class Worker {
   }
 
  private:
+  void list_prefetches(const Block* next) {
+    prefetches_.clear();
+    if (!next) return;
+    const MatMulProblem& p = problem_;
+    const int64_t rows = next->rows.count, columns = next->columns.count;
+    const int64_t depth = std::min(p.depth, kBlock);
+    prefetches_.add(view_of(b_, next->b, depth, columns, p.b.row_stride(), p.b.column_stride()));
+    prefetches_.add(view_of(a_, next->a, rows, depth, p.a.row_stride(), p.a.column_stride()));
+    prefetches_.add(view_of(y_, next->y, rows, columns, p.y.row_stride(), 1));
+  }
+
   void set_left(IgemmArgs& args, int64_t first, int64_t depth) {
     int64_t row_stride = problem_.a.row_stride();
     args.a = a_.at(first), args.a_step = problem_.a.column_stride();
@@ -127,6 +161,7 @@ class Worker {
   const float alpha_;
   const Tensor &a_, &b_, &y_;
   Workspace packed_, staged_, sums_;
+  PrefetchList prefetches_;
   std::array<int64_t, kBlock> a_rows_, c_rows_;
 };
 
@@ -155,10 +190,14 @@ void batched_matmul(Runtime& runtime, MatMulProblem problem, float alpha, Tensor
       Blocks::balanced(problem.rows, std::clamp(ceil_div(problem.rows, cuts), kLeastRows, kBlock));
   runtime.run_workers(matrices * columns.count() * rows.count(), [&](TaskQueue& queue) {
     Worker worker(runtime, problem, alpha, a, b, y);
-    for (int64_t task; queue.take(task);) {
-      Digits digits(task);
-      const Range some_rows = digits.next(rows), some_columns = digits.next(columns);
-      worker.multiply(digits.rest(), some_rows, some_columns);
+    for (Range tasks; queue.take_run(tasks);) {
+      Block block = find_block(problem, rows, columns, tasks.first);
+      for (int64_t task = tasks.first + 1; task < tasks.end(); ++task) {
+        const Block next = find_block(problem, rows, columns, task);
+        worker.multiply(block, &next);
+        block = next;
+      }
+      worker.multiply(block, nullptr);
     }
   });
 }

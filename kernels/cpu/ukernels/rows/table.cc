@@ -4,6 +4,7 @@
 // the chains of a group overlap.
 #include "cpu/ukernels/pointwise/math.h"
 #include "cpu/ukernels/row_kernels.h"
+#include "cpu/ukernels/simd/hints.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -58,7 +59,9 @@ struct Group {
   // Prefetches the same place of the next group, so that memory is read during a pass that
   // computes.
   ORTGRAD_INLINE void prefetch(const float* tensor, int row, Place at) const {
-    __builtin_prefetch(tensor + smaller(first + (row + kRows) * width + at.column, tensor_size));
+    const int64_t ahead = first + (row + kRows) * width + at.column;  // It may be past the end.
+    __builtin_prefetch(
+        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(tensor) + ahead * sizeof(float)));
   }
 
   template <class Body>
@@ -171,21 +174,37 @@ void layer_norm_grad(const Rows& rows, const float* dy, const float* x, const fl
   });
 }
 
-// Returns e^x for x ≤ 0, within 1.5 ULP. Results below the normal floats become zero: they are slow
-// to compute with on some CPUs, and a mask of -100, as Swin has, would make them common.
-ORTGRAD_INLINE Floats decay(Floats x) {
+// Replaces each x ≤ 0 by e^x, within 2 ULP. Each stage is done for all the vectors before the
+// next, since one long chain would leave the core idle. Results below the normal floats become
+// zero: some CPUs are slow with those, and a mask of -100, as Swin has, would make them common.
+template <int kRows>
+ORTGRAD_INLINE void exponentiate(const Group<kRows>& group, Floats (&x)[kRows]) {
   constexpr float kLeastNormalExponent = -87.3366f;
-  const Floats held = at_least(x, kLeastNormalExponent);
-  const Exponent n = binary_exponent(held);
-  const Floats mantissa = 1.0f + exp_remainder(held, n.real);
-  return (x < kLeastNormalExponent ? Floats{} : mantissa) * power_of_two(n.whole);
+  // Adding this leaves the biased exponent of the nearest power of two in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1 / kLn2;
+  Floats power[kRows], series[kRows];
+  group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA {
+    const Floats shifted = x[row] * kLog2E + kRounder, n = shifted - kRounder;
+    const Ints vanishes = x[row] < kLeastNormalExponent;
+    power[row] = (Floats)((Ints)((Words)shifted << 23) & ~vanishes);
+    x[row] = (Floats)((Ints)((x[row] - n * kLn2High) - n * kLn2Low) & ~vanishes);
+    series[row] = splat(1 / 5040.f);
+  });
+  constexpr float kTaylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+  ORTGRAD_UNROLL
+  for (const float coefficient : kTaylor) {
+    group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA {
+      series[row] = in_register(series[row] * x[row] + coefficient);
+    });
+  }
+  group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA { x[row] = series[row] * power[row]; });
 }
 
 // The maximum may pass over a NaN. That still reaches its whole row, through the sum.
 void softmax(const Rows& rows, const float* x, float* y) {
   for_each_group(rows, [=](const auto group) ORTGRAD_INLINE_LAMBDA {
     constexpr int kRows = decltype(group)::kCount;
-    Floats peak[kRows], sums[kRows], last[kRows] = {};
+    Floats peak[kRows], sums[kRows] = {}, last[kRows] = {};
     group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA { peak[row] = splat(-kInfinity); });
     group.each([&](int row, Place at) ORTGRAD_INLINE_LAMBDA {
       peak[row] = larger(at.inside(group.get(x, row, at), -kInfinity), peak[row]);
@@ -195,14 +214,19 @@ void softmax(const Rows& rows, const float* x, float* y) {
                              [](Floats a, Floats b) ORTGRAD_INLINE_LAMBDA { return larger(a, b); });
     });
     // A partial vector waits in `last`, because a partial store is slow.
-    group.sum(sums, [&](int row, Place at) ORTGRAD_INLINE_LAMBDA {
-      group.prefetch(x, row, at), group.prefetch(y, row, at);
-      const Floats power = decay(at.inside(group.get(x, row, at) - peak[row]));
-      if (at.count < kLanes) return last[row] = power;
-      group.put(y, row, at, power);
-      return power;
+    group.each_place([&](Place at) ORTGRAD_INLINE_LAMBDA {
+      Floats powers[kRows];
+      group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA {
+        group.prefetch(x, row, at), group.prefetch(y, row, at);
+        powers[row] = at.inside(group.get(x, row, at) - peak[row], -kInfinity);
+      });
+      exponentiate(group, powers);
+      group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA {
+        sums[row] += powers[row];
+        at.count < kLanes ? void(last[row] = powers[row]) : group.put(y, row, at, powers[row]);
+      });
     });
-    group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA { sums[row] = 1.0f / sums[row]; });
+    group.each_row([&](int row) ORTGRAD_INLINE_LAMBDA { sums[row] = 1.0f / total(sums[row]); });
     group.each([&](int row, Place at) ORTGRAD_INLINE_LAMBDA {
       group.put(y, row, at, (at.count < kLanes ? last[row] : group.get(y, row, at)) * sums[row]);
     });
