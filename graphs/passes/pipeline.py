@@ -21,6 +21,7 @@ from ortgrad.graphs.passes.boundary import Boundary
 from ortgrad.graphs.passes.canonicalize.constants import ConstantFolding
 from ortgrad.graphs.passes.canonicalize.expand import ExpandSinking, ExpandWidening
 from ortgrad.graphs.passes.canonicalize.identities import IdentityElimination
+from ortgrad.graphs.passes.canonicalize.permutations import PermutationFusion
 from ortgrad.graphs.passes.canonicalize.reduce_axes import ReduceAxesResolution
 from ortgrad.graphs.passes.canonicalize.redundancy import (
     CommonSubexpressionElimination,
@@ -71,6 +72,7 @@ def pipeline(*, everything: bool, gpu: bool = False) -> list[Callable[[Editor], 
         DeadCodeElimination,
         ShapeHoisting,
         IdentityElimination,
+        *([] if gpu else [PermutationFusion]),
         ExpandWidening,
         # Fuse steps into the heavy operators, and the remaining ones with each other.
         EpilogueFusion,

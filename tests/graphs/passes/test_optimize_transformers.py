@@ -164,3 +164,41 @@ def test_a_dropout_that_drops_nothing_draws_nothing(ratio, draws, monkeypatch, t
     monkeypatch.setenv("ORTGRAD_DUMP_PASSES", str(tmp_path))
     ortgrad.Trainer(model, loss="mse", threads=1).step(normal((4, 3)), normal((4, 2)))
     assert any("Noise" in path.read_text() for path in tmp_path.rglob("*input.txt")) == draws
+
+
+def chain(first_shape, *steps):
+    """A model of Transposes, given as tuples, and of Reshapes, given as lists."""
+    lines, shapes = [], {}
+    for i, step in enumerate(steps):
+        if isinstance(step, tuple):
+            lines.append(f"v{i + 1} = Transpose<perm={list(step)}>(v{i})")
+        else:
+            lines.append(f"v{i + 1} = Reshape(v{i}, s{i})")
+            shapes[f"s{i}"] = sizes(*step)
+    signature = f"(float[n, {str(first_shape)[1:-1]}] v0) => (float[] v{len(steps)})"
+    model = parse(f"{signature} {{ {' '.join(lines)} }}", **shapes)
+    return assert_unchanged(model, {"v0": normal((3, *first_shape))}, training=True)
+
+
+def test_cutting_an_image_into_patches_takes_one_transpose():
+    steps = (0, 3, 1, 2), [-1, 2, 3, 2], (0, 2, 1, 3), [-1, 8, 6, 4], (0, 3, 2, 1)
+    assert work(chain([4, 6, 8], *steps)) == ["Transpose"]
+    assert work(chain([4, 6, 8], (0, 3, 1, 2), [-1, 8, 24], (0, 2, 1))) == []
+
+
+def test_transposes_stay_around_a_reshape_whose_axes_do_not_nest():
+    steps = (0, 2, 1, 3), [-1, 4, 6, 8], (0, 2, 1, 3)
+    assert work(chain([4, 6, 8], *steps)) == ["Transpose"] * 2
+
+
+def test_random_chains_move_the_same_elements():
+    random = np.random.default_rng(0)
+    for _ in range(25):
+        shape, steps = [4, 6, 8], []
+        for _ in range(3):
+            order = [*random.permutation(len(shape) - 1).tolist(), len(shape) - 1]
+            steps.append((0, *(axis + 1 for axis in order)))
+            factors = random.permutation([2, 2, 2, 3, 1]).tolist()
+            shape = [factors[0] * factors[1], factors[2], factors[3] * factors[4], 8]
+            steps.append([-1, *shape])
+        chain([4, 6, 8], *steps)
