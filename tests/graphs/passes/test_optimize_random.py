@@ -6,7 +6,8 @@ import pytest
 import ortgrad
 from ortgrad.graphs.ir.network import Network
 from support.data import ints
-from support.optimized import assert_unchanged
+from support.models import bare_session
+from support.optimized import assert_close, assert_unchanged
 
 pytestmark = pytest.mark.host_only
 CHANNELS = 4
@@ -130,3 +131,16 @@ def test_its_gradients_do_too(seed):
     both = ortgrad.gradient(model, ["x", *constants])
     # Ties share a gradient, and sums outgrow float32's integers, so this is not exact.
     assert_unchanged(both, feeds, training=seed % 2 == 0, tolerance=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::ortgrad.ConversionWarning")
+@pytest.mark.parametrize("seed", range(200, 208))
+def test_its_optimized_file_does_too_through_the_function_bodies(seed):
+    network = RandomNetwork(seed)
+    model, feeds = network.finish(), network.feeds()
+    saved = ortgrad.convert(model, math="strict", optimize=True)
+    expected = ortgrad.InferenceSession(model, math="strict", threads=1).run(None, feeds)
+    # ORT inlines the bodies of the one, and ortgrad has inlined and tidied those of the other.
+    for each in (saved, ortgrad.lower(saved)):
+        for got, wanted in zip(bare_session(each).run(None, feeds), expected, strict=True):
+            assert_close(got, wanted, 0)
