@@ -29,12 +29,14 @@ from ortgrad.graphs.passes.canonicalize.redundancy import (
 )
 from ortgrad.graphs.passes.canonicalize.size_lists import ShapeHoisting
 from ortgrad.graphs.passes.dump import Dump
+from ortgrad.graphs.passes.fuse.activations import ActivationFusion
 from ortgrad.graphs.passes.fuse.batch_norm import BatchNormFolding
 from ortgrad.graphs.passes.fuse.casts import CastFusion
 from ortgrad.graphs.passes.fuse.concat import ConcatFusion
 from ortgrad.graphs.passes.fuse.elementwise import ElementwiseFusion
 from ortgrad.graphs.passes.fuse.epilogues import EpilogueFusion
 from ortgrad.graphs.passes.fuse.masks import MaskFusion, MaskHoisting
+from ortgrad.graphs.passes.fuse.recomputation import Recomputation
 from ortgrad.graphs.passes.fuse.rematerialization import Rematerialization
 from ortgrad.graphs.passes.fuse.upsampling import UpsamplingFusion
 from ortgrad.graphs.passes.layout.channels_last import LayoutAssignment
@@ -79,7 +81,9 @@ def pipeline(*, everything: bool, gpu: bool = False) -> list[Callable[[Editor], 
         MaskHoisting,
         MaskFusion,
         Rematerialization,
+        Recomputation,
         ElementwiseFusion,
+        *([] if gpu else [ActivationFusion]),
         # Finish.
         Scheduling,
         IdentityElimination,

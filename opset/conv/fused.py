@@ -1,4 +1,4 @@
-"""The convolutions that a session runs: the public ones, then `+ Z`, then a clamp.
+"""The convolutions that a session runs: the public ones, then `+ Z`, a clamp and an activation.
 
 `filter_channels_last` gives the layout of W and dW apart from the data's, so that a network can
 run channels-last on filters that stay as they were stored.
@@ -12,6 +12,7 @@ import numpy as np
 from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator
+from ortgrad.opset.pointwise.activation import with_activation
 from ortgrad.opset.pointwise.epilogue import with_epilogue
 
 _FILTER_LAYOUT = Attribute.flag("filter_channels_last")
@@ -46,12 +47,13 @@ def _internal(public: Operator, summary: str) -> Operator:
     )
 
 
-FUSED_CONV_FPROP = with_epilogue(
-    _internal(CONV_FPROP, "ConvFprop on a filter of either layout, plus Z, clamped.")
-)
-FUSED_CONV_DGRAD = with_epilogue(
-    _internal(CONV_DGRAD, "ConvDgrad on a filter of either layout, plus Z, clamped.")
-)
+def _with_all(public: Operator) -> Operator:
+    summary = f"{public.name} on a filter of either layout, plus Z, clamped, then activated."
+    return with_activation(with_epilogue(_internal(public, summary)))
+
+
+FUSED_CONV_FPROP = _with_all(CONV_FPROP)
+FUSED_CONV_DGRAD = _with_all(CONV_DGRAD)
 FUSED_CONV_WGRAD = _internal(CONV_WGRAD, "ConvWgrad, with dW in either layout.")
 
 OPERATORS = (FUSED_CONV_FPROP, FUSED_CONV_DGRAD, FUSED_CONV_WGRAD)

@@ -53,13 +53,20 @@ def run(program: Program, inputs: Mapping[int, Array], scalars: Array | None) ->
 
 
 def run_bounded(
-    program: Program, inputs: Mapping[int, Array], scalars: Array | None
+    program: Program,
+    inputs: Mapping[int, Array],
+    scalars: Array | None,
+    input_errors: Mapping[int, Array] | None = None,
 ) -> list[Bounded]:
     """Runs a program as `run` does, and carries an error bound along with each value."""
     values: list[Bounded] = []
     for step in program.steps:
         if step.operands:
             values.append(_apply(step.op, [values[place] for place in step.operands]))
+        elif step.op == "Input" and input_errors:
+            value = widen(inputs[step.literal])
+            error = np.where(np.isfinite(value), input_errors[step.literal], 0)
+            values.append(Bounded(value, error))
         else:
             value = _leaf(step, inputs, scalars)
             values.append(Bounded(value, _distance(value.astype(np.float32), value)))

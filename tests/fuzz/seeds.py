@@ -72,10 +72,17 @@ def _clamp(random):
     return random.choice([{}, {"lowest": 0.0}, {"lowest": 0.75, "highest": 6.0}])
 
 
+def _activation(random):
+    build = ProgramBuilder()
+    value = build("Mul", build.input(0), build("Sigmoid", build.input(0)))
+    steps = build.finish([value], [ir.DataType.FLOAT]).attributes()["steps"]
+    return random.choice([{}, {"activation": list(steps)}])
+
+
 def _convolution(random, op_type, dtype):
     spatial, kernel, attributes = _window(random)
     last, fused = attributes["channels_last"], op_type.startswith("Fused")
-    group = random.choice([1, 1, 1, 2, 5])
+    group = random.choice([1, 1, 1, 2, 5, 16])
     channels, filters = (random.choice([1, 2, 3, 17, 32] if group == 1 else [1, 2]) for _ in "ck")
     attributes |= {"group": group, "math": random.choice(["fast", "fast", "strict"])}
     if fused:
@@ -89,7 +96,7 @@ def _convolution(random, op_type, dtype):
     forward = op_type.endswith("Fprop")
     inputs = [x, w] if forward else [y, w, sizes(*x.shape)]
     inputs.append(filled(random, [group * (filters if forward else channels)]))
-    extra = _clamp(random) if fused else {}
+    extra = _clamp(random) | _activation(random) if fused else {}
     return Case(op_type, inputs + [y if forward else x] * fused, attributes | extra)
 
 

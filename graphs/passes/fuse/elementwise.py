@@ -29,7 +29,9 @@ class ElementwiseFusion(Pass):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        groups = [part for whole in _connected(editor) for part in _within_limits(editor, whole)]
+        groups = [
+            part for whole in connected_steps(editor) for part in _within_limits(editor, whole)
+        ]
         groups += [[node] for node in editor.graph if _is_plain_reduce(node)]
         places = {node: place for place, node in enumerate(editor.graph)}
         groups.sort(key=lambda group: places[group[-1]])
@@ -50,7 +52,8 @@ def _is_plain_reduce(node: ir.Node) -> bool:
     return Program.of(attributes_of(node)).steps == Program.identity().steps
 
 
-def _connected(editor: Editor) -> list[Group]:
+def connected_steps(editor: Editor) -> list[Group]:
+    """Returns the groups of steps, before any is cut or merged."""
     depths: dict[ir.Node, int] = collections.defaultdict(int)
     edges = []
     for node in reversed(editor.graph):

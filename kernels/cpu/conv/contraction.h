@@ -28,6 +28,10 @@ struct Contraction {
   static Contraction within_groups(const ConvProblem& problem, Direction direction);
   // Returns the depthwise form: the groups are the columns, and each reads its own source channel.
   Contraction across_groups() const;
+  // Returns that form of the forward convolution.
+  static Contraction depthwise(const ConvProblem& problem) {
+    return within_groups(problem, Direction::kForward).across_groups();
+  }
   // Exchanges the depth and the columns, for a filter whose vectors run along the depth.
   Contraction turned() const { return {set, column, depth, taps, tap_stride}; }
 

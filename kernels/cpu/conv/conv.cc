@@ -4,6 +4,7 @@
 #include "cpu/conv/direct/direct.h"
 #include "cpu/conv/winograd/screen/screen.h"
 #include "cpu/conv/winograd/winograd.h"
+#include "cpu/pointwise/activation.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -31,6 +32,7 @@ void correlate_in(Direction direction, Runtime& runtime, const ConvProblem& prob
   if (!uneven) return correlate_directly(runtime, problem, direction, operands);
   winograd::correlate(runtime, problem, direction, *plan, operands);
   if (!uneven->empty()) correlate_directly(runtime, problem, direction, operands, &*uneven);
+  if (operands.activation) activate(runtime, *operands.activation, operands.result);
 }
 
 }  // namespace

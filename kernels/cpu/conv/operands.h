@@ -3,6 +3,7 @@
 
 #include "cpu/conv/filter_cache.h"
 #include "problem/clamp.h"
+#include "problem/program.h"
 
 namespace ortgrad::cpu {
 
@@ -17,7 +18,8 @@ struct EpilogueOperands {
 struct CorrelateOperands {
   const Tensor &source, &filter, &result;
   EpilogueOperands epilogue;
-  FilterCache* cache;  // Null unless the filter is a constant.
+  FilterCache* cache;         // Null unless the filter is a constant.
+  const Program* activation;  // May be null. It runs on the rounded result.
 };
 
 struct WeightGradientOperands {

@@ -25,8 +25,11 @@ Interpreter::Interpreter(Runtime& runtime, const Schedule& schedule, const Grid&
 
 void Interpreter::run(const Block& block) {
   const bool prefetches = started_ && schedule_.busy_steps() >= kStepsToPrefetch;
-  const int64_t step_lines =
-      prefetches ? ceil_div(aim_prefetcher(block), schedule_.busy_steps()) : 0;
+  run_steps(block, prefetches ? ceil_div(aim_prefetcher(block), schedule_.busy_steps()) : 0);
+}
+
+// Prefetches `step_lines` cache lines before each step that loops over the block.
+void Interpreter::run_steps(const Block& block, int64_t step_lines) {
   const OperandSet moved = moved_operands(block);
   Source* value = values_.data();
   for (const Instruction& next : schedule_.instructions()) {

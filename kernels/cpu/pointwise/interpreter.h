@@ -19,6 +19,8 @@ class Interpreter {
               const ProgramInputs& inputs, const Tensor* outputs, int spare_registers = 0);
 
   void run(const Block& block);
+  // Does the same without prefetching, for blocks that are in the cache already.
+  void run_cached(const Block& block) { run_steps(block, 0); }
   // Returns a step's values for the block that ran last. They are valid until the next call of
   // `run` or `value`.
   const float* value(int place, const Block& block);
@@ -27,6 +29,7 @@ class Interpreter {
   }
 
  private:
+  void run_steps(const Block& block, int64_t step_lines);
   int64_t aim_prefetcher(const Block& block);
   OperandSet moved_operands(const Block& block);
   Source run_operation(const Instruction& instruction, const Block& block) const;

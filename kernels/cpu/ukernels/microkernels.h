@@ -109,6 +109,7 @@ struct PlaneFilter {
 };
 
 // Each family of inner loops has a table, and a header, of its own.
+struct DepthwiseKernels;
 struct PointwiseKernels;
 struct StreamingKernels;
 struct WinogradKernels;
@@ -148,6 +149,7 @@ struct Microkernels {
   const PointwiseKernels& pointwise;
   const StreamingKernels& streaming;
   const WinogradKernels& winograd;
+  const DepthwiseKernels& depthwise;
 };
 
 }  // namespace ortgrad::cpu

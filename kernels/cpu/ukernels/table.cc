@@ -9,6 +9,7 @@
 
 namespace ortgrad::cpu::ORTGRAD_ISA {
 
+extern const DepthwiseKernels kDepthwiseKernels;
 extern const PointwiseKernels kPointwiseKernels;
 extern const StreamingKernels kStreamingKernels;
 extern const WinogradKernels kWinogradKernels;
@@ -31,6 +32,7 @@ const Microkernels kMicrokernels{
     kPointwiseKernels,
     kStreamingKernels,
     kWinogradKernels,
+    kDepthwiseKernels,
 };
 
 }  // namespace ortgrad::cpu::ORTGRAD_ISA

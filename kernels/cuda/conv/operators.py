@@ -13,6 +13,7 @@ from ortgrad.kernels.cuda.conv.tensor import CHANNEL, GROUP, Tensor, spatial_siz
 from ortgrad.kernels.cuda.include.clamp import clamp_struct
 from ortgrad.kernels.cuda.plan import Buffer, Plan, Request
 from ortgrad.opset.conv.problem import ConvProblem
+from ortgrad.opset.core.errors import require
 
 # A group with no more pairs of channels than this would leave a matrix tile almost empty.
 _THIN_PAIRS = 16
@@ -112,6 +113,7 @@ def _needs_repair(request: Request, path: _Path, window: Window) -> bool:
 
 
 def _correlate(plan: Plan, request: Request, problem: Correlation) -> None:
+    require(not request.attributes.get("activation"), "only the CPU runs a fused activation")
     path = _path(problem.window, problem.source, problem.filter, problem.target)
     match path:
         case _Path.GEMM:

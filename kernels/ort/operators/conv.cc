@@ -29,6 +29,20 @@ class ConvKernel : public Kernel {
   ConvAttributes attributes_;
 };
 
+// Reads the steps of a program whose one input is the convolution's result, and whose own result is
+// its last step.
+std::optional<Program> read_activation(Attributes& node) {
+  const Shape steps = node.integers("activation");
+  if (steps.empty()) return std::nullopt;
+  Program program(steps, {0}, {static_cast<int>(DType::kFloat32)});
+  program.results = {static_cast<int>(program.steps.size()) - 1};
+  for (const Step& step : program.steps) {
+    require(step.opcode != Opcode::kScalar && (step.opcode != Opcode::kInput || step.literal == 0),
+            "an activation reads only X0 and constants");
+  }
+  return program;
+}
+
 // The base of the forward and the data gradient. Their first inputs are the source and W. B is
 // input `bias_index`, and the residual Z follows it.
 class CorrelateKernel : public ConvKernel {
@@ -38,6 +52,7 @@ class CorrelateKernel : public ConvKernel {
         fused_(fused),
         bias_index_(bias_index),
         clamp_(fused ? read_clamp(node) : Clamp{}),
+        activation_(fused ? read_activation(node) : std::nullopt),
         cache_(node.input_is_constant(1) ? std::make_unique<cpu::FilterCache>() : nullptr) {}
 
   void check_epilogue(const Call& call, int64_t channels, const Shape& result) const {
@@ -47,17 +62,16 @@ class CorrelateKernel : public ConvKernel {
 
   cpu::CorrelateOperands operands_of(const Call& call) const {
     const Tensor& residual = fused_ ? call.input(bias_index_ + 1) : absent_;
-    return {call.input(0),
-            call.input(1),
-            call.output(0),
-            {call.input(bias_index_), residual, clamp_},
-            cache_.get()};
+    return {call.input(0),  call.input(1),
+            call.output(0), {call.input(bias_index_), residual, clamp_},
+            cache_.get(),   activation_ ? &*activation_ : nullptr};
   }
 
  private:
   bool fused_;
   size_t bias_index_;
   Clamp clamp_;
+  std::optional<Program> activation_;
   Tensor absent_;
   std::unique_ptr<cpu::FilterCache> cache_;
 };

@@ -42,14 +42,14 @@ def network(body, outputs="y", inputs="", opset=21, **constants):
         ("a = Add(c, column) b = Add(x, a) y = Relu(b)", []),
         (f"n = {NORM.format('c')} y = Relu(n)", []),
         (f"t = ConvTranspose(c, w) y = {NORM.format('t')}", ["ConvDgrad"]),
-        ("y = Clip(c, high, low)", ["Pointwise"]),
+        ("y = Clip(c, high, low)", []),
         ("a = Relu(c) y = Add(a, x)", ["Pointwise"]),
         ("y = Add(c, row)", ["Pointwise"]),
-        ("y = Add(c, c)", ["Pointwise"]),
-        ("a = Relu(c) y = Mul(a, c)", ["Pointwise"]),
+        ("y = Add(c, c)", []),
+        ("a = Relu(c) y = Mul(a, c)", []),
         (f"n = {NORM.format('c')} y = Add(n, c)", ["BatchNorm"]),
         ("a = Mul(c, c) b = Neg(a) y = ReduceSum(b, space)", ["Reduce"]),
-        ("d = Conv(x, w) y = Mul(c, d)", ["Pointwise"]),
+        ("d = Conv(x, w) y = Mul(c, d)", []),
     ],
 )
 def test_what_follows_a_convolution_fuses_where_it_may(body, expected):

@@ -89,7 +89,7 @@ def test_the_graph_of_a_session_is_judged(precision):
     assert {node.verdict for node in report.nodes} == {"pass"} and len(report.notes) == 1
     assert calls == [(done + 1, len(calls)) for done in range(len(calls))]
     assert "FusedConvFprop" in result_of(report, "relu1").runs_as
-    assert result_of(report, "tanh").runs_as == ("Pointwise",)
+    assert result_of(report, "pool").runs_as == ("Pool",)
 
 
 FAULTS = pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_an_activation_that_is_written_out_wrongly(monkeypatch):
 
     record = dataclasses.replace(STANDARD["LeakyRelu"], decomposition=wrong)
     monkeypatch.setitem(STANDARD, "LeakyRelu", record)
-    assert blamed(ortgrad.validate(block())) == ["leaky", "tanh"]
+    assert blamed(ortgrad.validate(block())) == ["conv3", "leaky", "tanh"]
 
 
 @pytest.mark.host_only

@@ -2,12 +2,14 @@
 // tile, columns are result channels, and the sum runs over taps and source channels. It is fast
 // because no im2col matrix is written, each block stays in the cache while it is used, and the
 // microkernel prefetches the next block meanwhile.
+#include "cpu/conv/direct/depthwise.h"
 #include "cpu/conv/direct/direct.h"
 #include "cpu/conv/direct/nest.h"
 #include "cpu/conv/direct/packed_filter.h"
 #include "cpu/conv/direct/planar.h"
 #include "cpu/conv/direct/stage.h"
 #include "cpu/conv/results.h"
+#include "cpu/pointwise/activation.h"
 #include "cpu/runtime/non_temporal.h"
 
 namespace ortgrad::cpu {
@@ -24,7 +26,18 @@ struct Job {
   Images source, result, residual;
   Results results;
   bool has_residual, has_epilogue, non_temporal;
+  const Tensor& result_tensor;
+  const Program* activation;  // This is null unless it is applied tile by tile.
 };
+
+// Whether a tile's results lie in stretches that are long enough to run a program on.
+bool activates_tiles(const ConvProblem& problem, const CorrelatePlan& plan) {
+  constexpr int64_t kLeastStretch = 64;
+  const Contraction& contraction = plan.contraction;
+  const bool whole_pixels = contraction.set.extent == 1 && plan.columns.count() == 1;
+  return problem.channels_last && contraction.column.result == 1 &&
+         (whole_pixels || plan.columns.size >= kLeastStretch);
+}
 
 // Whether to write the result with non-temporal stores. Only short sums gain. Longer ones hide the
 // reading of the result's cache lines, and then its next reader may still find them in the cache.
@@ -49,7 +62,9 @@ class Worker {
         result_(runtime, job.result, plan_.result),
         residual_(runtime, job.residual, Staging::kNone),
         filter_scratch_(runtime),
-        igemms_(plan_.segment_steps) {}
+        igemms_(plan_.segment_steps) {
+    if (job.activation) activation_.emplace(runtime, *job.activation, job.result_tensor);
+  }
 
   void run(Range tasks) {
     prepare(tasks.first, next_);
@@ -88,6 +103,11 @@ class Worker {
     if (plan_.result_staged()) {
       job_.results.store_tile(task_.tile, channels, sums.floats(), sums.strides.axes.back());
     }
+    if (!activation_) return;
+    job_.result.for_each_line(
+        task_.tile, channels, [&](const MatrixView& line, int64_t offset, int64_t) {
+          activation_->apply(offset, line.rows, line.row_stride, line.columns);
+        });
   }
 
   void add_depth_block(const ChannelPart& part, const Pixels& sums) {
@@ -183,6 +203,7 @@ class Worker {
   bool has_next_ = false;
   IgemmList igemms_;
   PrefetchList prefetches_;
+  std::optional<Activation> activation_;
 };
 
 }  // namespace
@@ -190,13 +211,20 @@ class Worker {
 void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction direction,
                         const CorrelateOperands& operands, const std::vector<Tile>* boxes) {
   const Microkernels& simd = runtime.simd();
-  if (!boxes && suits_planes(simd, problem))
-    return correlate_planes(runtime, problem, direction, operands);
+  const Program* const activation = boxes ? nullptr : operands.activation;
+  if (!boxes && suits_depthwise_rows(simd, problem))
+    return correlate_depthwise_rows(runtime, problem, direction, operands);
+  if (!boxes && suits_planes(simd, problem)) {
+    correlate_planes(runtime, problem, direction, operands);
+    if (activation) activate(runtime, *activation, operands.result);
+    return;
+  }
   CorrelatePlan plan = plan_correlation(simd, problem, direction, operands.source.type);
   if (boxes) plan.tiling.replace_by(*boxes);
   const PackedFilter filter(runtime, plan, operands);
   const auto& [bias, residual, clamp] = operands.epilogue;
   const bool last = problem.channels_last;
+  const bool by_tiles = activation && activates_tiles(problem, plan);
 
   const Job job{problem,
                 direction,
@@ -208,11 +236,14 @@ void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction 
                 Results(simd, operands, last),
                 bool(residual),
                 bias || residual || is_bounded(clamp),
-                writes_non_temporal(problem, plan, operands.result)};
+                !by_tiles && writes_non_temporal(problem, plan, operands.result),
+                operands.result,
+                by_tiles ? activation : nullptr};
   runtime.run_workers(plan.tasks(), [&](TaskQueue& queue) {
     Worker worker(runtime, job);
     for (Range tasks; queue.take_run(tasks);) worker.run(tasks);
   });
+  if (activation && !by_tiles) activate(runtime, *activation, operands.result);
 }
 
 }  // namespace ortgrad::cpu

@@ -7,7 +7,7 @@
 namespace ortgrad::cpu {
 
 // The result must not be empty. If `boxes` are given, only those results are written, and they must
-// not overlap.
+// not overlap. The activation is then left to the caller.
 void correlate_directly(Runtime& runtime, const ConvProblem& problem, Direction direction,
                         const CorrelateOperands& operands,
                         const std::vector<Tile>* boxes = nullptr);

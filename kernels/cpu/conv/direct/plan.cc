@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "cpu/conv/direct/cost.h"
+#include "cpu/conv/plan_cache.h"
 
 namespace ortgrad::cpu {
 namespace {
@@ -156,10 +157,8 @@ void offer_slices(WeightGradientPlan& plan, int64_t split_k,
   }
 }
 
-}  // namespace
-
-CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& problem,
-                               Direction direction, DType type) {
+CorrelatePlan search_correlation(const Microkernels& simd, const ConvProblem& problem,
+                                 Direction direction, DType type) {
   const CutCosts costs(simd, problem, direction, type);
   CorrelatePlan plan{};
   plan.contraction = choose_contraction(simd, problem, direction);
@@ -178,8 +177,8 @@ CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& prob
   return cheapest.plan();
 }
 
-WeightGradientPlan plan_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
-                                        DType type, int64_t split_k) {
+WeightGradientPlan search_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
+                                          DType type, int64_t split_k) {
   // Only the largest that fit are tried; smaller ones add overhead.
   constexpr int64_t kTilingsTried = 6;
   const CutCosts costs(simd, problem, Direction::kForward, type);
@@ -203,6 +202,22 @@ WeightGradientPlan plan_weight_gradient(const Microkernels& simd, const ConvProb
     }
   });
   return cheapest.plan();
+}
+
+}  // namespace
+
+CorrelatePlan plan_correlation(const Microkernels& simd, const ConvProblem& problem,
+                               Direction direction, DType type) {
+  static PlanCache<CorrelatePlan> plans;
+  return plans.find_or_search(simd, problem, {static_cast<int>(direction), static_cast<int>(type)},
+                              [&] { return search_correlation(simd, problem, direction, type); });
+}
+
+WeightGradientPlan plan_weight_gradient(const Microkernels& simd, const ConvProblem& problem,
+                                        DType type, int64_t split_k) {
+  static PlanCache<WeightGradientPlan> plans;
+  return plans.find_or_search(simd, problem, {static_cast<int>(type), split_k},
+                              [&] { return search_weight_gradient(simd, problem, type, split_k); });
 }
 
 }  // namespace ortgrad::cpu

@@ -92,10 +92,6 @@ class PlaneCutter {
   int64_t farthest_shift_ = 0;
 };
 
-Contraction depthwise(const ConvProblem& problem) {
-  return Contraction::within_groups(problem, Direction::kForward).across_groups();
-}
-
 // Sums the lanes of `totals`, which has a vector for each tap and plane, into dW.
 void store_totals(const Microkernels& simd, const ConvProblem& problem, Range channels,
                   const float* totals, const Tensor& dw) {
@@ -128,7 +124,7 @@ void correlate_planes(Runtime& runtime, const ConvProblem& problem, Direction di
   const Microkernels& simd = runtime.simd();
   const int64_t pitch = round_up(problem.groups, simd.lanes), floats = problem.taps() * pitch;
   const PackedFloats weights(runtime, operands.cache, {"planes", {}}, floats, [&](float* to) {
-    FilterRows(depthwise(problem), {0, {0, 1}, {0, problem.groups}}, pitch)
+    FilterRows(Contraction::depthwise(problem), {0, {0, 1}, {0, problem.groups}}, pitch)
         .load(simd, operands.filter, to);
     simd.round(to, floats, operands.source.type);
   });

@@ -1,6 +1,7 @@
 // The weight gradient as an implicit GEMM: rows are taps and input channels, columns are output
 // channels, and the sum runs over pixels. It is fast because a block of dW stays in L2 while tiles
 // of X and dY stream past it. The sum is cut into split-K slices, which are added in a fixed order.
+#include "cpu/conv/direct/depthwise.h"
 #include "cpu/conv/direct/direct.h"
 #include "cpu/conv/direct/nest.h"
 #include "cpu/conv/direct/plan.h"
@@ -149,6 +150,9 @@ void weight_gradient_directly(Runtime& runtime, const ConvProblem& problem,
   const Microkernels& simd = runtime.simd();
   if (operands.split_k == 0 && suits_planes(simd, problem)) {
     return weight_gradient_of_planes(runtime, problem, operands);
+  }
+  if (operands.split_k == 0 && suits_depthwise_rows(simd, problem)) {
+    return weight_gradient_of_depthwise_rows(runtime, problem, operands);
   }
   const WeightGradientPlan plan =
       plan_weight_gradient(simd, problem, operands.x.type, operands.split_k);

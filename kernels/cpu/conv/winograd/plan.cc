@@ -2,9 +2,9 @@
 
 #include <limits>
 #include <map>
-#include <mutex>
 #include <random>
 
+#include "cpu/conv/plan_cache.h"
 #include "cpu/conv/winograd/candidates.h"
 #include "cpu/conv/winograd/cost.h"
 
@@ -15,7 +15,6 @@ constexpr double kLeastGain = 1.08;  // A tie goes to direct sums, which are mor
 // Threads wait idle for a job's last tasks. That is modelled as this many extra tasks.
 constexpr double kIdleTasks = 1;
 constexpr int kTilingsTried = 6;
-constexpr size_t kPlansKept = 512;
 
 std::optional<Plan> search(const Request& request) {
   std::multimap<double, Tiles> ranked;
@@ -57,31 +56,15 @@ std::optional<Plan> draw(const Request& request, uint64_t seed) {
   return std::nullopt;
 }
 
-Shape key_of(const Request& request) {
-  const ConvProblem& problem = request.problem;
-  Shape key{reinterpret_cast<intptr_t>(&request.simd), static_cast<int64_t>(request.direction)};
-  key.insert(key.end(), {request.weight_gradient, request.constant_filter, request.split_k});
-  key.insert(key.end(), {problem.batch, problem.in_channels, problem.out_channels, problem.groups});
-  key.insert(key.end(), {problem.channels_last, problem.filter_channels_last});
-  for (const ConvAxis& axis : problem.axes) {
-    key.insert(key.end(), {axis.input, axis.output, axis.kernel, axis.stride, axis.pad});
-  }
-  return key;
-}
-
 }  // namespace
 
-// A search takes as long as a small convolution, so its result is kept.
 std::optional<Plan> choose_plan(const Request& request, uint64_t seed) {
   if (!may_apply(request.problem)) return std::nullopt;
   if (seed != 0) return draw(request, seed);
-  const Shape key = key_of(request);
-  static std::mutex mutex;
-  static std::map<Shape, std::optional<Plan>> plans;
-  const std::lock_guard lock(mutex);
-  if (const auto found = plans.find(key); found != plans.end()) return found->second;
-  if (plans.size() == kPlansKept) plans.clear();
-  return plans.emplace(key, search(request)).first->second;
+  static PlanCache<std::optional<Plan>> plans;
+  const Shape key{static_cast<int64_t>(request.direction), request.weight_gradient,
+                  request.constant_filter, request.split_k};
+  return plans.find_or_search(request.simd, request.problem, key, [&] { return search(request); });
 }
 
 }  // namespace ortgrad::cpu::winograd

@@ -110,36 +110,6 @@ ORTGRAD_INLINE Floats exponential(Floats x) {
   return scale(x < kLeastExponent ? Floats{} : 1.0f + exp_remainder(held, n.real), n.whole);
 }
 
-// The error is within 3 ULP.
-ORTGRAD_INLINE Floats hyperbolic_tangent(Floats x) {
-  const Floats twice = 2.0f * at_most(magnitude(x), 10);
-  const Exponent n = binary_exponent(twice);
-  const Floats power = power_of_two(n.whole);
-  const Floats exp_minus_one = power * exp_remainder(twice, n.real) + (power - 1.0f);
-  return with_sign_of(x, exp_minus_one / (exp_minus_one + 2.0f));
-}
-
-// The error is within 3 ULP, even where the result is tiny.
-ORTGRAD_INLINE Floats sigmoid(Floats x) {
-  const Floats decay = exponential(-magnitude(x));
-  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
-}
-
-// The error is within 1.5 ULP. The coefficients are minimax fits of erf(x)/x - 1 in x², and of ln
-// erfc(x) in x - 1.
-ORTGRAD_INLINE Floats error_function(Floats x) {
-  const Floats size = at_most(magnitude(x), 4);
-  const Floats near =
-      size + size * polynomial(size * size, 0.128379166f, -0.37612626f, 0.112836003f,
-                               -0.0268544443f, 0.00518953521f, -0.000802083989f, 7.88911493e-05f);
-  const Floats log_rest =
-      polynomial(size - 1.0f, -1.84960556f, -2.6389668f, -0.84311831f, -0.0415006913f,
-                 0.00989090092f, -0.00182617025f, 0.000185576006f);
-  const Exponent n = binary_exponent(log_rest);
-  const Floats far = 1.0f - (1.0f + exp_remainder(log_rest, n.real)) * power_of_two(n.whole);
-  return with_sign_of(x, size < 1.0f ? near : far);
-}
-
 // |x| = mantissa * 2^exponent, with the mantissa between √½ and √2. For 0, infinity and NaN the
 // exponent is the logarithm itself.
 struct Binary {

@@ -1,7 +1,7 @@
 // The vector loops that the interpreter calls: one over a block for each operation of a program.
 #pragma once
 
-#include "cpu/ukernels/pointwise/math.h"
+#include "cpu/ukernels/pointwise/grouped_math.h"
 #include "cpu/ukernels/pointwise_kernels.h"
 
 namespace ortgrad::cpu {
@@ -17,7 +17,20 @@ ORTGRAD_INLINE Floats rounded_to(Floats x) {
 }
 
 template <Opcode kOp>
+constexpr bool kIsGrouped =
+    kOp == Opcode::kExp || kOp == Opcode::kTanh || kOp == Opcode::kSigmoid || kOp == Opcode::kErf;
+
+template <Opcode kOp, int kCount>
+ORTGRAD_INLINE Group<kCount> compute(const Group<kCount>& a) {
+  if constexpr (kOp == Opcode::kExp) return exponential(a);
+  if constexpr (kOp == Opcode::kTanh) return hyperbolic_tangent(a);
+  if constexpr (kOp == Opcode::kSigmoid) return sigmoid(a);
+  if constexpr (kOp == Opcode::kErf) return error_function(a);
+}
+
+template <Opcode kOp>
 ORTGRAD_INLINE Floats compute(Floats a, Floats b, Floats c) {
+  if constexpr (kIsGrouped<kOp>) return compute<kOp>(Group<1>{{a}}).vectors[0];
   if constexpr (kOp == Opcode::kAdd) return a + b;
   if constexpr (kOp == Opcode::kSub) return a - b;
   if constexpr (kOp == Opcode::kMul) return a * b;
@@ -32,11 +45,7 @@ ORTGRAD_INLINE Floats compute(Floats a, Floats b, Floats c) {
   if constexpr (kOp == Opcode::kRound) return nearest_whole(a);
   if constexpr (kOp == Opcode::kSqrt) return square_root(a);
   if constexpr (kOp == Opcode::kReciprocal) return 1.0f / a;
-  if constexpr (kOp == Opcode::kExp) return exponential(a);
   if constexpr (kOp == Opcode::kLog) return logarithm(a);
-  if constexpr (kOp == Opcode::kTanh) return hyperbolic_tangent(a);
-  if constexpr (kOp == Opcode::kSigmoid) return sigmoid(a);
-  if constexpr (kOp == Opcode::kErf) return error_function(a);
   if constexpr (kOp == Opcode::kPow) return power(a, b);
   if constexpr (kOp == Opcode::kEqual) return one_if(a == b);
   if constexpr (kOp == Opcode::kLess) return one_if(a < b);
@@ -79,10 +88,20 @@ void apply(const Source& a, const Source& b, const Source& c, float* out, int64_
   // The last vector may overlap the one before, so it is computed before anything is overwritten.
   const int64_t last = count - kLanes;
   const Floats tail = vector_at(last, 0);
+  constexpr int kUnroll = 4;
+  static_assert(kUnroll * kLanes <= kUniformFloats);
   int64_t first = 0;
-  if constexpr (kOp < Opcode::kExp || kOp > Opcode::kPow) {
-    constexpr int kUnroll = 4;
-    static_assert(kUnroll * kLanes <= kUniformFloats);
+  if constexpr (kIsGrouped<kOp>) {
+    for (; first + kUnroll * kLanes <= count; first += kUnroll * kLanes) {
+      Group<kUnroll> group;
+      ORTGRAD_UNROLL
+      for (int k = 0; k < kUnroll; ++k)
+        group.vectors[k] = load(x.data + first * x.stride + k * kLanes);
+      group = compute<kOp>(group);
+      ORTGRAD_UNROLL
+      for (int k = 0; k < kUnroll; ++k) store(out + first + k * kLanes, group.vectors[k]);
+    }
+  } else if constexpr (kOp != Opcode::kLog && kOp != Opcode::kPow) {
     for (; first + kUnroll * kLanes <= count; first += kUnroll * kLanes) {
       ORTGRAD_UNROLL
       for (int k = 0; k < kUnroll; ++k)

@@ -1,0 +1,9 @@
+// The table of the depthwise microkernels, which is compiled once for each instruction set.
+#include "cpu/ukernels/depthwise/sliding.h"
+
+namespace ortgrad::cpu::ORTGRAD_ISA {
+
+extern const DepthwiseKernels kDepthwiseKernels;
+const DepthwiseKernels kDepthwiseKernels{correlate_row, add_row_products};
+
+}  // namespace ortgrad::cpu::ORTGRAD_ISA
