@@ -117,7 +117,8 @@ def test_a_rounding_concerns_each_of_two_merged_convolutions():
 
 def test_a_tensor_is_found_by_its_record_and_not_by_its_name():
     """One of the user's tensors is named as another's channels-last form would be."""
-    model = network(f"t = Tanh(c) d = {CONV}(t, w) e = Tanh(d) f = {CONV}(e, w) y = {CONV}(f, w)")
+    body = f"t = Mul(c, x) d = {CONV}(t, w) e = Mul(d, t) f = {CONV}(e, w) y = {CONV}(f, w)"
+    model = network(body)
     model.graph.node[2].output[0] = model.graph.node[3].input[0] = "c/channels_last"
     after = optimized(model)
     values = {provenance.original(v): v for node in after.graph for v in node.outputs}

@@ -157,13 +157,13 @@ void sum_columns_as(const Operands<T, kReads> in, const ChannelBlock block, cons
 
 void sum_planes(const ChannelOperands& operands, const ChannelBlock& block, const float* center,
                 double* sums, double* products) {
-  with_operands<Reads::kLowerBoundMask>(
+  with_operands<Reads::kLowerBoundMask, Reads::kBothBoundsMask>(
       operands, [&](const auto& in) { sum_planes_as(in, block, center, sums, products); });
 }
 
 void sum_columns(const ChannelOperands& operands, const ChannelBlock& block, const float* center,
                  double* sums, double* products) {
-  with_operands<Reads::kLowerBoundMask>(
+  with_operands<Reads::kLowerBoundMask, Reads::kBothBoundsMask>(
       operands, [&](const auto& in) { sum_columns_as(in, block, center, sums, products); });
 }
 

@@ -15,6 +15,7 @@ enum class Reads {
   kX,
   kXAndDy,
   kLowerBoundMask,  // X, dY, and an activation whose clamp has no upper bound.
+  kBothBoundsMask,  // The same with both bounds.
   kMaskBits,        // X, dY, and the activation mask as bits.
   kAnything,
 };
@@ -42,7 +43,8 @@ struct Operands {
 
   ORTGRAD_INLINE bool has_x() const { return kReads != Reads::kAnything || x; }
   ORTGRAD_INLINE bool has_activation() const {
-    return kReads == Reads::kLowerBoundMask || (kReads == Reads::kAnything && activation);
+    return kReads == Reads::kLowerBoundMask || kReads == Reads::kBothBoundsMask ||
+           (kReads == Reads::kAnything && activation);
   }
   ORTGRAD_INLINE bool reads_mask_bits() const {
     return kReads == Reads::kMaskBits || (kReads == Reads::kAnything && !activation && mask_bits);
@@ -61,9 +63,9 @@ struct Operands {
     uint16_t a = 0xffff, b = 0xffff;
     if (has_activation()) {
       const Strip y = load_strip(activation + at, count);
-      if (kReads == Reads::kLowerBoundMask || has_lowest)
+      if (kReads != Reads::kAnything || has_lowest)
         a = greater_lanes(y.a, lowest), b = greater_lanes(y.b, lowest);
-      if (kReads == Reads::kAnything && has_highest) {
+      if (kReads == Reads::kBothBoundsMask || (kReads == Reads::kAnything && has_highest)) {
         a &= greater_lanes(highest, y.a), b &= greater_lanes(highest, y.b);
       }
       if (mask_bits) mask_bits[vector] = a, mask_bits[vector + 1] = b;
@@ -87,20 +89,20 @@ ORTGRAD_INLINE Reads form_of(const ChannelOperands& given) {
   if (!given.dy) return Reads::kX;
   if (!given.x) return Reads::kAnything;
   if (!given.activation) return given.mask_bits ? Reads::kMaskBits : Reads::kXAndDy;
-  const bool only_lower = given.lowest != -__builtin_inff() && given.highest == __builtin_inff();
-  return only_lower ? Reads::kLowerBoundMask : Reads::kAnything;
+  if (given.lowest == -__builtin_inff()) return Reads::kAnything;
+  return given.highest == __builtin_inff() ? Reads::kLowerBoundMask : Reads::kBothBoundsMask;
 }
 
-// Calls `body` with the operands in their type and form. `kMasked` is the form of activation mask
-// that gets a loop of its own in this pass.
-template <Reads kMasked, class Body>
+// Calls `body` with the operands in their type and form. `kMasked` are the forms of activation mask
+// that get loops of their own in this pass.
+template <Reads... kMasked, class Body>
 ORTGRAD_INLINE void with_operands(const ChannelOperands& given, Body body) {
   const Reads form = form_of(given);
   with_type(given.type, [&](auto element) {
     using T = decltype(element);
     if (form == Reads::kX) return body(Operands<T, Reads::kX>(given));
     if (form == Reads::kXAndDy) return body(Operands<T, Reads::kXAndDy>(given));
-    if (form == kMasked) return body(Operands<T, kMasked>(given));
+    if (((form == kMasked && (body(Operands<T, kMasked>(given)), true)) || ...)) return;
     body(Operands<T, Reads::kAnything>(given));
   });
 }
