@@ -136,14 +136,16 @@ def replace_dropout(model: ir.Model, noise: Noise | None) -> None:
         op = Builder(node, names)
         x, ratio, training = operand(node, 0), optional(node, 1), optional(node, 2)
         fixed = training and analysis.constant(training)
+        idle = training is None or (fixed is not None and not fixed)
+        # At a ratio of 0 the noise is asked for and then dropped, so its key is still an input.
+        drawn = None if idle or noise is None else noise(op, op("Shape", x), number)
         rate = None if ratio is None else analysis.constant(ratio)
-        idle = (fixed is not None and not fixed) or (rate is not None and not np.any(rate))
-        if noise is None or training is None or idle:
+        if drawn is None or (rate is not None and not np.any(rate)):
             results = [op("Identity", x), op("Expand", np.array(True), op("Shape", x))]
         else:
             share = op.value(0.5) if ratio is None else op.cast(ratio)
             share = op("Where", training, share, 0.0) if fixed is None else share
-            kept = op("GreaterOrEqual", noise(op, op("Shape", x), number), share)
+            kept = op("GreaterOrEqual", drawn, share)
             y = op("Where", kept, op("Div", op.cast(x), op("Sub", 1.0, share)), 0.0)
             y.dtype = FLOAT32
             results = [op.cast(y, x.dtype or FLOAT32), kept]

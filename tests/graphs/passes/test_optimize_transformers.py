@@ -1,6 +1,7 @@
 """What transformers and ConvNeXt are made of, forward and backward."""
 
 import numpy as np
+import onnx
 import pytest
 
 import ortgrad
@@ -162,8 +163,13 @@ def test_a_dropout_that_drops_nothing_draws_nothing(ratio, draws, monkeypatch, t
     }"""
     model = parse(graph, w=normal((3, 2)), ratio=np.array(ratio, "f"), training=np.array(True))
     monkeypatch.setenv("ORTGRAD_DUMP_PASSES", str(tmp_path))
-    ortgrad.Trainer(model, loss="mse", threads=1).step(normal((4, 3)), normal((4, 2)))
+    trainer = ortgrad.Trainer(model, loss="mse", threads=1)
+    trainer.step(normal((4, 3)), normal((4, 2)))
     assert any("Noise" in path.read_text() for path in tmp_path.rglob("*input.txt")) == draws
+    trainer.export_training_graph(tmp_path / "step.onnx")
+    assert "train/dropout_key" in [
+        each.name for each in onnx.load(tmp_path / "step.onnx").graph.input
+    ]
 
 
 def chain(first_shape, *steps):
