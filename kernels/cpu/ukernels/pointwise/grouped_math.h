@@ -53,6 +53,7 @@ ORTGRAD_INLINE SplitExponential<kCount> split_exponential(const Group<kCount>& x
   const auto n = each(ORTGRAD_STAGE(Floats a) { return a - kRounder; }, shifted);
   const auto rough = each(ORTGRAD_STAGE(Floats a, Floats b) { return a - b * kLn2High; }, x, n);
   const auto r = each(ORTGRAD_STAGE(Floats a, Floats b) { return a - b * kLn2Low; }, rough, n);
+  // The remainder is the Taylor series of e^r - 1.
   const auto series = polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
   return {n,
           each(
@@ -74,7 +75,7 @@ ORTGRAD_INLINE Group<kCount> exponential(const Group<kCount>& x) {
       },
       x);
   // The power of two may be no float, so it is made again in two halves. Results that would
-  // underflow are skipped, as in math.h.
+  // underflow are skipped: some CPUs are very slow at that, and masked logits would make it common.
   const auto split = split_exponential(held);
   return each(
       ORTGRAD_STAGE(Floats a, Floats n, Floats remainder) {

@@ -101,15 +101,6 @@ ORTGRAD_INLINE Floats exp_remainder(Floats x, Floats n) {
   return r + r * r * polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
 }
 
-// The error is within 1.5 ULP.
-ORTGRAD_INLINE Floats exponential(Floats x) {
-  const Floats held = at_most(at_least(x, kLeastExponent), kMostExponent);
-  const Exponent n = binary_exponent(held);
-  // Skip results that would underflow. Some CPUs are very slow at that, and masked logits would
-  // make it common.
-  return scale(x < kLeastExponent ? Floats{} : 1.0f + exp_remainder(held, n.real), n.whole);
-}
-
 // |x| = mantissa * 2^exponent, with the mantissa between √½ and √2. For 0, infinity and NaN the
 // exponent is the logarithm itself.
 struct Binary {
