@@ -57,8 +57,9 @@ class _Program:
                 self.copy(each, user) if self._computes(each) else each for each in operands(step)
             ]
             copy = self._editor.builder(user).step(step.op_type, *inputs, dtype=value.dtype)
-            set_origins(copy.producer(), [step])
-            self._copies[value] = copy
+            producer, self._copies[value] = copy.producer(), copy
+            assert producer is not None
+            set_origins(producer, [step])
         return self._copies[value]
 
     def _computes(self, value: ir.Value, depth: int = _MOST_DEPTH) -> bool:
