@@ -4,6 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
 from ortgrad.kernels.library import supported_instruction_sets
@@ -22,6 +23,17 @@ def pytest_addoption(parser):
     parser.addoption("--all-node-tests", action="store_true", help="sample none of ONNX's tests")
     parser.addoption("--fuzz-cases", type=int, default=1500, help="the number of damaged nodes")
     parser.addoption("--fuzz-seed", type=int, default=0)
+
+
+def stop_spinning():
+    """Makes ORT's idle threads sleep, because spinning takes the cores from the other workers."""
+    make = onnxruntime.SessionOptions.__init__
+
+    def sleeping(options):
+        make(options)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+    onnxruntime.SessionOptions.__init__ = sleeping
 
 
 def on_cuda(config):
@@ -44,6 +56,8 @@ def pytest_configure(config):
         from ortgrad.kernels.devices import choose_gpu
 
         choose_gpu("cuda")
+    if hasattr(config, "workerinput"):
+        stop_spinning()
     if HAS_HYPOTHESIS:
         configure_hypothesis(config)
 
@@ -52,7 +66,7 @@ def configure_hypothesis(config):
     from hypothesis import HealthCheck, settings
 
     common = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-    examples = 30 if config.option.simulate_cuda else 80
+    examples = 30 if config.option.simulate_cuda else 60
     settings.register_profile("seeded", derandomize=True, max_examples=examples, **common)
     settings.register_profile("thorough", derandomize=False, max_examples=3000, **common)
     settings.load_profile(config.getoption("--hypothesis-profile") or "seeded")

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import ortgrad
@@ -39,6 +40,12 @@ def model_of(node, inputs, opset=21, **initializers):
     opsets = [helper.make_opsetid("", opset)]
     opsets += [helper.make_opsetid(node.domain, 1)] if node.domain else []
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def sampled(names, *others):
+    """Returns a test case for each model. The U-Net's many exports are slow, all but one."""
+    slow = {name for name in names if name.startswith("unet.")} - {"unet.legacy.train.f32.onnx"}
+    return [pytest.param(n, *others, marks=[pytest.mark.slow] * (n in slow)) for n in names]
 
 
 def run_stock(model, feeds):

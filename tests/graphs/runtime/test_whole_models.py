@@ -17,6 +17,7 @@ from support.models import (
     load_exported,
     narrow_resnet_weights,
     run_stock,
+    sampled,
     unmapped,
 )
 
@@ -86,7 +87,7 @@ def test_exported_model_agrees_with_stock_ort(exported, name, precision):
     check_against_stock_ort(exported(name), precision)
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", sampled(FILES))
 def test_exported_model_validates_node_by_node(exported, name):
     report = ortgrad.validate(exported(name))
     assert report.ok and report.outputs

@@ -11,8 +11,10 @@ from onnx import helper
 
 import ortgrad
 from ortgrad.graphs.reference.evaluate import NoReference, evaluate
+from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.standard.table import STANDARD
 from support.models import bare_session, declare, model_of, parse
+from support.node_cases import cases_of
 
 pytestmark = pytest.mark.host_only
 
@@ -210,12 +212,13 @@ def test_they_agree_with_stock_ort(name):
             np.testing.assert_allclose(got, value, rtol=1e-5, atol=2e-5, err_msg=about)
 
 
-def test_every_reference_is_swept():
+def test_every_reference_meets_ort():
     swept = {model.graph.node[0].op_type for calls in SWEEPS.values() for model, _ in calls}
     # The reference of an operator that decomposes also meets ORT on its record's example.
-    assert swept >= {
-        name for name, each in STANDARD.items() if each.reference and not each.decomposition
-    }
+    own = {name for name, each in STANDARD.items() if each.reference and not each.decomposition}
+    # The others meet it in ONNX's node tests, but for containers, which only hold their tensors.
+    computing = {name for name in own - swept if Trait.CONTAINER not in STANDARD[name].traits}
+    assert {name for name in computing if not cases_of(name)} == set()
 
 
 def test_an_average_counts_the_padding_but_not_what_ceil_mode_adds():

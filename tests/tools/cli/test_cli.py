@@ -186,7 +186,8 @@ def test_another_provider(traced):
 @pytest.mark.host_only
 def test_the_documented_way_to_dump_a_trace(traced):
     page = (Path(__file__).parents[3] / "docs" / "validation.md").read_text()
-    snippet = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
+    snippets = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (snippet,) = (each for each in snippets if "onnxruntime.InferenceSession" in each)
     Path("it's mine.onnx").rename("model.onnx")
     feeds = {"x": traced["x"]}
     exec(snippet, {"onnx": onnx, "onnxruntime": onnxruntime, "numpy": np, "feeds": feeds})

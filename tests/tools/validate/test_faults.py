@@ -10,7 +10,7 @@ import ortgrad
 from ortgrad.graphs.ir.network import Network
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
 from support.data import F32, floats, normal
-from support.models import EXPORTED, in_float32, load_exported
+from support.models import EXPORTED, in_float32, load_exported, sampled
 from support.tracing import attributes_of, to_bf16, trace_of
 
 pytestmark = pytest.mark.host_only
@@ -123,7 +123,9 @@ def blamed(report):
 
 
 @PRECISIONS
-@pytest.mark.parametrize(("channels", "size"), [(64, 56), (512, 7)])
+@pytest.mark.parametrize(
+    ("channels", "size"), [(64, 56), pytest.param(512, 7, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("node", "fault"),
     [
@@ -159,7 +161,7 @@ def targets(model):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [*((name, "bf16") for name in FILES), *((name, "fp32") for name in FILES if ".f32" in name)],
+    [*sampled(FILES, "bf16"), *sampled([name for name in FILES if ".f32" in name], "fp32")],
 )
 def test_faults_in_an_exported_model(name, precision):
     model = load_exported(name, 8)
@@ -173,7 +175,7 @@ def clean_models():
     return exported | BUILTIN_MODELS
 
 
-@pytest.mark.parametrize("name", clean_models())
+@pytest.mark.parametrize("name", sampled(clean_models()))
 def test_no_alarm_on_clean_runs(name):
     """21 models, ten runs each: both precisions, weights rounded or not, all tensors or most."""
     model, random = clean_models()[name](), np.random.default_rng(0)

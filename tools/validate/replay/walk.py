@@ -7,6 +7,8 @@ A branch of an If whose tensors were recorded is walked like the main graph.
 
 import contextlib
 import dataclasses
+import functools
+import weakref
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -78,7 +80,12 @@ class Walk:
         self._rounding = rounding
         self._masks = dict(trace)
         self._evaluator = Evaluator(model.opset_imports, self._masks)
-        self._subgraphs = SubgraphEstimator(self._evaluator, self._lookup, self._estimate_body)
+        walk = weakref.proxy(self)  # A cycle would keep the trace alive after the walk.
+        self._subgraphs = SubgraphEstimator(
+            self._evaluator,
+            functools.partial(Walk._lookup, walk),
+            functools.partial(Walk._estimate_body, walk),
+        )
         self._estimates: dict[ir.Value, Estimate | str] = {}  # A string says why there is none.
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
         self._estimated: set[ir.Node] = set()
