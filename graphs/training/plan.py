@@ -10,7 +10,10 @@ from ortgrad.graphs.training.settings import Settings
 
 
 def plan(taken: ImportedModel, settings: Settings, *, fits_rates: bool) -> HeldModel:
-    """With `fits_rates`, each parameter that the settings give no factor gets an automatic one."""
+    """Returns the model to train, with its folded batch norms restored.
+
+    With `fits_rates`, each parameter that the settings give no factor gets an automatic one.
+    """
     held = _with_norms(taken, settings)
     if not fits_rates:
         return held

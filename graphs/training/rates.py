@@ -42,6 +42,7 @@ class FittedScales(dict[str, float]):
 
 
 def automatic_scales(held: HeldModel, new_head: Collection[str]) -> dict[str, float]:
+    """Returns factors on the learning rate, by parameter. Any other has the factor 1."""
     model, settings = held.weightless.model(held.weights), held.settings
     if not is_trained(model):
         return {}

@@ -40,7 +40,7 @@ def new_trainer(
     placement: tuple[str, int | None],
     display: Display,
 ) -> tuple[Trainer, Recipe]:
-    """Also returns the recipe, with what was chosen for the task and the size of the batch.
+    """Returns a new trainer, and the recipe as fitted to the task and the size of the batch.
 
     `placement` holds the device and the number of threads.
     """
@@ -108,7 +108,7 @@ def _for_a_small_batch(
     if "batch_norm" not in given and (has_norms or trainer.restored_norms):
         display.note("Batch norm stays frozen, because the batch is too small for statistics.")
         recipe = dataclasses.replace(recipe, batch_norm="frozen")
-    # A gradient's noise is inversely as the root of the batch's size, so the rate follows that.
+    # The rate falls with the square root of the batch size, because the gradient gets noisier.
     share = 1 if "lr" in given else min(math.sqrt(size * recipe.accumulate / BATCH_SIZE), 1)
     return dataclasses.replace(recipe, lr=recipe.lr * share)
 

@@ -68,7 +68,7 @@ class HeldModel:
         model.graph.inputs.extend(model.graph.initializers[name] for name in self.names)
 
     def evaluation_graph(self) -> ir.Model:
-        """The weights are inputs, under their own names."""
+        """Returns the model in inference mode, with its weights as inputs under their own names."""
         model = self.forward(inference=True)
         self.make_variables(model)
         if self.settings.precision is not None:

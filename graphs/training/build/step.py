@@ -51,10 +51,10 @@ _IR_VERSION = 9
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """What a batch can demand of a step's graph, beyond the settings."""
+    """Holds the properties of a batch that need a step graph of their own."""
 
     soft: bool = False  # Whether the target holds probabilities in place of labels.
-    resting: frozenset[str] = frozenset()  # The variances of the norms for which it is too small.
+    resting: frozenset[str] = frozenset()  # The running variances of the norms that stay frozen.
     outputs: tuple[str, ...] = ()  # Those for which a Python loss gave a gradient.
 
 
@@ -87,7 +87,7 @@ class TrainingPass:
         self.model = model = prepare(held.forward(opset))
         self._inputs = tuple(map(describe_tensor, model.graph.inputs))
         self._infos = tuple(map(describe_tensor, filter(is_tensor, model.graph.outputs)))
-        self._outputs = {value.name or "": value for value in model.graph.outputs}
+        names = [value.name or "" for value in model.graph.outputs]
 
         held.make_variables(model)
         _set_precision(model, settings.precision)
@@ -97,7 +97,7 @@ class TrainingPass:
             _seed_dropout(self.writer)
         else:
             replace_dropout(model, None)
-        self._outputs = dict(zip(self._outputs, model.graph.outputs, strict=True))
+        self._outputs = dict(zip(names, model.graph.outputs, strict=True))
 
     def step(self) -> tuple[ir.Model, Signature]:
         """Adds the loss and the backward pass, and then applies the gradients or sums them."""

@@ -52,7 +52,10 @@ class _Stage:
 
 
 class Engine:
-    """With a `progress` to resume from, the model's `weights` must give all other state too."""
+    """Builds the sessions of a trainer as its batches need them, and runs its steps.
+
+    With a `progress` to resume from, the model's `weights` must give all other state too.
+    """
 
     @collector_paused()
     def __init__(
@@ -90,10 +93,10 @@ class Engine:
         self.cpu_fallbacks = runner.cpu_fallbacks
 
     def step(self, feeds: Feeds, target: Any, lr: float) -> float:
-        """`target` has been checked, unless it is for a Python loss.
+        """Trains on one batch, and returns its loss.
 
-        Runs write only to spare buffers, and the progress changes in one assignment, so an error or
-        an interrupt changes nothing.
+        `target` has been checked, unless it is for a Python loss. Runs write only to spare buffers,
+        and the progress changes in one assignment, so an error or an interrupt changes nothing.
         """
         # Calibration rescales the filters, so it waits while a sum of their gradients is pending.
         if count_examples(feeds) >= FEWEST_EXAMPLES and not self.state.progress.pending_count:
@@ -152,7 +155,8 @@ class Engine:
         if not (math.isfinite(loss) and math.isfinite(norm)):
             return loss, norm, progress.after_skip(loss)
         after = self._kept(stage, progress)
-        if not progress.pending_count:  # A sum that this run did not write is an earlier update's.
+        if not settings.is_fused and not progress.pending_count:
+            # A sum that this run did not write is left from an earlier update, so it is cleared.
             for name in {*self.signature.trained} - {*stage.trained}:
                 self.state.store.current(after.side)[sum_name(name)].write(np.zeros(()))
         return loss, norm, after.after_gradients(count, () if settings.is_fused else stage.trained)

@@ -25,10 +25,10 @@ LIVE: View = {}
 
 
 class TrainingState:
-    """`changing` has the state that each group of runs writes, weights included.
+    """Holds the weights, the optimizer's state, the moving averages and the progress.
 
-    If `resumed`, the model's `weights` give all of it. Otherwise the rest starts at zero, and an
-    average at its weight.
+    `changing` has the tensors that each group of runs writes. If `resumed`, the model's `weights`
+    give all of them. Otherwise the optimizer's state starts at zero, and an average at its weight.
     """
 
     def __init__(

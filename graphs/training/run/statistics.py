@@ -21,10 +21,13 @@ _Builder = Callable[[HeldModel, frozenset[str]], tuple[ir.Model, Pairs]]
 
 
 class Statistics:
-    """`learning` names the running statistics that a step updates."""
+    """Calibrates restored norms, and estimates running statistics anew.
+
+    `learning` names the running statistics that a step updates.
+    """
 
     def __init__(self, state: TrainingState, placement: Placement, learning: Iterable[str]) -> None:
-        self._state, self._placement, self._learning = state, placement, frozenset(learning)
+        self._state, self._learning = state, frozenset(learning)
         self._norms = state.held.settings.restored_norms
         forward = functools.cache(state.held.forward)
         self._without_spread = functools.lru_cache(256)(
