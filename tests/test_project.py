@@ -4,6 +4,7 @@ import ast
 import itertools
 import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -74,26 +75,30 @@ def test_a_list_of_operator_types_is_noticed():
     assert list(lists_of_operator_types(source)) == [1, 2, 3]
 
 
-def test_the_readmes_python_runs(tmp_path, monkeypatch):
-    (tmp_path / "tests").symlink_to(ROOT / "tests")
+@pytest.fixture
+def readme(tmp_path, monkeypatch):
+    """Returns the README's text, in a folder with the model that it suggests."""
+    text = (ROOT / "README.md").read_text()
     monkeypatch.chdir(tmp_path)
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    shutil.copy(ROOT / re.search(r"copy `(.*?)`", text)[1], "model.onnx")
+    return text
+
+
+def test_the_readmes_python_runs(readme):
     names = {}
-    exec(snippet, names)
-    assert names["losses"][-1] < names["losses"][0] and names["y"].shape == (4, 2)
+    exec("".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)), names)
     assert names["dw"][0, 0, 0, 0] == pytest.approx(names["x"][:, 0, :62, :62].sum())
+    assert names["losses"][-1] < names["losses"][0] and Path("tuned.onnx").is_file()
 
 
-def test_the_readmes_commands_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "tests" / "models" / "mb.legacy.train.f32.onnx", "model.onnx")
+def test_the_readmes_commands_run(readme):
     for colour, shade in itertools.product(("red", "blue"), range(6)):
         Path("photos", colour).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40 + shade, 30), colour).save(f"photos/{colour}/{shade}.jpg")
-    for command in re.findall(r"\$ ortgrad (.*)", (ROOT / "README.md").read_text()):
-        result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
-        assert result.exit_code == 0 and Path("tuned.onnx").is_file()
-    assert "blue" in result.stdout
+    for command in re.findall(r"\$ ortgrad (.*)", readme):
+        result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+        assert result.exit_code == 0, command
+    assert Path("fast.onnx").is_file() and "blue" in result.stdout
 
 
 @pytest.mark.parametrize("name", ["operator_reference.py", "operator_table.py"])
