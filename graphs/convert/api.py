@@ -17,7 +17,7 @@ from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import set_attributes
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
 from ortgrad.graphs.runtime.miscompiles import faulty_optimizers
-from ortgrad.opset.conv.operators import MATH
+from ortgrad.opset.conv.operators import MATH, MATH_NOTE
 from ortgrad.opset.core.errors import ConversionWarning, require
 from ortgrad.opset.core.numerics import NARROW_TYPES, PRECISIONS
 from ortgrad.opset.core.operator import DOMAINS
@@ -47,6 +47,7 @@ def convert(
 
     `precision` is the activations' type: "fp32", "bf16", "fp16", or None for the file's own.
     `math` is "fast", "strict" or "tf32" for every convolution, or None for each node's own.
+    "strict" also forbids the rewrites that would round in a new place.
     With `optimize`, the result is the fused graph that a CPU session runs. Each of our nodes then
     carries its lowering, so the file also runs with another release's library, or with none.
     """
@@ -151,6 +152,9 @@ def map_model(
 
 
 def _set_math(model: ir.Model, math: str) -> None:
+    model.metadata_props.pop(MATH_NOTE, None)
+    if math == "strict":
+        model.metadata_props[MATH_NOTE] = math
     for node in model.graph.all_nodes():
         operator = operator_of(node)
         if operator is not None and MATH in operator.attributes:

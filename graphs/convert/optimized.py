@@ -7,7 +7,6 @@ library has registered one for the node's domain, and otherwise inlines the body
 import onnx_ir as ir
 
 from ortgrad.graphs.convert.lower import LOWERED_OPSET, lower_node
-from ortgrad.graphs.files.optimized import MATH_NOTE
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import is_constant, optional
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
@@ -16,6 +15,7 @@ from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.passes.select.selection import has_work_for_us
 from ortgrad.graphs.quantization.exact import with_exact_kernels
 from ortgrad.graphs.runtime.miscompiles import hide_transposes
+from ortgrad.opset.conv.operators import MATH_NOTE
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import blame
 from ortgrad.opset.core.operator import DOMAINS, INTERNAL_DOMAIN, VERSION, Operator

@@ -6,8 +6,6 @@ from ortgrad.opset.core.operator import DOMAIN, INTERNAL_DOMAIN
 from ortgrad.opset.core.revision import REVISION_DOMAIN, REVISION_PREFIX
 from ortgrad.opset.core.table import operator_of
 
-# In a function body, this note gives a standard convolution the `math` of the node it stands for.
-MATH_NOTE = "ortgrad.math"
 _KEPT = "ortgrad.kept_fused"
 
 

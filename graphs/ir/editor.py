@@ -15,6 +15,7 @@ from ortgrad.graphs.ir.folding import can_fold, fold
 from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.graphs.ir.opset_builder import OpsetBuilder
 from ortgrad.graphs.ir.provenance import add_origins, original, set_original, set_origins
+from ortgrad.opset.conv.operators import MATH_NOTE
 from ortgrad.opset.core.builder import Names, Operand
 from ortgrad.opset.core.numerics import FLOAT32, Array
 from ortgrad.opset.core.shapes import LONGEST_LIST, Shape, ValueInfo, is_short, is_single
@@ -43,8 +44,10 @@ class Editor:
         self.known = self.analysis.known
         # These values come from constants, shapes and fed scalars alone, and are left to ORT.
         self.on_host: set[ir.Value] = set()
-        # One strict convolution forbids every rewrite that would change a rounding.
-        self.strict = any(attributes_of(node).get("math") == "strict" for node in self.graph)
+        # A strict model, or one strict convolution, forbids the rewrites that change a rounding.
+        self.strict = model.metadata_props.get(MATH_NOTE) == "strict" or any(
+            attributes_of(node).get("math") == "strict" for node in self.graph.all_nodes()
+        )
         self._small_constants: dict[object, ir.Value] = {}
         for value in (*self.graph.initializers.values(), *self.graph.inputs):
             if self.analysis.info(value) == ValueInfo(FLOAT32, ()) or is_constant(value):

@@ -11,6 +11,9 @@ from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape, firmer
 from ortgrad.opset.core.traits import Trait
 
 MATH = Attribute.choice("math", "fast", "strict", "tf32")
+# This key of the metadata holds `math` where no attribute can: on a standard convolution in a
+# function body, and on a strict model, which may have no convolution at all.
+MATH_NOTE = "ortgrad.math"
 _KERNEL_SHAPE = Attribute("kernel_shape", ir.AttributeType.INTS, least=1)
 _SHARED_ATTRIBUTES = (
     *WINDOW_ATTRIBUTES,

@@ -9,9 +9,8 @@ from ortgrad.graphs.convert.mapping.batch_norm import map_batch_norm
 from ortgrad.graphs.convert.mapping.conv import map_conv, map_conv_transpose
 from ortgrad.graphs.convert.mapping.resize import map_resize
 from ortgrad.graphs.convert.mapping.rule import MappingRule, Replacement, Source
-from ortgrad.graphs.files.optimized import MATH_NOTE
 from ortgrad.graphs.ir.onnx_tools import check_attributes, standard_opset
-from ortgrad.opset.conv.operators import MATH
+from ortgrad.opset.conv.operators import MATH, MATH_NOTE
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import Declined, InputError, blame, decline_if, require
 from ortgrad.opset.core.numerics import DATA_TYPES, type_name
