@@ -16,6 +16,7 @@ from ortgrad.graphs.ir.analysis import ShapeAnalysis
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.quantization.simulate import simulate
 from ortgrad.graphs.quantization.view import trainable_names
+from ortgrad.graphs.runtime.miscompiles import hide_from_optimizers
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN
@@ -35,7 +36,7 @@ def gradient(
     `batch_norm` is "batch" for the batch's statistics, "frozen" for the running ones, or "file"
     for what each node says.
     """
-    return to_proto(gradient_model(model, wrt, batch_norm))
+    return to_proto(hide_from_optimizers(gradient_model(model, wrt, batch_norm)))
 
 
 def register_gradient(op_type: str, rule: GradientRule, *, domain: str = "") -> None:

@@ -16,7 +16,7 @@ from ortgrad.graphs.files.models import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import set_attributes
 from ortgrad.graphs.ir.onnx_tools import raise_opset, standard_opset
-from ortgrad.graphs.runtime.miscompiles import faulty_optimizers
+from ortgrad.graphs.runtime.miscompiles import hide_from_optimizers
 from ortgrad.opset.conv.operators import MATH, MATH_NOTE
 from ortgrad.opset.core.errors import ConversionWarning, require
 from ortgrad.opset.core.numerics import NARROW_TYPES, PRECISIONS
@@ -64,11 +64,7 @@ def converted_file(
     require(isinstance(optimize, bool), f"optimize must be True or False, not {optimize!r}")
     conversion = convert_model(source, precision=precision, math=math)
     model, cautions = conversion.model, list(map(str, conversion.left_to_ort))
-    if optimize:
-        model = optimized_file(model)
-        if faulty := sorted(faulty_optimizers(model)):
-            cautions.append(f"ORT's optimizer mistakes this model; disable {', '.join(faulty)}")
-    return model, cautions
+    return optimized_file(model) if optimize else hide_from_optimizers(model), cautions
 
 
 def convert_model(

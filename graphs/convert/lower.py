@@ -11,6 +11,7 @@ from ortgrad.graphs.files.models import ModelSource, to_proto
 from ortgrad.graphs.ir.annotation import infer_shapes
 from ortgrad.graphs.ir.editing import operand, substitute
 from ortgrad.graphs.ir.onnx_tools import raise_opset
+from ortgrad.graphs.runtime.miscompiles import hide_from_optimizers
 from ortgrad.opset.core.builder import Builder, Names
 from ortgrad.opset.core.errors import InputError, blame
 from ortgrad.opset.core.numerics import FLOAT32
@@ -27,7 +28,12 @@ def lower(model: ModelSource) -> onnx.ModelProto:
     Results are computed in float32 and rounded where the original rounds them. A model that holds
     any of ortgrad's operators is raised to opset 19 if it is older.
     """
-    return to_proto(lower_model(load_model(model)))
+    return to_proto(lowered_file(load_model(model)))
+
+
+def lowered_file(model: ir.Model, domains: Collection[str] = DOMAINS) -> ir.Model:
+    """Returns the lowered model as it is saved. The argument is used up."""
+    return hide_from_optimizers(lower_model(model, domains))
 
 
 def lower_model(model: ir.Model, domains: Collection[str] = DOMAINS) -> ir.Model:

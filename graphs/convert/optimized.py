@@ -14,7 +14,7 @@ from ortgrad.graphs.ir.provenance import origins
 from ortgrad.graphs.passes.pipeline import optimize
 from ortgrad.graphs.passes.select.selection import has_work_for_us
 from ortgrad.graphs.quantization.exact import with_exact_kernels
-from ortgrad.graphs.runtime.miscompiles import hide_transposes
+from ortgrad.graphs.runtime.miscompiles import hide_from_optimizers
 from ortgrad.opset.conv.operators import MATH_NOTE
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import blame
@@ -35,7 +35,7 @@ def optimized_file(model: ir.Model, *, training: bool = False) -> ir.Model:
     """Returns a converted model as it is saved after the passes. The argument is used up."""
     has_ours = any(map(operator_of, model.graph.all_nodes()))
     if not (training or has_ours or has_work_for_us(model.graph)):
-        return model
+        return hide_from_optimizers(model)
     if standard_opset(model) < LOWERED_OPSET:  # A body must share the model's opset.
         model = raise_opset(model, LOWERED_OPSET)
         infer_shapes(model)
@@ -45,9 +45,8 @@ def optimized_file(model: ir.Model, *, training: bool = False) -> ir.Model:
     }
     model = with_exact_kernels(optimize(model, gpu=False, training=training))
     _inherit_names(model, parameters)
-    hide_transposes(model)
     _attach_bodies(model)
-    return model
+    return hide_from_optimizers(model)
 
 
 def _parameters(node: ir.Node) -> list[tuple[tuple[str, Dim], ir.Value]]:

@@ -1,20 +1,23 @@
 """Finds the passes of ORT's graph optimizer that would get a model wrong.
 
 ORT can turn a pass off only for a whole session. So a pass is named only if the model holds the
-pattern that it mistakes, and every other model keeps all its fusions. ORT matches after it has
-removed Identities and moved Casts and Transposes, so the patterns here look through those.
+pattern that it mistakes, and every other model keeps all its fusions. A file can turn nothing off,
+so there the pattern is hidden. ORT matches after it has removed Identities and moved Casts and
+Transposes, so the patterns here look through those.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.ir.editing import is_standard, optional
+from ortgrad.graphs.ir.editing import is_standard, operand, optional
 from ortgrad.graphs.ir.folding import fold_value
+from ortgrad.graphs.ir.onnx_tools import standard_opset
 from ortgrad.kernels.library import onnxruntime_version
-from ortgrad.opset.core.builder import Builder, Names
-from ortgrad.opset.core.numerics import NARROW_TYPES, Array
+from ortgrad.opset.core.builder import FIRST_OPSET_WITH_ALLOWZERO, Builder, Names
+from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.core.shapes import shape_of
 from ortgrad.opset.core.table import attributes_of, has_trait
 from ortgrad.opset.core.traits import Trait
@@ -24,6 +27,7 @@ _RMS_NORM = "SimplifiedLayerNormFusion"
 # Before this version, both fusions put 1e-5 for any epsilon but a float32 constant on the right.
 _READS_ANY_EPSILON = (1, 32)
 
+_WEIGHT_QUANTIZATION = "WeightBiasQuantization"
 _FUSED_CLIP_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _RESIZABLE_AXES = ({2, 3}, {1, 2})  # Of a 4-D tensor, by ORT's linear kernel.
 
@@ -31,56 +35,106 @@ _RESIZABLE_AXES = ({2, 3}, {1, 2})  # Of a 4-D tensor, by ORT's linear kernel.
 _Transposes = dict[ir.Value | None, frozenset[tuple[int, ...]]]
 
 
+class _Trap(NamedTuple):
+    """An input of a node through which these passes would match a pattern, and mistake it."""
+
+    node: ir.Node
+    port: int
+    passes: tuple[str, ...]
+
+
 def faulty_optimizers(model: ir.Model) -> set[str]:
     """Returns names for `disabled_optimizers`. The nodes must be in order."""
-    faulty: set[str] = set()
-    transposes: _Transposes = {}
-    for node in model.graph.all_nodes():
-        if node.domain == "" and node.inputs and node.outputs:
-            faulty.update(_mistakes(node, transposes.get(node.inputs[0], frozenset())))
-            _carry_transposes(node, transposes)
-    return faulty
+    faulty = {name for trap in _traps(model, for_file=False) for name in trap.passes}
+    # This pass is never right, so it need not wait for a pattern.
+    return faulty | {_WEIGHT_QUANTIZATION}
 
 
-def hide_transposes(model: ir.Model) -> None:
-    """Keeps ORT from moving a Transpose to a node that it would then get wrong.
+def hide_from_optimizers(model: ir.Model) -> ir.Model:
+    """Changes a model that is to be saved, so that ORT runs it right with its default options.
 
-    This is for a file, which cannot turn a pass off. ORT moves no Transpose through a Flatten, and
-    neither that nor the Reshape behind it copies anything.
+    Each pattern is cut by a Flatten and a Reshape back. ORT neither matches nor moves anything
+    through those, they copy nothing, and our own passes remove them. The nodes must be in order.
     """
     names = Names(model)
+    for node, port, _ in _traps(model, for_file=True):
+        op, x = Builder(node, names), operand(node, port)
+        if standard_opset(model) >= FIRST_OPSET_WITH_ALLOWZERO:
+            same = op("Reshape", op("Flatten", x, axis=0), op("Shape", x), allowzero=1)
+        else:  # Here a size of 0 means "as before", so an empty batch must keep its axis.
+            same = op("Reshape", op("Flatten", x, axis=1 if shape_of(x) else 0), op("Shape", x))
+        same.type, same.shape = x.type, x.shape
+        node.replace_input_with(port, same)
+    return model
+
+
+def _traps(model: ir.Model, *, for_file: bool) -> Iterator[_Trap]:
+    """Yields the traps in order. A file must also suit older versions of ORT than this one."""
     transposes: _Transposes = {}
+    any_epsilon = not for_file and onnxruntime_version() >= _READS_ANY_EPSILON
     for node in list(model.graph.all_nodes()):
-        if node.domain == "" and node.inputs and node.outputs:
-            x = node.inputs[0]
-            mistakes = set(_mistakes(node, transposes.get(x, frozenset())))
-            if x is not None and mistakes > set(_mistakes(node, frozenset())):
-                op = Builder(node, names)
-                same = op("Reshape", op("Flatten", x, axis=0), op("Shape", x), allowzero=1)
-                same.type, same.shape = x.type, x.shape
-                node.replace_input_with(0, same)
+        if node.domain == "" and optional(node, 0) and node.outputs:
+            if node.op_type == "Div":
+                yield from _false_normalization(node, any_epsilon=any_epsilon)
+            elif passes := _mistakes(node, transposes.get(node.inputs[0], frozenset())):
+                yield _Trap(node, 0, passes)
+            elif for_file:
+                yield from _float_weights(node)
             _carry_transposes(node, transposes)
+        elif (body := model.functions.get(node.op_identifier())) is not None:
+            # Without our library, ORT puts the body in the node's place before it matches.
+            if _is_dequantized(optional(node, 0)):
+                yield _Trap(node, 0, (_WEIGHT_QUANTIZATION,))
+            perms = frozenset(_perm(each) for each in body if is_standard(each, "Transpose"))
+            transposes.update(dict.fromkeys(node.outputs, perms))
 
 
-def _mistakes(node: ir.Node, perms: frozenset[tuple[int, ...]]) -> Iterator[str]:
+def _mistakes(node: ir.Node, perms: frozenset[tuple[int, ...]]) -> tuple[str, ...]:
+    """Names the passes that mistake a node together with what makes its first input."""
     match node.op_type:
-        case "Div":
-            yield from _false_normalization(node)
         case "Clip" if _made_by(node.inputs[0], "Relu") and not _has_fusable_type(node):
-            yield "FuseReluClip"  # It throws, and the session does not load.
+            return ("FuseReluClip",)  # It throws, and the session does not load.
         case "MatMul" if any(map(_moves_last_axis, perms)) and _may_be_vector(optional(node, 1)):
-            yield "MatmulTransposeFusion"  # The fused product with a vector ignores the Transpose.
-        case "QuantizeLinear":
-            yield "WeightBiasQuantization"  # It rounds the weights that a file keeps in float.
+            return ("MatmulTransposeFusion",)  # Its product with a vector ignores the Transpose.
         case "Resize" if any(_cannot_resize_before(node, perm) for perm in perms):
-            yield "TransposeOptimizer_CPUExecutionProvider"
+            return ("TransposeOptimizer_CPUExecutionProvider",)
         case "Pad" if perms and optional(node, 3):
             # They reorder the pads as if those were for every axis.
-            yield from ("TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider")
+            return ("TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider")
+    return ()
 
 
-def _false_normalization(div: ir.Node) -> Iterator[str]:
-    """Names the fusions that would take the chain around a Div for a layer norm that it is not.
+def _float_weights(node: ir.Node) -> Iterator[_Trap]:
+    """Finds a layer on quantised data whose float weight or bias ORT would round to integers.
+
+    It does that to a convolution and a Gemm, and first makes a Gemm of a MatMul and an Add.
+    """
+    if is_standard(node, "Add"):
+        for port, value in enumerate(node.inputs):
+            product = _made_by(value, "MatMul")
+            if product and _rounds_parameters(*product.inputs, optional(node, 1 - port)):
+                yield _Trap(node, port, (_WEIGHT_QUANTIZATION,))
+    elif has_trait(node, Trait.CONTRACTS) and not is_standard(node, "MatMul"):
+        if _rounds_parameters(*node.inputs):
+            yield _Trap(node, 0, (_WEIGHT_QUANTIZATION,))
+
+
+def _rounds_parameters(x: ir.Value | None, *parameters: ir.Value | None) -> bool:
+    return _is_dequantized(x) and not all(map(_is_dequantized, filter(None, parameters)))
+
+
+def _is_dequantized(value: ir.Value | None) -> bool:
+    """ORT repeats a DequantizeLinear behind the nodes that only move or select its results."""
+    while (source := _source(value)) and (node := source.producer()):
+        moves = has_trait(node, Trait.MOVES_DATA) or is_standard(node, "MaxPool")
+        if not moves or is_standard(node, "Flatten"):
+            return has_trait(node, Trait.DEQUANTIZES)
+        value = optional(node, 0)
+    return False
+
+
+def _false_normalization(div: ir.Node, *, any_epsilon: bool) -> Iterator[_Trap]:
+    """Finds a chain around a Div that a fusion would take for a layer norm that it is not.
 
     They match the operators of `x / Sqrt(ReduceMean(Pow(x, 2)) + epsilon) * scale`, where x may be
     centred by a ReduceMean and a Sub. They check few of the attributes, operands and shapes.
@@ -106,28 +160,29 @@ def _false_normalization(div: ir.Node) -> Iterator[str]:
             or mean is None
             or _made_by(optional(centring, 1), "ReduceMean") is mean
         )
-        and _is_plain_epsilon(add, variance)
+        and (any_epsilon or _is_plain_epsilon(add, variance))
         and _keeps_its_shape(power.inputs[0], add)
     )
-    if not genuine:
-        yield _RMS_NORM
-    # The fusion swallows a Cast in front, and then gives a narrow x a float32 scale.
-    if mean is not None and (not genuine or _is_widened(mean.inputs[0])):
-        yield from _LAYER_NORM
+    passes = [] if genuine else [_RMS_NORM]
+    # The fusion swallows the Casts around the chain, and then gives x a scale of another type.
+    after = (user.outputs[0] for user in div.successors() if has_trait(user, Trait.CASTS))
+    if mean and (not genuine or any(map(_is_cast, (mean.inputs[0], power.inputs[0], *after)))):
+        passes += _LAYER_NORM
+    if passes:
+        yield _Trap(root, 0, tuple(passes))
 
 
-def _is_widened(value: ir.Value | None) -> bool:
+def _is_cast(value: ir.Value | None) -> bool:
+    """Whether the value has been cast from another type."""
     while value is not None and (node := value.producer()) and _passes_through(node):
         source = optional(node, 0)
-        if source is not None and source.dtype in NARROW_TYPES and source.dtype != value.dtype:
+        if source is not None and has_trait(node, Trait.CASTS) and source.dtype != value.dtype:
             return True
         value = source
     return False
 
 
 def _is_plain_epsilon(add: ir.Node, variance: ir.Node) -> bool:
-    if onnxruntime_version() >= _READS_ANY_EPSILON:
-        return True
     value = optional(add, 1)
     if value is None or _made_by(add.inputs[0], "ReduceMean") is not variance:
         return False

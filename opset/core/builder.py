@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 # A list or an integer becomes an int64 constant, and a float one of the builder's `float_type`.
 Operand = ir.Value | Sequence[int] | Array | int | float
 
+# From this opset on, a Reshape can ask for a size of 0.
+FIRST_OPSET_WITH_ALLOWZERO = 14
+
 
 def as_attributes(given: Mapping[str, Any]) -> list[ir.Attr]:
     """Converts each value but None. Integer lists get a shortcut, as onnx-ir is slow on them."""

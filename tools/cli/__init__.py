@@ -82,11 +82,11 @@ def convert(
 @flags.output
 def lower(model: Path, output: Path) -> None:
     """Rewrite MODEL as standard ONNX that runs without ortgrad."""
-    from ortgrad.graphs.convert.lower import lower_model
+    from ortgrad.graphs.convert.lower import lowered_file
     from ortgrad.graphs.files.loading import load_model
     from ortgrad.graphs.files.models import write_model
 
-    write_model(lower_model(load_model(_read_for(output, model))), output)
+    write_model(lowered_file(load_model(_read_for(output, model))), output)
     say(f"Wrote {output}.")
 
 

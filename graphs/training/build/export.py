@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.convert.lower import lowered_file
 from ortgrad.graphs.files.models import initializers, tensor_array
 from ortgrad.graphs.ir.editing import (
     discard,
@@ -56,7 +56,7 @@ def _mode_input(node: ir.Node, opset: int) -> ir.Value | None:
 
 def _standard_model(model: ir.Model) -> ir.Model:
     ours = any(node.domain in DOMAINS for node in model.graph.all_nodes())
-    return lower_model(model) if ours else model
+    return lowered_file(model) if ours else model
 
 
 def _widen(model: ir.Model, names: Collection[str], weights: Weights) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from ortgrad.graphs.convert.lower import lower_model
+from ortgrad.graphs.convert.lower import lowered_file
 from ortgrad.graphs.convert.optimized import optimized_file
 from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.step import TrainingPass, Variant
@@ -33,7 +33,7 @@ def portable_step(held: HeldModel, *, restores_norms: bool, optimize: bool) -> i
     held = HeldModel(held.weightless, plain, weights)
     step, signature = TrainingPass(held, Variant()).step()
     _keep_state_folded(step, [norm for norm in norms if norm.weight in signature.state])
-    model = step if optimize else lower_model(step, [INTERNAL_DOMAIN])
+    model = step if optimize else lowered_file(step, [INTERNAL_DOMAIN])
     for value in list(model.graph.inputs):
         if value.name in held.shapes or value.name in signature.state:
             fill(value, weights)

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortgrad.opset.conv.operators import CONV_DGRAD, CONV_FPROP, CONV_WGRAD
-from ortgrad.opset.core.builder import Builder, is_spellable
+from ortgrad.opset.core.builder import FIRST_OPSET_WITH_ALLOWZERO, Builder, is_spellable
 from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES, Array
 from ortgrad.opset.core.shapes import Shape, agree, broadcast
@@ -27,7 +27,6 @@ from ortgrad.opset.standard.call import Gradients, Node
 from ortgrad.opset.standard.gradient_builder import GradientBuilder
 from ortgrad.opset.standard.record import Record
 
-_FIRST_OPSET_WITH_ALLOWZERO = 14
 _MOST_SPATIAL_AXES = 3
 
 
@@ -162,7 +161,7 @@ def _product(op: Builder, node: Node, bias: ir.Value | None, *, is_last: bool = 
     as_it_is = (
         0 not in spatial and 1 <= len(spatial) <= _MOST_SPATIAL_AXES and is_spellable(b_shape)
     )
-    old = node.opset < _FIRST_OPSET_WITH_ALLOWZERO
+    old = node.opset < FIRST_OPSET_WITH_ALLOWZERO
     decline_if(old and not (as_it_is or is_spellable(shape)), "its opset is too old")
 
     if op.contents(b) is not None and not (turn_a or turn_b):

@@ -202,7 +202,7 @@ def test_it_trains_under_the_weights_own_names(saved):
 
 
 @pytest.mark.host_only
-@pytest.mark.filterwarnings("ignore:Resize node", "error:ORT's optimizer")
+@pytest.mark.filterwarnings("ignore:Resize node")
 def test_orts_optimizer_cannot_move_our_transposes_to_a_cubic_resize():
     graph = """(float[1, 3, 6, 6] x) => (float[1, 8, 12, 12] y) {
         a = Conv<pads=[1, 1, 1, 1]>(x, w1)

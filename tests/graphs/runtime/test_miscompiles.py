@@ -1,4 +1,9 @@
-"""Graphs that ORT's optimizer gets wrong run right in our sessions, and the rest stay fused."""
+"""Graphs that ORT's optimizer gets wrong run right in our sessions and from our files.
+
+The other graphs stay fused.
+"""
+
+import warnings
 
 import numpy as np
 import onnx
@@ -9,7 +14,7 @@ import ortgrad
 from ortgrad.graphs.convert.api import convert_model
 from ortgrad.graphs.runtime.runner import Runner, session_options
 from support.data import normal
-from support.models import parse
+from support.models import bare_session, parse
 
 
 def unoptimized(model, feeds):
@@ -18,9 +23,22 @@ def unoptimized(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
 
 
-def assert_right(model, feeds):
-    (got,) = ortgrad.InferenceSession(model, threads=1).run(None, feeds)
-    np.testing.assert_allclose(got, unoptimized(model, feeds), 1e-5, 1e-5, strict=True)
+def converted(model, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Resize node")
+        return ortgrad.convert(model, **options)
+
+
+def assert_right(model, feeds, *, every_file=False):
+    sessions = [
+        ortgrad.InferenceSession(model, threads=1),
+        bare_session(converted(model), ours=True),
+    ]
+    if every_file:
+        sessions += map(bare_session, (converted(model, optimize=True), ortgrad.lower(model)))
+    expected = unoptimized(model, feeds)
+    for session in sessions:
+        np.testing.assert_allclose(session.run(None, feeds)[0], expected, 1e-5, 1e-5, strict=True)
 
 
 def operators_that_run(model, tmp_path):
@@ -73,8 +91,35 @@ def test_a_chain_that_only_looks_like_a_normalization(centred, change):
 def test_a_true_normalization_stays_fused(centred, opset, tmp_path):
     model, feeds = normalization(centred, opset)
     fused = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
-    assert fused in operators_that_run(model, tmp_path)
+    assert fused in operators_that_run(converted(model), tmp_path)
     assert_right(model, feeds)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(("kind", "dtype"), [("double", "f8"), ("uint8", "u1")])
+def test_a_normalization_behind_a_cast(kind, dtype):
+    model, _ = normalization(True)
+    cast = parse(f"({kind}[4, 4] raw) => (x) {{ x = Cast<to = 1>(raw) }}").graph
+    model.graph.input[0].CopyFrom(cast.input[0])
+    model.graph.node.insert(0, cast.node[0])
+    assert_right(model, {"raw": np.abs(normal((4, 4)) * 9).astype(dtype)})
+
+
+@pytest.mark.host_only
+def test_a_normalization_whose_scale_has_another_type():
+    text = """(float[4, 4] x) => (y) { m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) q = Pow(c, two)
+        v = ReduceMean<axes = [-1]>(q) a = Add(v, two) s = Sqrt(a) n = Div(c, s)
+        wide = Cast<to = 11>(n) z = Mul(wide, g) y = Add(z, g) }"""
+    model = parse(text, 17, two=np.array(2, "f4"), g=normal([4]).astype("f8"))
+    assert_right(model, {"x": normal((4, 4))})
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("opset", [13, 17])
+def test_a_false_normalization_of_an_empty_batch(opset):
+    model, feeds = normalization(True, opset, power=4)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    assert_right(model, {"x": feeds["x"][:0]})
 
 
 def test_a_false_normalization_inside_a_branch():
@@ -87,7 +132,7 @@ def test_a_false_normalization_inside_a_branch():
     )
     del inner.graph.input[:]
     model.graph.node[0].attribute[0].g.CopyFrom(inner.graph)
-    assert_right(model, feeds | {"on": np.array(True)})
+    assert_right(model, feeds | {"on": np.array(True)}, every_file=True)
 
 
 def clipped(kind, dtype):
@@ -97,8 +142,7 @@ def clipped(kind, dtype):
 
 @pytest.mark.parametrize(("kind", "dtype"), [("double", "f8"), ("int32", "i4"), ("int8", "i1")])
 def test_relu_then_clip(kind, dtype):
-    session = ortgrad.InferenceSession(clipped(kind, dtype))
-    assert session.run(None, {"x": np.array([-3, 0, 1, 5], dtype)})[0].tolist() == [0, 0, 1, 2]
+    assert_right(clipped(kind, dtype), {"x": np.array([-3, 0, 1, 5], dtype)})
 
 
 @pytest.mark.parametrize(
@@ -115,6 +159,37 @@ def test_a_transposed_matrix_times_a_vector(shape, body):
     feeds = {"a": normal(shape), "b": normal([4])}
     assert_right(model, feeds)
     assert ortgrad.validate(model, feeds).ok
+
+
+@pytest.mark.host_only
+def test_the_transposes_in_the_bodies_of_an_optimized_file():
+    text = """(float[2, 8, 8] x) => (y) {
+        a = Conv<pads = [1, 1]>(x, w) b = Conv<pads = [1, 1]>(a, w)
+        t = Transpose<perm = [0, 2, 1]>(b) y = MatMul(t, v) }"""
+    model = parse(text, w=normal((8, 8, 3)) / 8, v=normal([8], seed=1))
+    assert_right(model, {"x": normal((2, 8, 8), seed=2)}, every_file=True)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "c = Gemm(a, w, bias)",
+        "v = DequantizeLinear(codes, coarse) c = Gemm(a, v, bias)",
+        "f = Transpose(a) c = Gemm(f, w)",
+        "p = MatMul(a, w) c = Add(p, bias)",
+        "r = Unsqueeze(a, first) k = Unsqueeze(w, last) c = Conv(r, k, bias)",
+    ],
+)
+def test_float_weights_between_quantised_nodes(layer):
+    text = f"""(uint8[4, 4] x) => (y) {{ a = DequantizeLinear(x, coarse, zero) {layer}
+        q = QuantizeLinear(c, fine, zero) y = DequantizeLinear(q, fine, zero) }}"""
+    # One weight is large, so that int8 would round the small ones to zero.
+    w = np.diag(np.float32([1000, 1, 1, 1]))
+    numbers = {"coarse": np.float32(4), "fine": np.float32(0.25), "zero": np.uint8(0)}
+    weights = {"w": w, "bias": np.ones(4, "f4"), "codes": np.eye(4, dtype=np.int8)}
+    model = parse(text, first=np.array([0]), last=np.array([2]), **numbers, **weights)
+    assert_right(model, {"x": np.ones((4, 4), np.uint8)}, every_file=True)
 
 
 def resized(mode, scales, first=(0, 3, 1, 2)):
@@ -168,7 +243,7 @@ def dropout(training):
     ids=["clip", "dropout", "resize", "matmul"],
 )
 def test_what_ort_rewrites_correctly_is_still_rewritten(model, gone, tmp_path):
-    assert gone not in operators_that_run(model, tmp_path)
+    assert gone not in operators_that_run(converted(model), tmp_path)
 
 
 def test_a_pad_that_names_its_axes_behind_a_transpose():

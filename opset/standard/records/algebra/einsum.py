@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from ortgrad.opset.core.builder import Builder
+from ortgrad.opset.core.builder import FIRST_OPSET_WITH_ALLOWZERO, Builder
 from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.operator import Attributes
 from ortgrad.opset.core.shapes import Dim, broadcast
@@ -17,8 +17,6 @@ from ortgrad.opset.standard.shape_rules import Inputs, Shapes
 
 # A letter, or the place of an axis in the ellipsis, counted from its end.
 Label = str | int
-
-_FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
@@ -136,7 +134,7 @@ class _Term:
 
 
 def _reshaped(op: Builder, value: ir.Value, shape: ir.Value, opset: int) -> ir.Value:
-    if opset >= _FIRST_OPSET_WITH_ALLOWZERO:
+    if opset >= FIRST_OPSET_WITH_ALLOWZERO:
         return op("Reshape", value, shape, allowzero=1)
     decline_if(0 in (op.integers(shape) or [0]), "its opset is too old for a size that may be 0")
     return op("Reshape", value, shape)
