@@ -109,14 +109,14 @@ def _float_weights(node: ir.Node) -> Iterator[_Trap]:
 
     It does that to a convolution and a Gemm, and first makes a Gemm of a MatMul and an Add.
     """
+    is_layer = has_trait(node, Trait.CONTRACTS) and not is_standard(node, "MatMul")
     if is_standard(node, "Add"):
         for port, value in enumerate(node.inputs):
             product = _made_by(value, "MatMul")
             if product and _rounds_parameters(*product.inputs, optional(node, 1 - port)):
                 yield _Trap(node, port, (_WEIGHT_QUANTIZATION,))
-    elif has_trait(node, Trait.CONTRACTS) and not is_standard(node, "MatMul"):
-        if _rounds_parameters(*node.inputs):
-            yield _Trap(node, 0, (_WEIGHT_QUANTIZATION,))
+    elif is_layer and _rounds_parameters(*node.inputs):
+        yield _Trap(node, 0, (_WEIGHT_QUANTIZATION,))
 
 
 def _rounds_parameters(x: ir.Value | None, *parameters: ir.Value | None) -> bool:
