@@ -25,8 +25,12 @@ __device__ __forceinline__ void copy_async(unsigned to, const void* from, bool v
 
 __device__ __forceinline__ void commit_copies() {}
 
+// A copy writes words, which its thread may read as another type. So the compiler must be told to
+// keep that read behind the wait.
 template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {}
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("" ::: "memory");
+}
 
 __device__ __forceinline__ void mma_f16(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
                                         unsigned b1) {
