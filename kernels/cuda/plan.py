@@ -19,6 +19,9 @@ from ortgrad.opset.core.operator import Attributes
 
 VECTOR_BYTES = 16
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_RESERVED_BYTES = (
+    1024  # CUDA keeps this much shared memory for each block, beside what it asks for.
+)
 
 _CPP_TYPES = {
     np.dtype(np.float32): "float",
@@ -51,6 +54,10 @@ class Hardware:
     multiprocessors: int
     shared_bytes: int  # The most that one block may ask for.
     wgmma: bool = False  # Whether convolution may use wgmma. See runtime/wgmma_check.py.
+
+    def blocks_with(self, shared_bytes: int) -> int:
+        """Counts the blocks that fit a multiprocessor, if each asks for this much shared memory."""
+        return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,7 +53,6 @@ from ortgrad.opset.pointwise.activation import activation_of
 _FILE = "batch_norm/apply.cu"
 _AFFINE_FLOATS = 4
 _RESIDENT_THREADS = 512
-_DRIVER_SHARED_BYTES = 1024  # CUDA reserves this for each block, on top of what it asks for.
 
 
 def plan_forward(plan: Plan, request: Request, *, as_saved: bool = False) -> None:
@@ -161,7 +160,7 @@ def _plan_resident(
     threads = threads_for(ceil_div(vectors, LOADS), _RESIDENT_THREADS)
     shared_bytes = threads * SUMS_BYTES + (1 + kept * vectors) * VECTOR_BYTES
     # Two blocks must fit on a multiprocessor, so that one loads while the other computes.
-    fits = 2 * shared_bytes + _DRIVER_SHARED_BYTES <= plan.hardware.shared_bytes
+    fits = plan.hardware.blocks_with(shared_bytes) >= 2
     # There is one block for each channel, so few channels leave multiprocessors idle. That is
     # acceptable only for a tensor that is too small to fill the GPU anyway.
     fills = shape.channels >= plan.hardware.multiprocessors or vectors <= threads * LOADS

@@ -30,20 +30,11 @@ template <class T>
 DEVICE Words rounded_words(const float (&values)[kPackSize<T>]) {
   Words words;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (kSame<T, float>) {
-      words.items[i] = __float_as_uint(values[i]);
-    } else {
-      words.items[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-    }
-  }
+  for (int i = 0; i < 4; ++i) words.items[i] = rounded_word<T>(values, i);
   return words;
 }
 
 template <class T, int kWords>
 DEVICE float element(const Pack<unsigned, kWords>& words, int e) {
-  if constexpr (kSame<T, float>) return __uint_as_float(words.items[e]);
-  const unsigned word = words.items[e / 2];
-  if constexpr (kSame<T, bf16>) return __uint_as_float(e % 2 ? word & 0xffff0000u : word << 16);
-  return ptx::widen_f16(static_cast<unsigned short>(e % 2 ? word >> 16 : word));
+  return element_of<T>(words.items, e);
 }

@@ -29,6 +29,8 @@ struct Array {
   DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
 DEVICE float widen(float value) { return value; }
 DEVICE float widen(bf16 value) { return __uint_as_float(static_cast<unsigned>(value.bits) << 16); }
 DEVICE float widen(f16 value) { return ptx::widen_f16(value.bits); }
@@ -46,6 +48,23 @@ DEVICE T narrow(float value) {
   } else {
     return T{static_cast<unsigned short>(pack_pair<T>(value, 0))};
   }
+}
+
+// Returns element i of the words that hold a run of T.
+template <class T>
+DEVICE float element_of(const unsigned* words, int i) {
+  if constexpr (kSame<T, float>) return __uint_as_float(words[i]);
+  const unsigned word = words[i / 2];
+  // Either half of a word of bf16 takes one instruction.
+  if constexpr (kSame<T, bf16>) return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+  return ptx::widen_f16(static_cast<unsigned short>(i % 2 ? word >> 16 : word));
+}
+
+// Returns word i of a run of values that are rounded to T.
+template <class T>
+DEVICE unsigned rounded_word(const float* values, int i) {
+  if constexpr (kSame<T, float>) return __float_as_uint(values[i]);
+  return pack_pair<T>(values[2 * i], values[2 * i + 1]);
 }
 
 // kCount elements that are read or written in one access, of at most 128 bits.

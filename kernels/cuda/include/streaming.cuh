@@ -43,13 +43,7 @@ struct alignas(16) Vector {
   static DEVICE Vector rounded(const float (&values)[kWidth<T>]) {
     Vector vector;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kSame<T, float>) {
-        vector.words[i] = bits_of(values[i]);
-      } else {
-        vector.words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-      }
-    }
+    for (int i = 0; i < 4; ++i) vector.words[i] = rounded_word<T>(values, i);
     return vector;
   }
 
@@ -61,13 +55,7 @@ struct alignas(16) Vector {
     }
   }
 
-  DEVICE float operator[](int i) const {
-    if constexpr (kSame<T, bf16>) {  // One instruction for either half.
-      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
-    } else {
-      return widen(item(i));
-    }
-  }
+  DEVICE float operator[](int i) const { return element_of<T>(words, i); }
 
   // Sets element i, which must still be zero.
   DEVICE void fill(int i, T value) { words[i / kPerWord] |= bits_of(value) << i % kPerWord * 16; }

@@ -31,13 +31,12 @@ struct Run {
   }
 
   DEVICE float get(int i) {
-    if constexpr (kSame<T, float>) return __uint_as_float(word(i));
+    if constexpr (kSame<T, float> || kSame<T, bf16> || kSame<T, f16>) {
+      constexpr int kEach = kCount / kAccesses;
+      return element_of<T>(accesses[i / kEach].items, i % kEach);
+    }
     if constexpr (kSame<T, int>) return static_cast<int>(word(i));
     if constexpr (kSame<T, bool>) return (word(i / 4) >> i % 4 * 8 & 0xff) != 0;
-    if constexpr (kSame<T, f16>) return ptx::widen_f16(word(i / 2) >> i % 2 * 16);
-    if constexpr (kSame<T, bf16>) {
-      return __uint_as_float(i % 2 ? word(i / 2) & 0xffff0000u : word(i / 2) << 16);
-    }
     if constexpr (kSame<T, i64>) {
       return static_cast<i64>(static_cast<u64>(word(2 * i + 1)) << 32 | word(2 * i));
     }
@@ -46,13 +45,11 @@ struct Run {
   DEVICE void set(const float (&values)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (kSame<T, float>) {
-        word(i) = __float_as_uint(values[i]);
-      } else if constexpr (kSame<T, bool>) {
+      if constexpr (kSame<T, bool>) {
         const auto byte = [&](int b) { return values[4 * i + b] != 0 ? 1u << 8 * b : 0u; };
         word(i) = byte(0) | byte(1) | byte(2) | byte(3);
       } else {
-        word(i) = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+        word(i) = rounded_word<T>(values, i);
       }
     }
   }

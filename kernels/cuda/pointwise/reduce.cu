@@ -7,7 +7,7 @@ struct Sum {
 };
 
 struct Maximum {
-  static DEVICE float identity() { return __uint_as_float(0xff800000u); }
+  static DEVICE float identity() { return minus_infinity(); }
   static DEVICE float of(float a, float b) { return op::Max(a, b); }
 };
 

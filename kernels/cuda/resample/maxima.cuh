@@ -31,7 +31,7 @@ DEVICE void find_maxima(typename Walk::Results& best, const Walk& walk, i64 x_li
   unsigned numbers[Walk::kPlanes][Walk::kCount] = {};
 #pragma unroll
   for (int i = 0; i < Walk::kPlanes * Walk::kCount; ++i) {
-    best[i / Walk::kCount][i % Walk::kCount] = __uint_as_float(0xff800000);  // Minus infinity.
+    best[i / Walk::kCount][i % Walk::kCount] = minus_infinity();
   }
   const auto load = [&](i64 at) { return Walk::Data::load(x + at); };
   walk.run(x_line, rows, columns, load,

@@ -12,20 +12,18 @@ __global__ void __launch_bounds__(Tiles::kBlock)
   unsigned matrix = blockIdx.x;
   const int first = blocks_each.split(matrix) * Tiles::kOwned, row = first + Tiles::warp_row();
   const auto at = batch.offsets(matrix);
-  const Corner<const T> queries{q + at[kQ], problem.q, problem.queries, problem.width};
-  const Corner<const T> keys{k + at[kK], problem.k, problem.keys, problem.width};
-  const Corner<const T> values{v + at[kV], problem.v, problem.keys, problem.value_width};
-  const ScoreSteps<false> steps(problem, at, bias, mask, fill, kept, row);
+  const Head<T, false> head(problem, {q, k, v, bias, mask, fill, kept}, at, row);
 
-  Tiles::owned(0).template fetch<Tiles::kBlock>(queries.from(first, 0));
+  Tiles::owned(0).template fetch<Tiles::kBlock>(head.queries.from(first, 0));
   RunningSoftmax<Tiles> softmax;
   typename Tiles::Sums sums = {};
-  Tiles::sweep(keys, values, row >= problem.queries, [&](int key, auto k_tile, auto v_tile) {
+  const bool idle = row >= problem.queries;
+  Tiles::sweep(head.keys, head.values, idle, [&](int key, auto k_tile, auto v_tile) {
     typename Tiles::Scores weights;
     Tiles::compare(weights, Tiles::owned(0), k_tile);
-    steps.score(weights, key);
+    head.steps.score(weights, key);
     softmax.add(weights);
-    steps.drop(weights, key);
+    head.steps.drop(weights, key);
     each_sum(sums, [&](float& sum, int, int, int e) { sum *= softmax.shrink[e / 2]; });
     Tiles::accumulate(sums, weights, v_tile);
   });

@@ -18,7 +18,13 @@ struct Attention {
 // The order of the tensors in a batch's offsets. The results follow the inputs.
 enum Tensor { kQ, kK, kV, kBias, kMask, kKept, kY, kDy = kY, kDq, kDk, kDv };
 
-DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+// The tensors that every kernel reads. `bias` and those after it may be null.
+template <class T>
+struct Inputs {
+  const T *q, *k, *v;
+  const float *bias, *mask, *fill;
+  const bool* kept;
+};
 
 // This takes two instructions. It errs by a further rounding of x, as the scores do already.
 DEVICE float exponential(float x) { return exp2f(x * 1.44269504f); }
@@ -92,14 +98,13 @@ struct ScoreSteps {
   const bool* kept;
   int row;
 
-  template <class Offsets>
-  DEVICE ScoreSteps(const Attention& problem, const Offsets& offsets, const float* bias,
-                    const float* mask, const float* fill, const bool* kept, int row)
+  template <class T, class Offsets>
+  DEVICE ScoreSteps(const Attention& problem, const Inputs<T>& inputs, const Offsets& at, int row)
       : problem(problem),
-        bias(bias ? bias + offsets[kBias] : bias),
-        mask(mask ? mask + offsets[kMask] : mask),
-        fill(fill),
-        kept(kept ? kept + offsets[kKept] : kept),
+        bias(inputs.bias ? inputs.bias + at[kBias] : nullptr),
+        mask(inputs.mask ? inputs.mask + at[kMask] : nullptr),
+        fill(inputs.fill),
+        kept(inputs.kept ? inputs.kept + at[kKept] : nullptr),
         row(row) {}
 
   DEVICE int row_of(int e) const { return row + lane() / 4 + e / 2 * 8; }
@@ -154,6 +159,21 @@ struct ScoreSteps {
                       across * (kTurned ? strides.row : strides.column)]);
     });
   }
+};
+
+// The inputs of one head of one example, whose matrices lie at the offsets `at`. The warp owns the
+// tokens from `row` on: queries, or with kTurned keys.
+template <class T, bool kTurned>
+struct Head {
+  Corner<const T> queries, keys, values;
+  ScoreSteps<kTurned> steps;
+
+  template <class Offsets>
+  DEVICE Head(const Attention& problem, const Inputs<T>& inputs, const Offsets& at, int row)
+      : queries{inputs.q + at[kQ], problem.q, problem.queries, problem.width},
+        keys{inputs.k + at[kK], problem.k, problem.keys, problem.width},
+        values{inputs.v + at[kV], problem.v, problem.keys, problem.value_width},
+        steps(problem, inputs, at, row) {}
 };
 
 // Combines the values of the four threads that share a row.

@@ -32,13 +32,11 @@ from ortgrad.opset.rows.attention import WIDEST_HEAD_ON_GPU
 from ortgrad.opset.rows.attention_reference import GRADIENTS
 from ortgrad.opset.rows.views import View
 
-_FORWARD, _GRADIENT = "rows/attention.cu", "rows/attention_gradient.cu"
 _WARP_TOKENS = 16
 # These are the warps of a block and the tokens of a swept tile, with the fastest first. The
 # gradient and FMA lack the registers for the first, and a gradient of wide heads for the second.
 _SHAPES = ((4, 64), (4, 32), (4, 16), (2, 16), (1, 16))
 _NARROW_HEAD = 64
-_RESERVED_BYTES = 1024  # CUDA reserves this much shared memory for each block.
 _SUMMARY_FLOATS = 4
 # With dBias, the blocks wanted on each multiprocessor. Each has partial sums of its own.
 _BLOCKS_EACH = 12
@@ -104,22 +102,21 @@ class _Problem:
             )
             for warps, tile in _SHAPES[first:]
         ]
-        room = hardware.shared_bytes + _RESERVED_BYTES
-        return max(
-            candidates, key=lambda each: min(room // (each.shared_bytes + _RESERVED_BYTES), 2)
-        )
+        return max(candidates, key=lambda each: min(hardware.blocks_with(each.shared_bytes), 2))
 
     def launch(
         self,
-        kernel: tuple[str, str],
+        kernel: str,
         tiles: _Tiles,
         grid: tuple[int, int],
         results: Sequence[Matrices],
         *arguments: Argument,
+        variant: Sequence[str] = (),
     ) -> None:
         """`grid` has the number of matrices that run at once, and the blocks that each takes."""
         given, inputs = self._request.attributes, self._inputs
-        places, (file, name) = self._places([*inputs.values(), *results]), kernel
+        places = self._places([*inputs.values(), *results])
+        expression = f"{kernel}<{', '.join([tiles.name, places.name, *variant])}>"
         sizes = {
             "queries": self.queries,
             "keys": self.keys,
@@ -128,7 +125,7 @@ class _Problem:
         }
         *buffers, kept = (each.buffer for each in inputs.values())
         self._plan.launch(
-            Kernel(file, f"{name}<{tiles.name}, {places.name}>"),
+            Kernel(f"rows/{kernel}.cu", expression),
             [math.prod(grid)],
             [WARP * tiles.warps],
             Struct(
@@ -167,7 +164,7 @@ def plan_attention(plan: Plan, request: Request) -> None:
         return
     y, tiles = problem.result("Y"), problem.tiles(owned_tensors=1)
     grid = problem.matrices, tiles.blocks_for(problem.queries)
-    problem.launch((_FORWARD, "attention"), tiles, grid, [y], y.strides_struct(), y.buffer)
+    problem.launch("attention", tiles, grid, [y], y.strides_struct(), y.buffer)
 
 
 def plan_attention_gradient(plan: Plan, request: Request) -> None:
@@ -183,18 +180,33 @@ def plan_attention_gradient(plan: Plan, request: Request) -> None:
     blocks = tiles.blocks_for(problem.queries)
     rows = blocks * tiles.warps * _WARP_TOKENS
     summaries = plan.workspace([problem.matrices, rows, _SUMMARY_FLOATS], np.float32)
-
-    def launch(name: str, grid: tuple[int, int], *arguments: Argument) -> None:
-        shared = strides, dy.buffer, summaries
-        problem.launch((_GRADIENT, name), tiles, grid, [*results.values()], *shared, *arguments)
-
     dbias = request.outputs.get("dBias") if "bias" in request.inputs else None
     sums = _score_sums(plan, problem, dbias, blocks) if dbias else null(np.float32)
     groups = math.prod(sums.shape[:-2]) if dbias else problem.matrices
-    launch("attention_query_gradient", (groups, blocks), np.int64(groups), dq.buffer, sums)
+
+    def launch(grid: tuple[int, int], *, owns_keys: bool) -> None:
+        written = (dk, dv) if owns_keys else (dq,)
+        buffers = (
+            each.buffer if each in written else null(dy.buffer.dtype) for each in (dq, dk, dv)
+        )
+        problem.launch(
+            "attention_gradient",
+            tiles,
+            grid,
+            [*results.values()],
+            strides,
+            dy.buffer,
+            *buffers,
+            summaries,
+            np.int64(rows),
+            null(np.float32) if owns_keys else sums,
+            np.int64(groups),
+            variant=[str(owns_keys).lower()],
+        )
+
+    launch((groups, blocks), owns_keys=False)
     if dk.buffer.slot is not None or dv.buffer.slot is not None:
-        grid = problem.matrices, tiles.blocks_for(problem.keys)
-        launch("attention_key_gradient", grid, np.int64(rows), dk.buffer, dv.buffer)
+        launch((problem.matrices, tiles.blocks_for(problem.keys)), owns_keys=True)
     if dbias and sums is not dbias:
         attributes = {**Program.identity().attributes(), "kind": "sum"}
         plan_reduce(plan, Request(attributes, {"X0": sums}, {"shape": dbias.shape}, {"Y": dbias}))

@@ -230,7 +230,7 @@ DEVICE float mean_of(const Row& row, Term term) {
 // Returns the largest term that is not NaN.
 template <class Row, class Term>
 DEVICE float maximum_of(const Row& row, Term term) {
-  float most = __uint_as_float(0xff800000u);
+  float most = minus_infinity();
   row.each([&](auto at) { most = fmaxf(most, term(at)); });
   return row.rows.combine(most, [](float a, float b) { return fmaxf(a, b); });
 }

@@ -19,7 +19,6 @@ STEP_BYTES = 64  # As in tiles.cuh.
 LONG_STEPS = 2048  # As in totals.cuh.
 
 _WGMMA_ROWS = 64
-_RESERVED_BYTES = 1024  # CUDA reserves this much shared memory for each block.
 # How many times as long a byte takes to come from L2 as to pass through shared memory.
 _L2_COST = 4
 
@@ -64,12 +63,11 @@ class Tile:
 
     def resident(self, hardware: Hardware) -> int:
         """How many blocks share a multiprocessor. The registers allow `kResident` of them."""
-        each = self.shared_bytes(LONG_STEPS) + _RESERVED_BYTES
         small = (
             self.dtype.itemsize == 2 and (self.height, self.width) == (128, 64) and self.stages == 3
         )
         by_registers = 1 if self._alone else 3 if small else 2
-        return min((hardware.shared_bytes + _RESERVED_BYTES) // each, by_registers)
+        return min(hardware.blocks_with(self.shared_bytes(LONG_STEPS)), by_registers)
 
     @property
     def stage_bytes(self) -> int:
