@@ -11,6 +11,7 @@ from ortgrad.opset.core.errors import DeviceError, InputError, require
 from ortgrad.opset.core.machine import default_threads
 
 OLDEST_CAPABILITY = 75
+_CAPABILITY_ATTRIBUTES = (75, 76)  # cudaDevAttrComputeCapabilityMajor and Minor.
 
 _INSTALL = (
     "in ortgrad's checkout run `pip install '.[cuda13]'`, or '.[cuda12]' for a CUDA 12 driver"
@@ -45,6 +46,18 @@ def choose_gpu(device: str) -> int | None:
     raise DeviceError(f"device {device!r} is not available: {problem}")
 
 
+def make_current(gpu: int | None) -> None:
+    """Makes a GPU the calling thread's current one. Call it only in a command or a thread of ours.
+
+    Each use of a GPU ends by returning to the current one, which in a new thread is the first. That
+    alone opens a context there, which takes memory, and fails if that GPU is full.
+    """
+    if gpu is not None:
+        import cupy
+
+        cupy.cuda.Device(gpu).use()
+
+
 def describe_devices() -> list[str]:
     """A line for the CPU and for each GPU, or one that says why CUDA cannot be used."""
     if problem := _cuda_problem():
@@ -53,10 +66,8 @@ def describe_devices() -> list[str]:
 
     lines = ["cpu"]
     for index in range(cupy.cuda.runtime.getDeviceCount()):
-        capability = cupy.cuda.Device(index).compute_capability
-        lines.append(
-            f"cuda:{index} ({_gpu_problem(index) or f'sm_{capability}'}, CuPy {cupy.__version__})"
-        )
+        kind = _gpu_problem(index) or f"sm_{_capability(index)}"
+        lines.append(f"cuda:{index} ({kind}, CuPy {cupy.__version__})")
     return lines
 
 
@@ -111,13 +122,21 @@ def _cuda_problem() -> str | None:
     return None
 
 
+def _capability(index: int) -> int:
+    """Returns 90 for sm_90. CuPy's own property would open a context on the GPU."""
+    from cupy.cuda import runtime
+
+    major, minor = (runtime.deviceGetAttribute(part, index) for part in _CAPABILITY_ATTRIBUTES)
+    return int(10 * major + minor)
+
+
 def _gpu_problem(index: int) -> str | None:
     import cupy
 
     count = cupy.cuda.runtime.getDeviceCount()
     if index >= count:
         return f"CUDA finds {count} GPU(s)"
-    capability = int(cupy.cuda.Device(index).compute_capability)
+    capability = _capability(index)
     if capability < OLDEST_CAPABILITY:
         return f"it is sm_{capability}, and the kernels need sm_{OLDEST_CAPABILITY} or newer"
     return None

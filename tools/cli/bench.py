@@ -29,7 +29,13 @@ _Task = Callable[[], Sequence[Result]]
 @click.command(short_help="Check and time operators or a model, beside PyTorch and ORT.")
 @click.argument("targets", metavar="[PROBLEM | NAME | MODEL]...", nargs=-1)
 @click.option("--list", "list_only", is_flag=True, help="List the standard problems.")
-@click.option("--device", default="cpu", metavar="DEVICE", help="cpu (default), cuda or cuda:N.")
+@click.option(
+    "--device",
+    default="cpu",
+    metavar="DEVICE",
+    callback=flags.use_device,
+    help="cpu (default), cuda or cuda:N.",
+)
 @flags.precision
 @flags.math
 @flags.threads

@@ -1,5 +1,6 @@
 """Defines the flags that several commands share."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from math import isfinite
@@ -12,6 +13,17 @@ _IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
 PRECISIONS = ("fp32", "bf16", "fp16")
 # Click does not check paths, because our readers and writers report a bad one in a single line.
 PATH = click.Path(path_type=Path, readable=False)
+
+
+def use_device(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """Makes a GPU that is named by its number current, so that the command opens no other."""
+    if text and text.startswith("cuda:"):
+        from ortgrad.kernels.devices import choose_gpu, make_current
+        from ortgrad.opset.core.errors import OrtGradError
+
+        with contextlib.suppress(OrtGradError):  # The command reports it, in its turn.
+            make_current(choose_gpu(text))
+    return text
 
 
 def _parse_shapes(
@@ -78,7 +90,9 @@ shapes: _Decorator = click.option(
     metavar="NAME=2,3,64,64",
     help="The shape of a random input. May be repeated.",
 )
-device: _Decorator = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+device: _Decorator = click.option(
+    "--device", default="auto", callback=use_device, help="auto, cpu, cuda or cuda:N."
+)
 normalize: _Decorator = click.option(
     "--normalize",
     metavar="imagenet|MEAN/STD",

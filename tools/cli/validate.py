@@ -64,7 +64,12 @@ class _Request:
 @click.option(
     "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="The seed of random inputs."
 )
-@click.option("--device", metavar="DEVICE", help="auto (default), cpu, cuda or cuda:N.")
+@click.option(
+    "--device",
+    metavar="DEVICE",
+    callback=flags.use_device,
+    help="auto (default), cpu, cuda or cuda:N.",
+)
 @click.option("--provider", metavar="NAME", help="Judge this ORT provider instead of ortgrad.")
 @flags.precision
 @flags.math

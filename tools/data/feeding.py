@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ortgrad.graphs.training.run.targets import TensorInfo
+from ortgrad.kernels.devices import make_current
 from ortgrad.opset.core.numerics import Array, is_number
 from ortgrad.tools.data.augment import Augmentation
 from ortgrad.tools.data.examples import Batch, Examples
@@ -52,7 +53,12 @@ class Feeder:
     @contextlib.contextmanager
     def batches(self, orders: Iterable[Order]) -> Iterator[Iterator[Batch]]:
         """Yields an iterator of the batches in order. An error is raised in its batch's place."""
-        with prefetched(self._start, orders) as started:
+
+        def start_on_a_worker(order: Order) -> Callable[[], Batch]:
+            make_current(self._gpu)
+            return self._start(order)
+
+        with prefetched(start_on_a_worker, orders) as started:
             yield map(operator.call, started)
 
     def _start(self, order: Order) -> Callable[[], Batch]:

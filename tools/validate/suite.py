@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ortgrad.kernels.devices import make_current
 from ortgrad.opset.core.errors import OrtGradError, blame
 from ortgrad.opset.core.machine import usable_cpus
 from ortgrad.tools.models.builtin import BUILTIN_MODELS
@@ -43,7 +44,7 @@ def validate_suite(
                 return _crashed(error, gpu)
 
     threads = 1 if gpu is None else min(_MOST_THREADS, usable_cpus())
-    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    pool = concurrent.futures.ThreadPoolExecutor(threads, initializer=make_current, initargs=(gpu,))
     try:
         runs = {(n, p): pool.submit(run, n, p) for n in models for p in precisions}
         for done, future in enumerate(concurrent.futures.as_completed(runs.values()), 1):

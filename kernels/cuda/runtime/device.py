@@ -120,6 +120,9 @@ class Device:
         """Makes a plan ready to run. One without constants may run on another `stream`."""
         assert stream is None or not plan.constants
         with self._current():
+            # A new thread has no context for the driver's calls. Entering a device that is current
+            # already does not give it one, but setting the device does.
+            _runtime.setDevice(self.index)
             functions = [
                 self._function(step) if isinstance(step, Launch) else None for step in plan.steps
             ]

@@ -37,7 +37,7 @@ class PinnedStream:
 
     def pinned(self, shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
         """Returns an uninitialised array from CuPy's pool of pinned memory."""
-        with self._gpu:  # Otherwise a new thread would open a context on the first GPU.
+        with self._gpu:  # Pinning opens a context on whichever GPU is current.
             memory = cupy.cuda.alloc_pinned_memory(math.prod(shape) * np.dtype(dtype).itemsize)
         return np.ndarray(shape, dtype, memory)
 

@@ -1,5 +1,7 @@
 """Batches, targets and other libraries' arrays on their way to a GPU."""
 
+import concurrent.futures
+import gc
 import threading
 
 import numpy as np
@@ -19,7 +21,7 @@ from support.foreign import Foreign
 from support.models import parse
 from support.reading import read_data
 from support.train_command import files, train, workplace  # noqa: F401
-from support.training import bits, linear, normal
+from support.training import bits, classifier, linear, normal
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("workplace")]
 
@@ -224,6 +226,52 @@ def test_arrays_on_the_gpu_come_in_by_dlpack_and_in_any_order(cupy, seen):
         InferenceSession(linear(), device="cpu").run(
             None, {"x": Foreign(cupy.asarray(normal(2, 5)))}
         )
+
+
+def test_a_new_thread_can_convert_an_array_with_a_kernel_that_is_loaded(cupy):
+    from ortgrad.kernels.cuda.runtime.arrays import converted
+
+    x = ints((13, 17))
+    there = cupy.asarray(x)
+    converted(there[:2].T, x.dtype)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert np.array_equal(pool.submit(converted, there.T, x.dtype).result().get(), x.T)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    "command",
+    [
+        "evaluate model.onnx --data data.npz",
+        slow("train model.onnx --data data.npz -o out.onnx --steps 2"),
+        slow("validate --precision fp32"),
+    ],
+)
+def test_a_command_on_the_second_gpu_opens_no_context_on_the_first(command, cupy, monkeypatch):
+    from ortgrad.tools.validate import suite
+    from simulator import driver
+
+    text = "(float[N, 3, 5, 5] x) => (float[N, 75] y) { r = Relu(x) y = Flatten(r) }"
+    onnx.save(parse(text) if "train" not in command else classifier(channels=3), "model.onnx")
+    monkeypatch.setattr(suite, "BUILTIN_MODELS", {})
+    monkeypatch.setattr(suite, "kernel_tour", lambda: linear())
+    gc.collect()
+    with cupy.cuda.Device(0):  # This undoes the command's choice.
+        driver.opened.clear()
+        result = CliRunner().invoke(main, f"{command} --device cuda:1", catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        assert driver.opened == {1}
+
+
+@pytest.mark.simulated
+def test_listing_the_gpus_opens_no_context(cupy, monkeypatch):
+    from simulator import driver
+
+    monkeypatch.delattr(cupy.cuda, "Device")  # It would answer from its cache.
+    gc.collect()
+    driver.opened.clear()
+    assert "cuda:1 (sm_" in CliRunner().invoke(main, "info", catch_exceptions=False).output
+    assert not driver.opened
 
 
 LABELS = np.array([2, -100, 0, 1, 1, 2])

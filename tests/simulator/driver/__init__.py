@@ -14,9 +14,19 @@ from simulator.driver import capsules
 from simulator.driver.driver_api import Driver
 from simulator.driver.runtime_api import DEVICES, MEMORY_BYTES, Event, Runtime
 
-__all__ = ["DEVICES", "MEMORY_BYTES", "Event", "events", "install", "spilling", "take_faults"]
+__all__ = [
+    "DEVICES",
+    "MEMORY_BYTES",
+    "Event",
+    "events",
+    "install",
+    "opened",
+    "spilling",
+    "take_faults",
+]
 
 events: list[Event] = []
+opened: set[int] = set()  # The devices that have been given a context.
 spilling: set[str] = set()  # The kernels loaded so far that use local memory.
 _faults: list[Exception] = []
 
@@ -33,7 +43,7 @@ def install(gpu: str = "H100") -> None:
     from cupy_backends.cuda.api import driver as driver_module
     from cupy_backends.cuda.api import runtime as runtime_module
 
-    runtime = Runtime(events)
+    runtime = Runtime(events, opened)
     runtime.gpu = gpu
     driver = Driver(runtime, spilling)
     capsules.replace(runtime_module, runtime, _faults)

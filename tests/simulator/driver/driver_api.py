@@ -79,6 +79,7 @@ class Driver:
 
     def funcGetAttribute(self, attribute: int, handle: int) -> int:
         assert attribute == _DYNAMIC_SHARED_LIMIT
+        self._runtime.require_context("cuFuncGetAttribute")
         return self._functions[handle].shared_limit
 
     def funcSetAttribute(self, handle: int, attribute: int, value: int) -> None:
@@ -91,6 +92,7 @@ class Driver:
         shared_bytes, stream_handle, arguments, _ = details[6:]
         function, device = self._functions[handle], self._runtime.getDevice()
         name = function.twin.expression
+        self._runtime.require_context(f"{name} is launched")
         function.resources.check_block(name, block)
         forbid(
             shared_bytes > function.shared_limit,

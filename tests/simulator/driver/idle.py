@@ -48,7 +48,7 @@ class _IdleDriver:
 def install() -> None:
     from cupy_backends.cuda.api import driver, runtime
 
-    capsules.replace(runtime, _IdleRuntime([]), [])
+    capsules.replace(runtime, _IdleRuntime([], set()), [])
     capsules.replace(driver, _IdleDriver(), [])
 
     import cupy

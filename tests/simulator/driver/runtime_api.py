@@ -38,6 +38,7 @@ class Event:
 
 class _Current(threading.local):
     device = 0
+    has_context = False  # The driver's calls need one, and a new thread starts without.
 
 
 def _nothing(*_: object) -> None:
@@ -57,9 +58,10 @@ class Runtime:
 
     gpu = "H100"
 
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: list[Event], opened: set[int]) -> None:
         self.lock = threading.RLock()
         self.heap = Heap()
+        self.opened = opened
         self._events = events
         self._current = _Current()
         self._streams = Streams(DEVICES)
@@ -67,7 +69,7 @@ class Runtime:
         self._markers: dict[int, Progress] = {}  # CUDA's events.
         self._pinned = PinnedMemory()
 
-    _ensure_context = free = streamDestroy = staticmethod(_nothing)
+    free = streamDestroy = staticmethod(_nothing)
     streamIsCapturing = staticmethod(_zero)
 
     def driverGetVersion(self) -> int:
@@ -82,6 +84,15 @@ class Runtime:
     def setDevice(self, device: int) -> None:
         forbid(device not in range(DEVICES), f"there is no device {device}")
         self._current.device = device
+        self._ensure_context()
+
+    def _ensure_context(self) -> None:
+        """Since CUDA 12, merely setting a device opens a context on it."""
+        self._current.has_context = True
+        self.opened.add(self._current.device)
+
+    def require_context(self, call: str) -> None:
+        forbid(not self._current.has_context, f"{call} in a thread that has no context")
 
     def deviceGetAttribute(self, attribute: int, device: int) -> int:
         gpu = GPUS[self.gpu]
