@@ -36,7 +36,7 @@ def main() -> None:
     """
 
 
-@main.command()
+@main.command(short_help="Show versions, devices and the library's path.")
 def info() -> None:
     """Show versions, the instruction set, devices and the library's path."""
     from ortgrad.kernels import devices, library

@@ -89,6 +89,11 @@ def test_help_imports_nothing_heavy():
     assert not re.search(r"\b(numpy|onnx|onnxruntime|rich)\b", result.stderr)
 
 
+def test_help_cuts_no_summary_short():
+    _, commands = cli("--help").stdout.split("Commands:")
+    assert "..." not in commands
+
+
 @pytest.fixture
 def traced(tmp_path, monkeypatch):
     """Writes a model, and returns stock ORT's tensors for it."""
