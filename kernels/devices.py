@@ -21,8 +21,11 @@ _registered: weakref.WeakKeyDictionary[onnxruntime.SessionOptions, int | None]
 _registered = weakref.WeakKeyDictionary()
 
 
-def choose_gpu(device: str) -> int | None:
-    """The index of the GPU that `device` means, or None for the CPU."""
+def choose_gpu(device: str, local_rank: int | None = None) -> int | None:
+    """Returns the index of the GPU that `device` means, or None for the CPU.
+
+    Unless it names one, processes with a `local_rank` take the machine's GPUs in turn.
+    """
     require_supported_onnxruntime()
     match = (
         re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,9}))?", device)
@@ -37,7 +40,9 @@ def choose_gpu(device: str) -> int | None:
     if problem is None:
         import cupy
 
-        index = int(match[1] or cupy.cuda.runtime.getDevice())
+        runtime = cupy.cuda.runtime
+        own = runtime.getDevice() if local_rank is None else local_rank % runtime.getDeviceCount()
+        index = int(match[1] or own)
         problem = _gpu_problem(index)
         if problem is None:
             return index

@@ -145,6 +145,22 @@ def test_default_threads_count_the_cores_in_the_mask(made_up, monkeypatch):
     assert (machine.default_threads(), machine.usable_cpus()) == (3, 4)
 
 
+@pytest.mark.parametrize(
+    ("masks", "files", "threads"),
+    [
+        ([range(16)] * 3, {}, 2),
+        ([range(16)] * 9, {}, 1),
+        ([range(4), range(4, 8)], {}, 4),
+        ([range(4), range(8, 12), range(4, 8), range(4, 8)], {}, 2),
+        ([range(16)] * 2, {"v2/cpu.max": "400000 100000"}, 2),
+    ],
+)
+def test_processes_divide_the_cores_that_they_share(masks, files, threads, made_up, monkeypatch):
+    made_up("0::/", V2, files)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {*masks[0]})
+    assert machine.shared_threads(masks) == threads
+
+
 def test_a_chosen_number_of_threads_stays(made_up):
     made_up("0::/", V2, {"v2/cpu.max": "100000 100000"})
     options = onnxruntime.SessionOptions()

@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import re
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -26,6 +27,7 @@ from ortgrad.kernels.library import require_supported_onnxruntime
 from ortgrad.opset.core.errors import InputError, OrtGradError, require
 from ortgrad.opset.core.machine import default_threads
 from ortgrad.opset.core.numerics import is_foreign
+from ortgrad.opset.core.signals import signals_deferred
 
 # ORT's names for the types that NumPy lacks, such as bf16. Its plain `run` cannot return them.
 _FOREIGN = {
@@ -182,9 +184,8 @@ class Runner:
     def _calling_ort(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._gpu is not None:
-                from ortgrad.kernels.cuda.runtime.provider import interrupts_deferred
-
-                stack.enter_context(interrupts_deferred())
+                # In one of the provider's hooks, Ctrl-C would be lost or become an ORT error.
+                stack.enter_context(signals_deferred([signal.SIGINT]))
             stack.enter_context(_ort_errors())
             yield
 

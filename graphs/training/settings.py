@@ -47,6 +47,8 @@ class Settings:
     restored_norms: Collection[RestoredNorm] = ()
     # Without this, logits have their classes on axis 1 unless a final softmax says otherwise.
     finds_class_axis: bool = False
+    # Whether other processes add their gradients. No checkpoint holds this, so any number opens it.
+    parallel: bool = False
 
     def __post_init__(self) -> None:
         def settle(name: str, check: Callable[..., object], *limits: float) -> None:
@@ -73,12 +75,13 @@ class Settings:
     @property
     def is_fused(self) -> bool:
         """Whether one run computes the gradients and applies them."""
-        return self.accumulate == 1 and not callable(self.loss)
+        return self.accumulate == 1 and not callable(self.loss) and not self.parallel
 
     def to_json(self) -> dict[str, Any]:
         """A loss that is a model or a function is left out."""
         named = dataclasses.replace(self, loss="")
         fields = dataclasses.asdict(named)
+        del fields["parallel"]
         fields["optimizer"]["kind"] = type(self.optimizer).__name__
         return fields | {"loss": self.loss if isinstance(self.loss, str) else None}
 

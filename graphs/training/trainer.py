@@ -24,12 +24,15 @@ from ortgrad.graphs.training.coverage import coverage
 from ortgrad.graphs.training.head.class_names import Classes
 from ortgrad.graphs.training.head.meaning import OutputMeaning, describe_output
 from ortgrad.graphs.training.optimizers import OPTIMIZERS, AdamW, Optimizer, checked_number
+from ortgrad.graphs.training.parallel.files import everywhere
+from ortgrad.graphs.training.parallel.group import group_of
 from ortgrad.graphs.training.plan import plan
 from ortgrad.graphs.training.rates import FittedScales
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.run.checkpoint import open_checkpoint
 from ortgrad.graphs.training.run.engine import Engine
 from ortgrad.graphs.training.run.feeds import checked_feeds, count_examples
+from ortgrad.graphs.training.run.replicas import Outcome
 from ortgrad.graphs.training.run.saving import Belongings, resume, save
 from ortgrad.graphs.training.run.state import LIVE
 from ortgrad.graphs.training.run.targets import TensorInfo
@@ -63,6 +66,10 @@ class Trainer(FixedOptions):
     `classes` gives the model a new head of that width. `clip_norm` limits the whole gradient's L2
     norm. `accumulate` calls of `step` make one update. With an `ema` decay, `evaluate` and `export`
     use a moving average of the weights.
+
+    With an mpi4py communicator as `comm`, its processes train together and hold the same state.
+    Each must call `step`, `calibrate`, `update_statistics` and `set_weights` when the others do,
+    and an error in one is raised in all. Any process may call the other methods by itself.
 
     `metadata` is the caller's own: any JSON value put there is saved and loaded with a checkpoint,
     and so are the bytes in `attachments`.
@@ -105,38 +112,41 @@ class Trainer(FixedOptions):
         no_decay: str | Iterable[str] = (),
         accumulate: int = 1,
         ema: float | None = None,
+        comm: Any = None,
     ) -> None:
-        placement = Placement.choose(device, threads)
-        seed, ignored = checked_seed(seed), checked_ignore_index(ignore_index)
-        loss, loss_files = read_loss(loss)
-        built_in = loss if isinstance(loss, str) else None
-        taken = import_model(model, output, classes, seed, loss=built_in)
-        if isinstance(lr_scales, str) and lr_scales == "auto":
-            lr_scales = FittedScales()
-        weightless = taken.weightless
-        matched = matching("freeze", freeze, weightless.weight_names)
-        settings = Settings(
-            loss,
-            taken.output,
-            optimizer,
-            batch_norm,
-            precision,
-            seed,
-            [name for name in matched if name not in taken.new_head],
-            clip_norm,
-            ignored,
-            math,
-            label_smoothing,
-            class_weights,
-            scales_by_name(lr_scales, weightless.parameters),
-            matching("no_decay", no_decay, weightless.parameters),
-            accumulate,
-            ema,
-            MOST_MOMENTUM,
-            finds_class_axis=True,
-        )
-        held = plan(taken, settings, fits_rates=isinstance(lr_scales, FittedScales))
-        self._adopt(Engine(held, placement), Belongings(optimizer.lr, {}, {}))
+        group = group_of(comm)
+        with group.sharing_errors():
+            placement = Placement.choose(device, threads, group)
+            seed, ignored = checked_seed(seed), checked_ignore_index(ignore_index)
+            loss, loss_files = read_loss(loss)
+            built_in = loss if isinstance(loss, str) else None
+            taken = import_model(model, output, classes, seed, loss=built_in)
+            if isinstance(lr_scales, str) and lr_scales == "auto":
+                lr_scales = FittedScales()
+            weightless = taken.weightless
+            matched = matching("freeze", freeze, weightless.weight_names)
+            settings = Settings(
+                loss,
+                taken.output,
+                optimizer,
+                batch_norm,
+                precision,
+                seed,
+                [name for name in matched if name not in taken.new_head],
+                clip_norm,
+                ignored,
+                math,
+                label_smoothing,
+                class_weights,
+                scales_by_name(lr_scales, weightless.parameters),
+                matching("no_decay", no_decay, weightless.parameters),
+                accumulate,
+                ema,
+                MOST_MOMENTUM,
+                finds_class_axis=True,
+            )
+            held = plan(taken, settings, fits_rates=isinstance(lr_scales, FittedScales))
+            self._adopt(Engine(held, placement, group), Belongings(optimizer.lr, {}, {}))
         self._model_files, self._loaded_from = [*taken.files, *loss_files], None
 
     @classmethod
@@ -147,11 +157,20 @@ class Trainer(FixedOptions):
         device: str = "auto",
         threads: int | None = None,
         loss: PythonLoss | None = None,
+        comm: Any = None,
     ) -> "Trainer":
-        """Resume from a file that `save` wrote. A Python loss must be given again."""
-        placement, trainer = Placement.choose(device, threads), cls.__new__(cls)
-        with open_checkpoint(_path(path)) as file:
-            trainer._adopt(*resume(file, placement, loss))
+        """Resume from a file that `save` wrote. A Python loss must be given again.
+
+        Any number of processes may resume. One that lacks the file gets it from the first.
+        """
+        group, trainer = group_of(comm), cls.__new__(cls)
+        with group.sharing_errors():
+            placement = Placement.choose(device, threads, group)
+            with (
+                everywhere(_path(path), group, trusts_own=True) as own,
+                open_checkpoint(own) as file,
+            ):
+                trainer._adopt(*resume(file, placement, group, loss))
         trainer._model_files, trainer._loaded_from = [], real_path(Path(path))
         return trainer
 
@@ -160,33 +179,29 @@ class Trainer(FixedOptions):
 
         `feeds` maps input names to arrays, or is the array if there is one input. If the loss or a
         gradient is not finite, nothing changes: `skipped` is set and a TrainingWarning is issued.
+        With `comm`, each process gives its own share of the batch, or None if that is empty.
         """
-        feeds = checked_feeds(feeds, self.inputs)
-        arrays = list(feeds.values())
-        if not callable(self._engine.settings.loss):
-            target = self._engine.targets.checked(target)
-            arrays += target.values()
-        require(all(each.size for each in arrays), "the batch is empty")
         with self._lock:
             number = self.steps + 1
-            loss = self._engine.step(feeds, target, self._lr)
+            with self._engine.group.sharing_errors():
+                outcome = self._engine.step(*self._checked_share(feeds, target), self._lr)
             if self.skipped:
                 what = "step" if self._engine.settings.accumulate == 1 else "a batch of step"
-                message = f"{what} {number} was skipped: {self._why_skipped(loss, feeds, target)}"
+                message = f"{what} {number} was skipped: {self._why_skipped(outcome)}"
                 warnings.warn(message, TrainingWarning, stacklevel=2)
-        return loss
+        return outcome.loss
 
     def calibrate(self, batches: Iterable[Any]) -> None:
         """Fit the restored norms to these feeds, if that is still to be done.
 
         The model computes the same afterwards. Without this, the first step does it on its batch.
         """
-        with self._lock:
+        with self._lock, self._engine.group.sharing_errors():
             self._engine.statistics.calibrate(self._each_checked(batches))
 
     def update_statistics(self, batches: Iterable[Any]) -> None:
         """Measure the running statistics anew on these feeds, for the weights as they are now."""
-        with self._lock:
+        with self._lock, self._engine.group.sharing_errors():
             self._engine.statistics.update(self._each_checked(batches))
 
     def evaluate(self, feeds: Any) -> list[Array]:
@@ -246,8 +261,8 @@ class Trainer(FixedOptions):
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Replace some or all of what `weights` gives. The optimizer's state stays as it is."""
-        with self._lock:
-            self._engine.state.set_weights(weights)
+        with self._lock, self._engine.group.sharing_errors():
+            self._engine.state.set_weights(weights, self._engine.group)
 
     @property
     def lr(self) -> float:
@@ -318,6 +333,21 @@ class Trainer(FixedOptions):
         self._engine, self._lock = engine, threading.RLock()
         self.lr, self.metadata, self.attachments = belongings
 
+    def _checked_share(self, feeds: Any, target: Any) -> tuple[dict[str, Any] | None, Any]:
+        """Returns no feeds for a process that has no example. The others may still have some."""
+        settings = self._engine.settings
+        if feeds is None and settings.parallel:
+            return None, None
+        feeds = checked_feeds(feeds, self.inputs)
+        if not count_examples(feeds) and settings.parallel:
+            return None, None
+        arrays = list(feeds.values())
+        if not callable(settings.loss):
+            target = self._engine.targets.checked(target)
+            arrays += target.values()
+        require(all(each.size for each in arrays), "the batch is empty")
+        return feeds, target
+
     def _each_checked(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         several = isinstance(batches, Iterable) and not isinstance(batches, Mapping | str)
         require(several and not hasattr(batches, "shape"), "batches must be a list of feeds")
@@ -330,11 +360,9 @@ class Trainer(FixedOptions):
         check_outputs([(role, _path(path))], present)
         return Path(path)
 
-    def _why_skipped(self, loss: float, feeds: Mapping[str, Any], target: Any) -> str:
-        if not self._engine.targets.count(target, count_examples(feeds)):
-            return "all its labels are ignored"
-        if not isfinite(loss):
-            return "the loss is not finite"
+    def _why_skipped(self, outcome: Outcome) -> str:
+        if not isfinite(outcome.loss):
+            return "the loss is not finite" if outcome.count else "all its labels are ignored"
         scale = "" if self.loss_scale is None else f"; the loss scale is now {self.loss_scale:g}"
         return f"a gradient or a running statistic is not finite{scale}"
 

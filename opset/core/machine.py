@@ -1,10 +1,12 @@
 """The share of the machine that this process was given, by its affinity mask and its cgroups."""
 
+import collections
 import functools
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path, PurePosixPath
 
 PROCESS = Path("/proc/self")
@@ -18,8 +20,17 @@ def usable_cpus() -> int:
 
 def default_threads() -> int:
     """Counts one thread for each physical core, as ORT does, within the affinity mask and quota."""
-    cores = {_siblings(CPUS, cpu) for cpu in os.sched_getaffinity(0)}
-    return min(len(cores), usable_cpus())
+    return min(len(_cores(os.sched_getaffinity(0))), usable_cpus())
+
+
+def shared_threads(masks: Sequence[Collection[int]]) -> int:
+    """Returns this process's share of the cores, given the affinity masks of all that share them.
+
+    A core counts by the number of processes that may use it, so a launcher's binding is kept.
+    """
+    users = collections.Counter(core for mask in masks for core in _cores(mask))
+    own = sum(Fraction(1, users[core]) for core in _cores(os.sched_getaffinity(0)))
+    return max(min([int(own), *(quota // len(masks) for quota in _cpu_quotas(PROCESS))]), 1)
 
 
 @functools.cache
@@ -43,6 +54,10 @@ def _cpu_quotas(process: Path) -> list[int]:
         if found := re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", _read(folder / "cpu.max") or version1):
             quotas.append(math.ceil(int(found[1]) / int(found[2])))
     return quotas
+
+
+def _cores(mask: Collection[int]) -> set[str]:
+    return {_siblings(CPUS, cpu) for cpu in mask}
 
 
 @functools.cache

@@ -1,17 +1,23 @@
 """Defines `ortgrad train`. Heavy imports wait until it runs, so that `--help` stays quick."""
 
+import dataclasses
 import functools
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
+from ortgrad.opset.core.errors import require
 from ortgrad.tools.cli import flags
 from ortgrad.tools.cli.guards import check_files
+from ortgrad.tools.cli.mpi import MpiCommand, join_job, one_voice
+
+if TYPE_CHECKING:
+    from ortgrad.tools.train.start import Request
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "dice_cross_entropy", "mse", "l1")
 _AUGMENTATIONS = ("flip", "crop", "rotate", "color")
@@ -80,7 +86,7 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     return share
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(cls=MpiCommand, context_settings={"show_default": True})
 @click.argument("model", type=flags.PATH)
 @click.option("--data", type=flags.PATH, required=True, help="An .npz file, or a folder.")
 @flags.output
@@ -162,7 +168,9 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
 @click.option("--log", type=flags.PATH, metavar="FILE", help="Write JSON Lines as the run goes.")
 @click.option("--html", type=flags.PATH, metavar="FILE", help="Write the results as a web page.")
 @flags.device
-@click.option("--threads", type=_POSITIVE, help="By default, one for each usable core.")
+@click.option(
+    "--threads", type=_POSITIVE, help="By default, one for each usable core, shared out with --mpi."
+)
 @click.option(
     "--checkpoint",
     type=flags.PATH,
@@ -176,6 +184,7 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     help="Save this often, as well as after each epoch.",
 )
 @click.option("--resume", is_flag=True, help="Continue from the checkpoint.")
+@click.option("--mpi", is_flag=True, help="Train in all the processes that mpiexec has started.")
 def train(
     model: Path,
     data: Path,
@@ -188,6 +197,7 @@ def train(
     checkpoint: Path | None,
     checkpoint_every: int,
     resume: bool,
+    mpi: bool,
     **choices: Any,
 ) -> None:
     """Train MODEL, and write it as standard ONNX.
@@ -196,29 +206,65 @@ def train(
     class, or a folder with images/ and masks/. Ctrl-C saves a checkpoint, and the same command
     with --resume continues from it.
     """
-    from ortgrad.graphs.files.models import model_files
-    from ortgrad.graphs.files.writing import locked
-    from ortgrad.tools.train.checkpoints import checkpoint_to_resume, default_checkpoint
+    from ortgrad.graphs.training.parallel.agreement import agree
+    from ortgrad.graphs.training.parallel.files import everywhere
+    from ortgrad.graphs.training.parallel.group import ALONE
+    from ortgrad.tools.train.checkpoints import default_checkpoint
     from ortgrad.tools.train.display import Display
     from ortgrad.tools.train.loop.ending import finish
     from ortgrad.tools.train.recipe import EDITION, Recipe
     from ortgrad.tools.train.start import Request, set_up
 
-    source = click.get_current_context().get_parameter_source
-    given = {name for name in choices if source(name) is not ParameterSource.DEFAULT}
-    if {"epochs", "steps"} <= given:
-        raise click.UsageError("Give --epochs or --steps, not both.")
-    if val is not None and "val_split" in given:
-        raise click.UsageError("Give --val or --val-split, not both.")
+    group = join_job() if mpi else ALONE
+    display = Display(silent=not group.is_first)
+    with ExitStack() as locks, one_voice(group), display.showing_warnings():
+        source = click.get_current_context().get_parameter_source
+        given = {name for name in choices if source(name) is not ParameterSource.DEFAULT}
+        if {"epochs", "steps"} <= given:
+            raise click.UsageError("Give --epochs or --steps, not both.")
+        if val is not None and "val_split" in given:
+            raise click.UsageError("Give --val or --val-split, not both.")
+        agree(group, "starting", {"--resume": resume})
 
-    own = checkpoint or default_checkpoint(output)
-    written = {"--output": output, "--checkpoint": own, "--log": log, "--html": html}
-    loss = [] if choices["loss"] in _LOSSES else model_files("--loss", choices["loss"])
-    check_files(list(written.items()), model, [("--data", data), ("--val", val), *loss])
-    display = Display()
-    with locked(own), locked(log) if log else nullcontext(), display.showing_warnings():
-        resume_from = (checkpoint or checkpoint_to_resume(output)) if resume else None
-        request = Request(model, data, val, output, own, log, html, resume_from, device, threads)
-        with locked(resume_from) if resume_from and resume_from != own else nullcontext():
+        own = checkpoint or default_checkpoint(output)
+        request = Request(model, data, val, output, own, log, html, None, device, threads, group)
+        if group.is_first:
+            _claim_files(request, choices["loss"], locks)
+        with ExitStack() as reading:
+            if resume:
+                path = _claim_resumed(request, checkpoint, reading) if group.is_first else own
+                path = reading.enter_context(everywhere(path, group, trusts_own=False))
+                request = dataclasses.replace(request, resume_from=path)
             run = set_up(request, Recipe(**choices, edition=EDITION), given, display)
-        sys.exit(finish(run, checkpoint_every))
+        status = finish(run, checkpoint_every)
+    sys.exit(status)
+
+
+def _claim_files(request: "Request", loss: str, locks: ExitStack) -> None:
+    """Refuses an output that would replace something of value, and locks those of a whole run."""
+    from ortgrad.graphs.files.models import model_files
+    from ortgrad.graphs.files.writing import locked
+
+    written = {
+        "--output": request.output,
+        "--checkpoint": request.checkpoint,
+        "--log": request.log,
+        "--html": request.html,
+    }
+    read = [("--data", request.data), ("--val", request.val)]
+    loss_files = [] if loss in _LOSSES else model_files("--loss", loss)
+    check_files(list(written.items()), request.model, [*read, *loss_files])
+    for path in filter(None, (request.checkpoint, request.log)):
+        locks.enter_context(locked(path))
+
+
+def _claim_resumed(request: "Request", named: Path | None, locks: ExitStack) -> Path:
+    """Returns the checkpoint that --resume reads, and locks it."""
+    from ortgrad.graphs.files.writing import locked
+    from ortgrad.tools.train.checkpoints import checkpoint_to_resume
+
+    path = named or checkpoint_to_resume(request.output)
+    require(path.exists(), f"{path}: there is no checkpoint to resume from")
+    if path != request.checkpoint:
+        locks.enter_context(locked(path))
+    return path

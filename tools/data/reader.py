@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ortgrad.graphs.training.parallel.group import ALONE, Group
 from ortgrad.graphs.training.run.targets import TensorInfo
 from ortgrad.opset.core.errors import InputError, blame, require
 from ortgrad.opset.core.shapes import Shape
@@ -49,6 +50,7 @@ class Reader:
     choices: Choices
     threads: int | None
     reporter: Reporter
+    group: Group = ALONE
     form: PictureFormat | None = None
     masks: MaskFormat | None = None
 
@@ -121,7 +123,13 @@ class Reader:
         old = self.choices.first_edition
         if not path.is_dir():
             names = [info.name for info in self.inputs]
-            return read_npz(path, names, for_training=for_training, first_edition=old)
+            return read_npz(
+                path,
+                names,
+                for_training=for_training,
+                first_edition=old,
+                copies=len(self.group.machine),
+            )
         self._files_input(path)
         shape = self.output_shape
         labels_pixels = shape is None or sum(side != 1 for side in shape[1:]) > 1
@@ -213,7 +221,7 @@ class Reader:
         return wanted
 
     def _loader(self, form: PictureFormat) -> Loader:
-        return Loader(form, self.choices, self.threads, self.reporter)
+        return Loader(form, self.choices, self.threads, self.reporter, self.group)
 
     def _takes(self) -> str:
         shapes = [f"{info.name!r}, {info.dtype} {list(info.shape or ())}" for info in self.inputs]

@@ -11,9 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from ortgrad.graphs.training.parallel.group import ALONE, Group
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.memory import machine_memory
 from ortgrad.opset.core.numerics import Array
+from ortgrad.tools.data.sharing import machine_file
 
 CHUNK_BYTES = 2**23  # A pass over a whole array reads this much at a time.
 
@@ -99,18 +101,23 @@ class DataFile:
 
 
 class ScratchFile(DataFile):
-    """Keeps arrays in a temporary file, which has no name and so ends with the process."""
+    """Keeps arrays in a temporary file, which has no name and so ends with the process.
 
-    def __init__(self) -> None:
+    The processes of a `group` append the same data, and a machine stores it once. So they must meet
+    before they read it.
+    """
+
+    def __init__(self, group: Group = ALONE) -> None:
         with _blaming_the_temporary_folder():
-            super().__init__(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            file, self._fills = machine_file(group)
+        super().__init__(file)
         self._size = 0
 
     def append(self, data: bytes) -> int:
         """Writes the data at the end, and returns its offset."""
         offset, rest = self._size, memoryview(data)
         with _blaming_the_temporary_folder():
-            while rest:
+            while rest and self._fills:
                 rest = rest[self.file.write(rest) :]
         self._size += len(data)
         return offset
@@ -119,8 +126,8 @@ class ScratchFile(DataFile):
 class ArrayCache:
     """Keeps a list of arrays of one shape in a temporary file. Each has its own type."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape, self._file = shape, ScratchFile()
+    def __init__(self, shape: tuple[int, ...], group: Group) -> None:
+        self._shape, self._file = shape, ScratchFile(group)
         self._places: list[tuple[int, np.dtype[Any]]] = []
 
     def __len__(self) -> int:

@@ -17,7 +17,8 @@ Advance = Callable[[str], None]
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, *, silent: bool = False) -> None:
+        self._silent = silent
         self._bars = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -50,7 +51,7 @@ class Display:
     def task(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
         """Shows a task's progress, and yields the function that advances it. Tasks may nest."""
         bars, logged = self._bars, time.monotonic()
-        outermost = bars.console.is_interactive and not bars.tasks
+        outermost = bars.console.is_interactive and not bars.tasks and not self._silent
         task = bars.add_task(title, total=total, completed=done, remark="")
 
         def advance(remark: str) -> None:
@@ -68,6 +69,8 @@ class Display:
             bars.remove_task(task)
 
     def _echo(self, line: str, *, err: bool) -> None:
+        if self._silent:
+            return
         drawn = self._bars.live.is_started
         if drawn:
             self._bars.stop()

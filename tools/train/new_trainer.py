@@ -12,6 +12,7 @@ from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.model_import import read_loss
 from ortgrad.graphs.training.head.meaning import describe_output
 from ortgrad.graphs.training.norms.modes import FEWEST_EXAMPLES
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.rates import FittedScales, is_trained
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer, current_model
@@ -40,6 +41,7 @@ def new_trainer(
     given: Collection[str],
     placement: Placement,
     display: Display,
+    group: Group,
 ) -> tuple[Trainer, Recipe]:
     """Returns a new trainer, and the recipe as fitted to the task and the size of the batch."""
     recipe = dataclasses.replace(recipe, loss=task.loss)
@@ -47,9 +49,11 @@ def new_trainer(
     kind = "values" if is_own_regression else kind_of_loss(recipe.loss)
     OutputRecord(task.output, kind, recipe.ignore_index).write(model.metadata_props)
     weights = _class_weights(model, recipe, task, source)
-    make = functools.partial(_make, model, task, weights, given, placement)
+    make = functools.partial(_make, model, task, weights, given, placement, group)
     trainer = make(recipe)
-    fitted = _for_a_small_batch(trainer, recipe, given, display)
+    if (fixed := built_in_batch(trainer.inputs)) and group.size > 1:
+        recipe = dataclasses.replace(recipe, batch_size=recipe.batch_size or fixed * group.size)
+    fitted = _for_a_small_batch(trainer, recipe, given, display, group.size)
     if fitted.batch_norm != recipe.batch_norm:  # The loop sets the rate before each step.
         trainer = make(fitted)
     return trainer, fitted
@@ -61,6 +65,7 @@ def _make(
     class_weights: Sequence[float] | None,
     given: Collection[str],
     placement: Placement,
+    group: Group,
     recipe: Recipe,
 ) -> Trainer:
     fits_rates = recipe.optimizer == "adamw" and "lr" not in given
@@ -85,6 +90,7 @@ def _make(
         no_decay=recipe.no_decay,
         accumulate=recipe.accumulate,
         ema=recipe.ema,
+        comm=group,
     )
     loss = read_loss(recipe.loss)[0]
     if isinstance(loss, bytes):
@@ -95,19 +101,24 @@ def _make(
 
 
 def _for_a_small_batch(
-    trainer: Trainer, recipe: Recipe, given: Collection[str], display: Display
+    trainer: Trainer, recipe: Recipe, given: Collection[str], display: Display, processes: int
 ) -> Recipe:
     """Keeps a batch of a few examples from spoiling a model that has learnt on larger ones."""
-    size = built_in_batch(trainer.inputs) or recipe.batch_size or BATCH_SIZE
+    fixed = built_in_batch(trainer.inputs)
+    size = recipe.batch_size or fixed or BATCH_SIZE
+    each = fixed or size // processes  # Batch norm sees only a process's own share.
     # The file itself may hold its weights as integers, or in Constant nodes.
-    if size >= FEWEST_EXAMPLES or not is_trained(model := current_model(trainer)):
+    if each >= FEWEST_EXAMPLES or not is_trained(model := current_model(trainer)):
         return recipe
     has_norms = any("variance" in parameter_roles(node).values() for node in model.graph)
     if "batch_norm" not in given and (has_norms or trainer.restored_norms):
-        display.note("Batch norm stays frozen, because the batch is too small for statistics.")
+        what = "the batch" if processes == 1 else "each process's share of the batch"
+        display.note(f"Batch norm stays frozen, because {what} is too small for statistics.")
         recipe = dataclasses.replace(recipe, batch_norm="frozen")
+    if "lr" in given or size >= FEWEST_EXAMPLES:
+        return recipe
     # The rate falls with the square root of the batch size, because the gradient gets noisier.
-    share = 1 if "lr" in given else min(math.sqrt(size * recipe.accumulate / BATCH_SIZE), 1)
+    share = min(math.sqrt(size * recipe.accumulate / BATCH_SIZE), 1)
     return dataclasses.replace(recipe, lr=recipe.lr * share)
 
 

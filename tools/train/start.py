@@ -11,8 +11,11 @@ from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import read_bytes
 from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
+from ortgrad.graphs.training.build.losses import LOSSES
 from ortgrad.graphs.training.build.model_import import read_loss
 from ortgrad.graphs.training.head.meaning import choose_output
+from ortgrad.graphs.training.parallel.agreement import agree, fingerprint
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer
 from ortgrad.opset.core.errors import blame, require
@@ -26,7 +29,7 @@ from ortgrad.tools.text import count
 from ortgrad.tools.train.checkpoints import LOSS, RunState, read_run_state
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.examples import checked_examples
-from ortgrad.tools.train.loop.files import RunFiles
+from ortgrad.tools.train.loop.files import NoFiles, RunFiles
 from ortgrad.tools.train.loop.run import TrainingRun
 from ortgrad.tools.train.model import built_in_batch, set_picture_size
 from ortgrad.tools.train.new_trainer import BATCH_SIZE, new_trainer
@@ -51,6 +54,7 @@ class Request:
     resume_from: Path | None
     device: str
     threads: int | None
+    group: Group
 
 
 def set_up(
@@ -61,19 +65,20 @@ def set_up(
     `given` names the fields of the recipe that the user set, as opposed to defaults.
     """
     # A bad device is refused first, because reading the data may take minutes.
-    placement = Placement.choose(request.device, request.threads)
+    group = request.group
+    placement = Placement.choose(request.device, request.threads, group)
     with blame(str(request.model)):
         model_checksum = zlib.crc32(read_bytes(request.model))
     source = request.resume_from
-    require(source is None or source.exists(), f"{source}: there is no checkpoint to resume from")
     earlier = None if source is None else read_run_state(source)
-    replaces = source is None and _holds_finished_run(request.checkpoint)
+    replaces = group.is_first and source is None and _holds_finished_run(request.checkpoint)
     if earlier is not None:
         with blame(str(source)):
             same = earlier.model_checksum == model_checksum
             require(same, f"this run began with another model than {request.model}")
             recipe = recipe.continuing(earlier.recipe, given)
     recipe.make_optimizer()
+    agree(group, "starting", {"their model": fingerprint(model_checksum), **_flags(recipe, given)})
 
     model = load_model(request.model)
     reader = _reader(model, request, recipe, display)
@@ -82,9 +87,9 @@ def set_up(
     if source is None:
         _adapt_input(model, names, reader)
         task = choose_task(model, main, names, recipe, given, display)
-        trainer, recipe = new_trainer(model, task, main, recipe, given, placement, display)
+        trainer, recipe = new_trainer(model, task, main, recipe, given, placement, display, group)
     else:
-        trainer = Trainer.load(source, device=request.device, threads=request.threads)
+        trainer = Trainer.load(source, device=request.device, threads=request.threads, comm=group)
         if "loss" in given and LOSS in trainer.attachments:
             same = read_loss(recipe.loss)[0] == trainer.attachments[LOSS]
             require(same, f"{source}: this run began with another loss than {recipe.loss} is now")
@@ -94,35 +99,51 @@ def set_up(
         training, validation = training.split(recipe.val_split, recipe.seed)
     else:
         validation = checked_examples(held_out, names, reader.form, trainer, recipe)
-    schedule = Schedule(recipe, len(training), _batch_size(trainer, recipe, len(training)))
+    schedule = Schedule(
+        recipe, len(training), _batch_size(trainer, recipe, len(training), group.size)
+    )
     if earlier is None and "epochs" not in given:
         schedule = schedule.lengthened()
     if reader.form is not None:
         reader.form.require_room(schedule.batch_size)
     _check_plan(schedule, validation, display)
+    _check_shares(schedule, trainer, group, display)
     fields = dataclasses.asdict(schedule.recipe)
     state = RunState(fields, model_checksum, training.checksum(), schedule.length)
     if held_out is not None and (recipe.keep == "best" or recipe.patience):
         state.validation_checksum = validation.checksum()
+    if group.size > 1:
+        held = state.validation_checksum or (validation.checksum() if held_out else 0)
+        data = {"their training data": state.data_checksum, "their validation data": held}
+        agree(group, "starting", {name: fingerprint(checksum) for name, checksum in data.items()})
     if earlier is not None:
         with blame(str(source)):
             state = _continued(earlier, state, display)
     state.output_suffix = request.output.suffix
-    facts = {"run": _summary(training, validation, schedule), "weights": trainer.summary}
+    facts = {"run": _summary(training, validation, schedule, group), "weights": trainer.summary}
     for line in facts.values():
         display.note(line)
+    files = RunFiles if group.is_first else NoFiles
     return TrainingRun(
         trainer,
         training,
         validation,
-        trainer_scorer(trainer, schedule, names, placement, display),
+        trainer_scorer(trainer, schedule, names, placement, display, group),
         schedule,
         state,
-        RunFiles(request.output, request.checkpoint, request.log, request.html, replaces, display),
+        files(request.output, request.checkpoint, request.log, request.html, replaces, display),
         display,
         placement,
+        group,
         {"model": str(request.model), "data": str(request.data), **facts},
     )
+
+
+def _flags(recipe: Recipe, given: Collection[str]) -> dict[str, object]:
+    """Returns the flags that decide the result. A loss's file is compared by its contents later."""
+    values = dataclasses.asdict(recipe) | ({} if recipe.loss in LOSSES else {"loss": "a file"})
+    flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+    return flags | {"the flags that they were given": sorted(given)}
 
 
 def _reader(model: ir.Model, request: Request, recipe: Recipe, display: Display) -> Reader:
@@ -133,7 +154,15 @@ def _reader(model: ir.Model, request: Request, recipe: Recipe, display: Display)
     with blame(str(request.model)):
         recorded = Record() if old else Record.read(model.metadata_props)
     choices = Choices(recipe.image_size, recipe.normalize, recipe.ignore_index, old)
-    return Reader(inputs, output, recorded, choices, request.threads, display)
+    return Reader(
+        inputs,
+        output,
+        recorded,
+        choices,
+        request.threads or request.group.threads,
+        display,
+        request.group,
+    )
 
 
 def _holds_finished_run(path: Path) -> bool:
@@ -192,18 +221,29 @@ def _check_plan(schedule: Schedule, validation: Examples, display: Display) -> N
         )
 
 
-def _batch_size(trainer: Trainer, recipe: Recipe, examples: int) -> int:
+def _check_shares(schedule: Schedule, trainer: Trainer, group: Group, display: Display) -> None:
+    idle = group.size - schedule.batch_size // (built_in_batch(trainer.inputs) or 1)
+    if idle > 0:
+        leaves = f"a batch of {schedule.batch_size} leaves {idle} of the {group.size} processes"
+        display.warn(f"{leaves} without an example; --batch-size is the whole batch")
+
+
+def _batch_size(trainer: Trainer, recipe: Recipe, examples: int, processes: int) -> int:
     fixed = built_in_batch(trainer.inputs)
     if fixed is None:
         return min(recipe.batch_size or BATCH_SIZE, examples)
     built_in = f"the model's batch size of {fixed} is built in"
-    require(recipe.batch_size in (None, fixed), f"{built_in}; export it with a dynamic batch axis")
-    require(examples >= fixed, f"{built_in}, but there are only {count(examples, 'example')}")
-    return fixed
+    size, advice = recipe.batch_size or fixed, "export it with a dynamic batch axis"
+    require(size % fixed == 0, f"{built_in}; {advice}")
+    needs = f"a batch of {size} needs --mpi with {size // fixed} processes"
+    require(size <= fixed * processes, f"{built_in}; {advice}, or else {needs}")
+    require(examples >= size, f"{built_in}, but there are only {count(examples, 'example')}")
+    return size
 
 
-def _summary(training: Examples, validation: Examples, schedule: Schedule) -> str:
+def _summary(training: Examples, validation: Examples, schedule: Schedule, group: Group) -> str:
     size = "" if training.form is None else " at {}x{}".format(*training.form.size)
     steps = f"{count(schedule.length, 'step')} of {schedule.batch_size}"
+    steps += f", in {group.size} processes" if group.size > 1 else ""
     held = f"{len(validation):,}" if len(validation) else "none"
     return f"Training on {count(len(training), 'example')}{size} for {steps}; {held} held out."

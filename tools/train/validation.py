@@ -1,8 +1,10 @@
 """Makes the scorer that validates a trainer's model, in the terms of its loss."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer, output_meaning
 from ortgrad.opset.core.numerics import is_float
@@ -19,6 +21,7 @@ def trainer_scorer(
     names: Sequence[str] | None,
     placement: Placement,
     display: Display,
+    group: Group,
 ) -> Scorer:
     """A loss from a file is scored by its own value, and as a classifier if it takes labels."""
     recipe, meaning, (target,) = schedule.recipe, output_meaning(trainer), trainer.targets
@@ -35,4 +38,5 @@ def trainer_scorer(
     def run(feeds: Arrays) -> Arrays:
         return dict(zip(outputs, trainer.evaluate(feeds), strict=True))
 
-    return Scorer(run, trainer.inputs, placement.gpu, readout, schedule.batch_size, display, loss)
+    size = math.ceil(schedule.batch_size / group.size)
+    return Scorer(run, trainer.inputs, placement.gpu, readout, size, display, loss, group)

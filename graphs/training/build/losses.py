@@ -157,6 +157,9 @@ class BuiltinLoss:
         if weights is not None and not self._soft:
             mass = op("ReduceSum", target * op.value(weights), [axis])
         count = total(op, mass, rank)  # If that is 0, the loss is 0/0, and the step is skipped.
+        if not self._settings.is_fused:
+            # This may be a part of a batch, so the host decides. It gets the sum in place of 0/0.
+            count = op("Where", op("Greater", count, 0.0), count, 1.0)
 
         shifted = z - op("ReduceMax", z, [axis])
         log_p = shifted - op("Log", op("ReduceSum", op("Exp", shifted), [axis]))

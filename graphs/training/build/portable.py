@@ -29,7 +29,9 @@ def portable_step(held: HeldModel, *, restores_norms: bool, optimize: bool) -> i
     require(not callable(held.settings.loss), "a training graph cannot hold a Python loss")
     norms = held.settings.restored_norms
     weights, norms = folding(norms, held.weights), norms if restores_norms else ()
-    plain = dataclasses.replace(held.settings, accumulate=1, ema=None, restored_norms=norms)
+    plain = dataclasses.replace(
+        held.settings, accumulate=1, ema=None, parallel=False, restored_norms=norms
+    )
     held = HeldModel(held.weightless, plain, weights)
     step, signature = TrainingPass(held, Variant()).step()
     _keep_state_folded(step, [norm for norm in norms if norm.weight in signature.state])

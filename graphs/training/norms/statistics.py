@@ -19,6 +19,8 @@ from ortgrad.opset.core.traits import Trait
 
 # Maps the name of each running mean to that of its variance.
 Pairs = Mapping[str, str]
+# Holds a number of examples, the names of the statistics measured on them, and their values.
+Measured = tuple[int, Pairs, Mapping[str, Array]]
 
 _HANDS_ON = Trait.CASTS | Trait.MOVES_DATA
 
@@ -84,21 +86,24 @@ def forget_the_past(model: ir.Model) -> Pairs:
     return pairs
 
 
-def pooled(batches: Iterable[tuple[int, Pairs, Mapping[str, Array]]]) -> dict[str, Array]:
-    """Returns the statistics of all the examples, from the size and statistics of each batch.
+def pooled(batches: Iterable[Measured]) -> list[Measured]:
+    """Returns for each norm the statistics of all its examples, which can be pooled again.
 
     The variance includes that between the batches, so it is right even if those are small.
     A batch with a statistic that is not finite is left out.
     """
-    examples, result = collections.Counter[str](), dict[str, Array]()
+    examples, result = collections.Counter[tuple[str, str]](), dict[str, Array]()
     for size, pairs, found in batches:
         if not all(np.isfinite(array).all() for array in found.values()):
             continue
         for mean, variance in pairs.items():
-            examples[mean] += size
-            share = np.float64(size / examples[mean])
+            examples[mean, variance] += size
+            share = np.float64(size / examples[mean, variance])
             gap = found[mean] - result.get(mean, np.zeros(()))
             within = result.get(variance, 0) * (1 - share) + found[variance] * share
             result[mean] = result.get(mean, 0) + gap * share
             result[variance] = within + gap**2 * share * (1 - share)
-    return result
+    return [
+        (size, {mean: variance}, {mean: result[mean], variance: result[variance]})
+        for (mean, variance), size in examples.items()
+    ]

@@ -13,6 +13,7 @@ from ortgrad.graphs.runtime.arrays import to_feed
 from ortgrad.graphs.runtime.fallbacks import cpu_fallbacks
 from ortgrad.graphs.runtime.runner import Runner, checked_threads, session_options
 from ortgrad.graphs.training.build.writer import successor
+from ortgrad.graphs.training.parallel.group import ALONE, Group
 from ortgrad.graphs.training.run.buffers import Buffer, Buffers, HostBuffer
 from ortgrad.kernels.devices import choose_gpu
 from ortgrad.opset.core.numerics import Array
@@ -24,8 +25,9 @@ class Placement:
     threads: int | None
 
     @classmethod
-    def choose(cls, device: str, threads: int | None) -> "Placement":
-        return cls(choose_gpu(device), checked_threads(threads))
+    def choose(cls, device: str, threads: int | None, group: Group = ALONE) -> "Placement":
+        local_rank = group.machine.index(group.rank) if group.size > 1 else None
+        return cls(choose_gpu(device, local_rank), checked_threads(threads) or group.threads)
 
     @property
     def device(self) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,16 +30,22 @@ from ortgrad.graphs.training.build.update import (
     sum_name,
 )
 from ortgrad.graphs.training.norms.modes import FEWEST_EXAMPLES
+from ortgrad.graphs.training.parallel.agreement import agree, require_same
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.run.bound import BoundRunner, Placement
 from ortgrad.graphs.training.run.buffers import BY_BATCH, BY_UPDATE
 from ortgrad.graphs.training.run.feeds import count_examples
 from ortgrad.graphs.training.run.progress import FIRST_LOSS_SCALE, Progress
 from ortgrad.graphs.training.run.python_loss import call_loss
+from ortgrad.graphs.training.run.replicas import STEPPING, Outcome, combine, starting_facts
 from ortgrad.graphs.training.run.state import TrainingState
 from ortgrad.graphs.training.run.statistics import Feeds, Statistics
 from ortgrad.graphs.training.run.target_checks import TargetChecks
-from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.numerics import Array
+
+# Each process draws its dropout masks from a seed of its own, far from those that users choose.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +53,8 @@ class _Stage:
     """A graph that writes some groups of the state, all but the tensors in `unchanged`."""
 
     runner: BoundRunner
-    groups: int
     unchanged: Collection[str]
-    trained: tuple[str, ...]
+    idle: Sequence[str]  # The parameters that it does not train.
 
 
 class Engine:
@@ -60,10 +65,11 @@ class Engine:
 
     @collector_paused()
     def __init__(
-        self, held: HeldModel, placement: Placement, progress: Progress | None = None
+        self, held: HeldModel, placement: Placement, group: Group, progress: Progress | None = None
     ) -> None:
-        self.settings = settings = held.settings
-        self._placement = placement
+        self.settings = settings = dataclasses.replace(held.settings, parallel=group.size > 1)
+        held = dataclasses.replace(held, settings=settings)
+        self._placement, self.group, self._serial = placement, group, group.meetings
         forward = TrainingPass(held, Variant())
         model, signature = forward.outputs() if callable(settings.loss) else forward.step()
         self.signature, shapes = signature, held.shapes
@@ -78,7 +84,7 @@ class Engine:
         self.state = TrainingState(
             held, changing, progress or first, placement.gpu, resumed=resumed
         )
-        self.statistics = Statistics(self.state, placement, signature.statistics)
+        self.statistics = Statistics(self.state, placement, signature.statistics, group)
         self.targets = TargetChecks(signature.contract, placement.gpu)
 
         self._status = np.zeros(2, np.float32)
@@ -93,24 +99,34 @@ class Engine:
             self._steps[Variant()] = self._step_stage(model, signature)
             runner = self._steps[Variant()].runner
         self.cpu_fallbacks = runner.cpu_fallbacks
+        if settings.parallel:
+            agree(group, "making a trainer", starting_facts(self.state, placement.gpu))
 
-    def step(self, feeds: Feeds, target: Any, lr: float) -> float:
-        """Trains on one batch, and returns its loss.
+    def step(self, feeds: Feeds | None, target: Any, lr: float) -> Outcome:
+        """Trains on one batch, of which this process has these feeds, or none.
 
         `target` has been checked, unless it is for a Python loss. Runs write only to spare buffers,
         and the progress changes in one assignment, so an error or an interrupt changes nothing.
         """
+        settings, own = self.settings, 0 if feeds is None else count_examples(feeds)
+        facts = {"the trainer that they step": self._serial, "lr": lr}
+        shares, all_facts = zip(*self.group.meet(STEPPING, (own, facts)), strict=True)
+        require_same(all_facts)
+        require(any(shares), "the batch is empty")
         # Calibration rescales the filters, so it waits while a sum of their gradients is pending.
-        if count_examples(feeds) >= FEWEST_EXAMPLES and not self.state.progress.pending_count:
-            self.statistics.calibrate([feeds])
-        progress, accumulate = self.state.progress, self.settings.accumulate
-        loss, norm, progress = self._differentiate(progress, feeds, target, lr)
-        if self.settings.is_fused:
-            progress = progress if progress.skipped else progress.after_update(norm)
-        elif progress.pending_calls + 1 == accumulate and progress.pending_count:
-            progress = self._update(progress, lr)
-        self.state.progress = progress.after_call(accumulate)
-        return loss
+        if sum(shares) >= FEWEST_EXAMPLES and not self.state.progress.pending_count:
+            self.statistics.calibrate([] if feeds is None else [feeds])
+
+        progress = self.state.progress
+        if feeds is None:
+            self._complete(progress, self.state.store.members(BY_BATCH), self.signature.trained)
+        outcome = Outcome() if feeds is None else self._differentiate(progress, feeds, target, lr)
+        if not settings.is_fused:
+            outcome = combine(self.group, self.state.store, progress.side, outcome)
+        progress = self._advanced(progress, outcome, lr).after_call(settings.accumulate)
+        with self.group.meeting(STEPPING):
+            self.state.progress = progress
+        return outcome
 
     def evaluate(self, feeds: Feeds) -> list[Array]:
         state = self.state
@@ -120,29 +136,28 @@ class Engine:
             self._evaluator = BoundRunner(model, self._placement, read, frequent=False)
         return list(self._evaluator.run_on(state.progress.side, feeds).values())
 
-    def _differentiate(
-        self, progress: Progress, feeds: Feeds, target: Any, lr: float
-    ) -> tuple[float, float, Progress]:
-        """Returns the loss, the gradient's norm and the progress. A fused run also updates."""
+    def _differentiate(self, progress: Progress, feeds: Feeds, target: Any, lr: float) -> Outcome:
+        """Adds the gradients to the sums in the spare buffers. A fused run applies them instead."""
         settings, contract = self.settings, self.signature.contract
         calls = progress.steps * settings.accumulate + progress.pending_calls
-        given = {**feeds, DROPOUT_KEY: np.array([settings.seed, calls], np.int64)}
+        seed = settings.seed ^ (self.group.rank * _SEED_STRIDE % 2**63)
+        given = {**feeds, DROPOUT_KEY: np.array([seed, calls], np.int64)}
         resting, examples = self.statistics.resting(feeds), count_examples(feeds)
         if callable(settings.loss):
             loss, variant = self._python_loss(progress, given, target, resting)
-            if not math.isfinite(loss):
-                return loss, math.nan, progress.after_skip(loss)
             count = float(examples)
+            if not math.isfinite(loss):
+                return Outcome(loss, math.nan, count, examples)
         else:
             given |= {target_input(name): array for name, array in target.items()}
             variant = Variant(contract.is_soft(target), resting)
-            count = 0.0 if settings.is_fused else self.targets.count(target, examples)
+            count = 0.0 if settings.is_fused else float(self.targets.count(target, examples))
         given |= _scalars(
             {
                 LEARNING_RATE: lr,
                 LOSS_SCALE: progress.loss_scale or 1,
-                KEEP_SUMS: progress.pending_count > 0,
-                GRADIENT_FACTOR: count,
+                KEEP_SUMS: self._keeps_sums(progress),
+                GRADIENT_FACTOR: count or 1,
             }
         )
         if variant not in self._steps:
@@ -153,15 +168,38 @@ class Engine:
         else:
             self._run_checking_shapes(stage.runner, progress, feeds, given, target)
             loss = float(self._status[0])
-        norm = float(self._status[1])
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            return loss, norm, progress.after_skip(loss)
-        after = self._kept(stage, progress)
-        if not settings.is_fused and not progress.pending_count:
-            # A sum that this run did not write is left from an earlier update, so it is cleared.
-            for name in {*self.signature.trained} - {*stage.trained}:
-                self.state.store.current(after.side)[sum_name(name)].write(np.zeros(()))
-        return loss, norm, after.after_gradients(count, () if settings.is_fused else stage.trained)
+        if settings.is_fused and not math.isfinite(loss):  # The count is needed to tell why.
+            count = self.targets.count(target, examples)
+        self._complete(progress, stage.unchanged, () if settings.is_fused else stage.idle)
+        return Outcome(loss, float(self._status[1]), count, examples, stage.idle)
+
+    def _keeps_sums(self, progress: Progress) -> bool:
+        """All processes hold the earlier sums, and only the first brings them into the next."""
+        return progress.pending_count > 0 and self.group.is_first
+
+    def _complete(self, progress: Progress, unchanged: Iterable[str], idle: Iterable[str]) -> None:
+        """Fills the spare buffers that a run has not written, among them the sums of `idle`."""
+        store, cleared = (
+            self.state.store,
+            {*map(sum_name, () if self._keeps_sums(progress) else idle)},
+        )
+        store.carry_over(progress.side, {*unchanged} - cleared)
+        for name in cleared:
+            store.spare(progress.side)[name].write(np.zeros(()))
+
+    def _advanced(self, progress: Progress, outcome: Outcome, lr: float) -> Progress:
+        """Returns the progress after a batch, and makes the update if one is due."""
+        settings = self.settings
+        if not outcome.is_finite:
+            progress = progress.after_skip(outcome.loss)
+        elif settings.is_fused:
+            progress = progress.flipped(BY_UPDATE | BY_BATCH).after_gradients(0, ())
+            progress = progress.after_update(outcome.norm)
+        else:
+            trained = {*self.signature.trained}.difference(outcome.idle)
+            progress = progress.flipped(BY_BATCH).after_gradients(outcome.count, trained)
+        is_due = progress.pending_calls + 1 == settings.accumulate and progress.pending_count
+        return self._update(progress, lr) if is_due else progress
 
     def _update(self, progress: Progress, lr: float) -> Progress:
         """Applies the mean of the gradients that have been summed."""
@@ -176,7 +214,8 @@ class Engine:
         stage.runner.run_on(progress.side, _scalars(controls))
         if not math.isfinite(norm := float(self._status[1])):
             return progress.after_skip(norm)
-        return self._kept(stage, progress).after_update(norm)
+        self.state.store.carry_over(progress.side, stage.unchanged)
+        return progress.flipped(BY_UPDATE).after_update(norm)
 
     def _python_loss(
         self, progress: Progress, given: dict[str, Any], target: Any, resting: frozenset[str]
@@ -211,11 +250,6 @@ class Engine:
             raise
         check_shapes(targets, {name: tuple(sizes.tolist()) for name, sizes in self._shapes.items()})
 
-    def _kept(self, stage: _Stage, progress: Progress) -> Progress:
-        """Returns the progress in which the state that a stage has written is the current one."""
-        self.state.store.carry_over(progress.side, stage.unchanged)
-        return progress.flipped(stage.groups)
-
     def _step_stage(self, model: ir.Model, signature: Signature) -> _Stage:
         groups = BY_UPDATE | BY_BATCH if self.settings.is_fused else BY_BATCH
         shapes = {shape_output(name): array for name, array in self._shapes.items()}
@@ -231,7 +265,8 @@ class Engine:
     ) -> _Stage:
         store, results = self.state.store, {**results, STATUS: self._status}
         runner = BoundRunner(model, self._placement, store.current, store.spare, results)
-        return _Stage(runner, groups, store.members(groups).difference(written), trained)
+        idle = sorted({*self.signature.trained}.difference(trained))
+        return _Stage(runner, store.members(groups).difference(written), idle)
 
     def _reading(self, model: ir.Model) -> BoundRunner:
         return BoundRunner(model, self._placement, self.state.store.current)

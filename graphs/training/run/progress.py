@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ortgrad.graphs.training.optimizers import checked_number
@@ -47,7 +47,7 @@ class Progress:
         """The spare buffers of these groups become the current ones."""
         return dataclasses.replace(self, side=self.side ^ groups)
 
-    def after_gradients(self, count: float, parameters: Sequence[str]) -> "Progress":
+    def after_gradients(self, count: float, parameters: Iterable[str]) -> "Progress":
         return dataclasses.replace(
             self,
             skipped=False,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.weightless_model import WeightlessModel
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.run.checkpoint import Checkpoint, write_checkpoint
 from ortgrad.graphs.training.run.engine import Engine
@@ -46,11 +47,11 @@ def save(path: Path, engine: Engine, belongings: Belongings) -> None:
         "lr": belongings.lr,
         "metadata": belongings.metadata,
     }
-    write_checkpoint(path, fields, graphs, state.store.current(state.progress.side))
+    write_checkpoint(path, fields, graphs, state.to_save())
 
 
 def resume(
-    file: Checkpoint, placement: Placement, loss: PythonLoss | None
+    file: Checkpoint, placement: Placement, group: Group, loss: PythonLoss | None
 ) -> tuple[Engine, Belongings]:
     fields, graphs = file.fields, file.graphs
     weightless = WeightlessModel(
@@ -58,6 +59,6 @@ def resume(
     )
     settings = Settings.from_json(fields["settings"], graphs.get("loss"), loss)
     progress = Progress.from_json(fields["progress"])
-    engine = Engine(HeldModel(weightless, settings, file.array), placement, progress)
+    engine = Engine(HeldModel(weightless, settings, file.array), placement, group, progress)
     attached = {k[len(_ATTACHED) :]: data for k, data in graphs.items() if k.startswith(_ATTACHED)}
     return engine, Belongings(fields["lr"], fields["metadata"], attached)

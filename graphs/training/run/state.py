@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,16 @@ from ortgrad.graphs.training.build.update import average_name
 from ortgrad.graphs.training.build.weightless_model import Weights
 from ortgrad.graphs.training.build.writer import StateShapes
 from ortgrad.graphs.training.norms.restored import folding
-from ortgrad.graphs.training.run.buffers import BY_BATCH, BY_UPDATE, Buffers, Store
+from ortgrad.graphs.training.parallel.agreement import fingerprint, require_same
+from ortgrad.graphs.training.parallel.group import Group
+from ortgrad.graphs.training.run.buffers import (
+    BY_BATCH,
+    BY_UPDATE,
+    STATISTICS,
+    SUMS,
+    Buffers,
+    Store,
+)
 from ortgrad.graphs.training.run.progress import Progress
 from ortgrad.graphs.training.run.targets import real_array
 from ortgrad.opset.core.errors import require
@@ -43,13 +52,18 @@ class TrainingState:
         shapes = model.shapes | changing[BY_UPDATE] | changing[BY_BATCH]
         groups = {name: group for group, members in changing.items() for name in members}
         self.averaged = {n: average_name(n) for n in model.names if average_name(n) in shapes}
-        sources = {name: name for name in (shapes if resumed else model.names)}
+        self._sums = changing[BY_BATCH].keys() - model.shapes.keys()
+        sources = {
+            name: name for name in (self._stored(shapes, progress) if resumed else model.names)
+        }
         sources = {average: name for name, average in self.averaged.items()} | sources
 
         def first(name: str) -> Array:
             return model.weights(sources[name]) if name in sources else np.zeros((), np.float32)
 
-        self.store, self.progress = Store(shapes, groups, first, gpu), progress
+        blocks = {SUMS: self._sums, STATISTICS: changing[BY_BATCH].keys() - self._sums}
+        self.store = Store(shapes, groups, first, gpu, blocks if model.settings.parallel else {})
+        self.progress = progress
         self._weightless, self._settings = model.weightless, model.settings
         self._norms = model.settings.restored_norms
 
@@ -63,6 +77,11 @@ class TrainingState:
         """The live weights, and then their averages if there are any."""
         return [LIVE, self.averaged] if self.averaged else [LIVE]
 
+    def to_save(self) -> Buffers:
+        """Returns the buffers that a checkpoint holds."""
+        buffers = self.store.current(self.progress.side)
+        return {name: buffers[name] for name in self._stored(buffers, self.progress)}
+
     def buffers(self, view: View, side: int) -> Buffers:
         buffers = self.store.current(side)
         return {**buffers, **{name: buffers[other] for name, other in view.items()}}
@@ -75,8 +94,8 @@ class TrainingState:
         """Gives the weights as the file has them, with the restored norms folded away."""
         return folding(self._norms, self.reader(view))
 
-    def set_weights(self, given: Mapping[str, Any]) -> None:
-        """Replaces weights of the file, and their averages.
+    def set_weights(self, given: Mapping[str, Any], group: Group) -> None:
+        """Replaces weights of the file, and their averages. All processes must give the same.
 
         If one has a restored norm, all those are folded away, and are then calibrated anew.
         """
@@ -91,7 +110,10 @@ class TrainingState:
                 found |= {name: read(name) for name in (norm.weight, norm.bias)}
                 found |= norm.neutral(len(found[norm.bias]))
             changes |= {view.get(name, name): array for name, array in (found | arrays).items()}
-        self.commit(changes, calibrated=self.progress.calibrated and not refolds)
+        facts = {f"weight {name!r}": fingerprint(arrays[name]) for name in sorted(arrays)}
+        with group.meeting("setting weights", facts) as all_facts:
+            require_same(all_facts)
+            self.commit(changes, calibrated=self.progress.calibrated and not refolds)
 
     def commit(self, changes: Mapping[str, Array], *, calibrated: bool) -> None:
         """Changes tensors by way of the spare buffers, so that an interrupt changes none or all."""
@@ -101,6 +123,10 @@ class TrainingState:
         for name, array in changes.items():
             store.spare(side)[name].write(array)
         self.progress = dataclasses.replace(self.progress.flipped(groups), calibrated=calibrated)
+
+    def _stored(self, names: Iterable[str], progress: Progress) -> list[str]:
+        """Leaves out the sums of gradients unless some wait, so any number of processes resumes."""
+        return [name for name in names if progress.pending_count or name not in self._sums]
 
     def _read(self, view: View, name: str) -> Array:
         return self.store.current(self.progress.side)[view.get(name, name)].read()

@@ -1,6 +1,7 @@
 """Measures the statistics of a trainer's batch norms on the user's data."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from ortgrad.graphs.training.build.forward import HeldModel
 from ortgrad.graphs.training.build.writer import successor
 from ortgrad.graphs.training.norms.measuring import calibration_graph, statistics_graph
 from ortgrad.graphs.training.norms.modes import FEWEST_EXAMPLES, without_spread
-from ortgrad.graphs.training.norms.statistics import Pairs, pooled
+from ortgrad.graphs.training.norms.statistics import Measured, Pairs, pooled
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.run.bound import BoundRunner, Placement
 from ortgrad.graphs.training.run.feeds import count_examples
 from ortgrad.graphs.training.run.state import TrainingState, View
@@ -18,16 +20,20 @@ from ortgrad.opset.core.numerics import Array
 
 Feeds = Mapping[str, Any]
 _Builder = Callable[[HeldModel, frozenset[str]], tuple[ir.Model, Pairs]]
+_CALIBRATING, _UPDATING = "calibrating", "updating the statistics"
 
 
 class Statistics:
     """Calibrates restored norms, and estimates running statistics anew.
 
-    `learning` names the running statistics that a step updates.
+    `learning` names the running statistics that a step updates. Both work on the batches of all the
+    processes in `group`.
     """
 
-    def __init__(self, state: TrainingState, placement: Placement, learning: Iterable[str]) -> None:
-        self._state, self._learning = state, frozenset(learning)
+    def __init__(
+        self, state: TrainingState, placement: Placement, learning: Iterable[str], group: Group
+    ) -> None:
+        self._state, self._learning, self._group = state, frozenset(learning), group
         self._norms = state.held.settings.restored_norms
         forward = functools.cache(state.held.forward)
         self._without_spread = functools.lru_cache(256)(
@@ -51,30 +57,32 @@ class Statistics:
             return
         batches = list(batches) if state.averaged else batches
         for view in state.views:
-            sizes = list[int]()
-            found = self._measure(calibration_graph, view, batches, sizes)
-            if sum(sizes) < FEWEST_EXAMPLES or not found:
+            examples, found = self._measure(_CALIBRATING, calibration_graph, view, batches)
+            if examples < FEWEST_EXAMPLES or not found:
                 return
             for norm in (norm for norm in self._norms if norm.variance in self._learning):
                 made = norm.calibrated(state.reader(view), found[norm.mean], found[norm.variance])
                 changes |= {view.get(name, name): array for name, array in made.items()}
-        state.commit(changes, calibrated=True)
+        with self._group.meeting(_CALIBRATING):
+            state.commit(changes, calibrated=True)
         self._runner.cache_clear()
 
     def update(self, batches: Iterable[Feeds]) -> None:
         """Replaces the running statistics of the weights that are evaluated and exported."""
         state, view = self._state, self._state.views[-1]
         if self._learning:
-            found = self._measure(statistics_graph, view, batches, [])
+            _, found = self._measure(_UPDATING, statistics_graph, view, batches)
             changes = {view.get(n, n): array for n, array in found.items() if n in self._learning}
-            state.commit(changes, calibrated=state.progress.calibrated)
+            with self._group.meeting(_UPDATING):
+                state.commit(changes, calibrated=state.progress.calibrated)
 
     def _measure(
-        self, build: _Builder, view: View, batches: Iterable[Feeds], sizes: list[int]
-    ) -> dict[str, Array]:
-        """Returns the statistics of all the batches, and notes the size of each in `sizes`."""
+        self, occasion: str, build: _Builder, view: View, batches: Iterable[Feeds]
+    ) -> tuple[int, dict[str, Array]]:
+        """Returns the number of examples in all the batches, and their statistics."""
+        sizes = list[int]()
 
-        def each() -> Iterator[tuple[int, Pairs, dict[str, Array]]]:
+        def each() -> Iterator[Measured]:
             for feeds in batches:
                 runner, pairs = self._runner(build, self.resting(feeds), bool(view))
                 if runner is not None:
@@ -83,7 +91,10 @@ class Statistics:
                     names = (*pairs, *pairs.values())
                     yield sizes[-1], pairs, {name: found[successor(name)] for name in names}
 
-        return pooled(each())
+        own = pooled(each())
+        counts, parts = zip(*self._group.meet(occasion, (sum(sizes), own)), strict=True)
+        norms = pooled(itertools.chain.from_iterable(parts))
+        return sum(counts), {name: array for *_, found in norms for name, array in found.items()}
 
 
 def _start(

@@ -1,12 +1,10 @@
 """Hands the native execution provider its hooks into CuPy, and adds it to sessions."""
 
 import atexit
-import contextlib
 import ctypes
 import functools
-import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -67,23 +65,6 @@ def add_provider(options: onnxruntime.SessionOptions, index: int) -> None:
             options.add_provider_for_devices([device], {})
             return
     raise DeviceError(f"ONNX Runtime does not list GPU {index}; choose it by CUDA_VISIBLE_DEVICES")
-
-
-@contextlib.contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Defers Ctrl-C to the end of the block. In a hook it would be lost, or become an ORT error."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    pending = []
-    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pending:
-            handler(*pending[0])
 
 
 @functools.cache

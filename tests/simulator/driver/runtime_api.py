@@ -33,7 +33,7 @@ class Event:
     stream: int
     device: int
     expression: str | None = None
-    pinned: bool = False  # Whether an upload reads pinned memory.
+    pinned: bool = False  # Whether the host's side of a copy is pinned memory.
 
 
 class _Current(threading.local):
@@ -138,7 +138,8 @@ class Runtime:
         forbid(kind not in (true_kind, _INFERRED_KIND), f"cudaMemcpyKind {kind} for this {name}")
         with self.lock:
             pinned = self._pinned.find(source)
-            stream = self.enqueue(name, size, handle, pinned=pinned is not None)
+            host = self._pinned.find(target) if name == "download" else pinned
+            stream = self.enqueue(name, size, handle, pinned=host is not None)
             if pinned is not None:
                 self._pinned.watch(stream, pinned[:size])
             if name == "upload":

@@ -8,6 +8,7 @@ import pytest
 from ortgrad import InputError
 from ortgrad.graphs.training.head.activation import Activation
 from ortgrad.graphs.training.head.meaning import OutputMeaning
+from ortgrad.graphs.training.parallel.messages import decode, encode
 from ortgrad.tools.train.scoring import chance
 from ortgrad.tools.train.scoring.metrics import metrics_for
 from ortgrad.tools.train.scoring.readout import Readout
@@ -29,6 +30,27 @@ def score(output, targets, kind="classes", batch=3, **fields):
 
 def logits_of(labels, classes):
     return np.moveaxis(np.eye(classes)[np.asarray(labels)], -1, 1) * 5
+
+
+@pytest.mark.parametrize("kind", ["classes", "labels", "values"])
+def test_shares_merge_into_the_scores_of_the_whole(kind):
+    random = np.random.default_rng(0)
+    output, noise = random.normal(size=(2, 70, 3, 2, 2))
+    noisy = output + noise
+    targets = {"classes": noisy.argmax(1), "labels": noisy > 0, "values": noisy + 100}[kind]
+    whole, merged = (metrics_for(readout(kind)) for _ in range(2))
+    whole.add(output, targets)
+    for rows in np.split(np.arange(70), [0, 5, 5, 48]):
+        share = metrics_for(readout(kind))
+        if len(rows):
+            share.add(output[rows], targets[rows])
+        merged.merge(decode(encode(share.totals())))
+    got, expected = merged.scores(), whole.scores()
+    assert got.figures == pytest.approx(expected.figures, rel=1e-12)
+    assert vars(got.baseline) == pytest.approx(vars(expected.baseline), rel=1e-12)
+    assert (got.examples, got.classes, got.confusion) == (70, expected.classes, expected.confusion)
+    assert [each.index for each in got.worst] == [each.index for each in expected.worst]
+    np.testing.assert_array_equal(merged.totals().get("groups"), whole.totals().get("groups"))
 
 
 @pytest.mark.parametrize("batch", [1, 3, 8])

@@ -1,11 +1,13 @@
 """Decodes the pictures and masks of a folder once, into a temporary file.
 
 So no bad file can stop a run later, a step decodes nothing, and the data need not fit in memory.
+The processes of a run each decode a part of the files, and send the pixels to the others.
 """
 
 import collections
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from ortgrad.graphs.training.parallel.agreement import agree, fingerprint
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.machine import usable_cpus
 from ortgrad.opset.core.numerics import Array
@@ -24,6 +28,7 @@ from ortgrad.tools.data.pictures import FULL_RANGE, PictureFormat, Size, scaled
 from ortgrad.tools.data.prefetch import prefetched
 from ortgrad.tools.data.rows import ArrayCache, Rows
 from ortgrad.tools.data.scale import white_of
+from ortgrad.tools.data.sharing import READING, interleaved
 from ortgrad.tools.data.source import Choices, Reporter
 from ortgrad.tools.text import count, some
 
@@ -38,6 +43,15 @@ class Picture:
     has_extra_channel: bool
     mask: MaskFile | None = None
 
+    def to_message(self) -> dict[str, Any]:
+        return vars(self) | {"path": None, "mask": self.mask and vars(self.mask)}
+
+    @classmethod
+    def from_message(cls, path: Path, fields: Mapping[str, Any]) -> "Picture":
+        if mask := fields["mask"]:
+            mask = MaskFile(**mask | {"entries": tuple(map(tuple, mask["entries"]))})
+        return cls(**{**fields, "path": path, "size": tuple(fields["size"]), "mask": mask})
+
 
 @dataclasses.dataclass(frozen=True)
 class Loader:
@@ -45,6 +59,7 @@ class Loader:
     choices: Choices
     threads: int | None
     reporter: Reporter
+    group: Group
 
     @contextlib.contextmanager
     def decoded(
@@ -52,8 +67,13 @@ class Loader:
     ) -> Iterator[Iterator[Picture]]:
         """Yields an iterator of the pictures that can be read. At its end it warns of the rest."""
         skipped = collections.defaultdict[str, list[Path]](list)
+        group, item_bytes = self.group, 4 * math.prod(self.form.size) * self.form.channels
+        if group.size > 1:
+            names = b"\0".join(bytes(path.relative_to(folder or "")) for path in files)
+            found = f"{count(len(files), 'file')} with names of {fingerprint(names)}"
+            agree(group, READING, {"the files of their data": found})
 
-        def decode(path: Path) -> Picture | tuple[str, Path]:
+        def decode(path: Path) -> dict[str, Any]:
             culprit, old = path, self.choices.first_edition
             try:
                 upright, mask = open_upright(path, old), None
@@ -63,15 +83,17 @@ class Loader:
             except UnusableMask:
                 raise
             except InputError as error:
-                return str(error), culprit
-            return Picture(path, pixels, upright.size, upright.has_extra_channel, mask)
+                return {"skipped": str(error), "for_its_mask": culprit != path}
+            return Picture(path, pixels, upright.size, upright.has_extra_channel, mask).to_message()
 
         def pictures(advance: Callable[[str], None]) -> Iterator[Picture]:
-            for result in results:
-                if isinstance(result, Picture):
-                    yield result
+            results = interleaved(own, len(files), item_bytes, group)
+            for path, result in zip(files, results, strict=True):
+                if "skipped" in result:
+                    culprit = masks[path] if masks and result["for_its_mask"] else path
+                    skipped[result["skipped"]].append(culprit)
                 else:
-                    skipped[result[0]].append(result[1])
+                    yield Picture.from_message(path, result)
                 advance("")
             for reason, paths in skipped.items():
                 report_skipped(folder, reason, paths, self.reporter)
@@ -83,12 +105,13 @@ class Loader:
         ):
             # Pillow warns of bad EXIF data without naming the file, and the pixels are good.
             warnings.filterwarnings("ignore", module=r"PIL\.")
-            results = stack.enter_context(prefetched(decode, files, self.threads or usable_cpus()))
+            share, threads = files[group.rank :: group.size], self.threads or usable_cpus()
+            own = stack.enter_context(prefetched(decode, share, threads))
             yield pictures(advance)
 
     def pictures(self, folder: Path, files: Sequence[Path]) -> tuple[list[Path], Rows | None]:
         """Returns the files that could be read, and their pictures if there are any."""
-        cache = _PictureCache(self.form)
+        cache = _PictureCache(self.form, self.group)
         with self.decoded(folder, files) as pictures:
             for picture in pictures:
                 cache.add(picture)
@@ -101,7 +124,8 @@ class Loader:
 
         `masks` has the mask of each picture. The format is `known` if earlier data has decided it.
         """
-        cache, planes, census = _PictureCache(self.form), ArrayCache(self.form.size), Census(folder)
+        cache, census = _PictureCache(self.form, self.group), Census(folder)
+        planes = ArrayCache(self.form.size, self.group)
         shared: dict[Entry, int] = {}
         entries: list[Array] = []  # For each mask, the number in `shared` of each of its entries.
         with self.decoded(folder, list(masks), masks) as pictures:
@@ -121,9 +145,9 @@ class Loader:
 
 
 class _PictureCache:
-    def __init__(self, form: PictureFormat) -> None:
+    def __init__(self, form: PictureFormat, group: Group) -> None:
         self.files: list[Path] = []
-        self._cache = ArrayCache((*form.size, form.channels))
+        self._cache = ArrayCache((*form.size, form.channels), group)
         self._lacks_a_channel = form.channels % 2 == 0
         self._first_of_type: dict[np.dtype[Any], Path] = {}
         self._off_scale: Path | None = None

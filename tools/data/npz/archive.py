@@ -32,8 +32,11 @@ Archive = Mapping[str, Callable[[], Rows]]
 
 
 @contextlib.contextmanager
-def open_archive(path: Path) -> Iterator[Archive]:
-    """Yields the arrays by name. The rows that are opened stay readable after the block."""
+def open_archive(path: Path, copies: int = 1) -> Iterator[Archive]:
+    """Yields the arrays by name. The rows that are opened stay readable after the block.
+
+    `copies` is the number of processes on this machine that read the file.
+    """
     if not (os.path.isfile(path) and zipfile.is_zipfile(path)):  # noqa: PTH113 (never raises)
         yield {name: _constant(array) for name, array in read_named(path).items()}
         return
@@ -42,7 +45,9 @@ def open_archive(path: Path) -> Iterator[Archive]:
         archive = zipfile.ZipFile(file.file)
         members = member_names(archive)
     with archive:
-        yield {name: _opener(path, file, archive, name, each) for name, each in members.items()}
+        yield {
+            name: _opener(path, file, archive, name, each, copies) for name, each in members.items()
+        }
 
 
 def _constant(array: Array) -> Callable[[], Rows]:
@@ -50,11 +55,16 @@ def _constant(array: Array) -> Callable[[], Rows]:
 
 
 def _opener(
-    path: Path, file: DataFile, archive: zipfile.ZipFile, name: str, member: zipfile.ZipInfo
+    path: Path,
+    file: DataFile,
+    archive: zipfile.ZipFile,
+    name: str,
+    member: zipfile.ZipInfo,
+    copies: int,
 ) -> Callable[[], Rows]:
     def rows() -> Rows:
         with blame(f"array {name!r}"), reading_archive(), archive.open(member) as stream:
-            if is_small(member.file_size):
+            if is_small(member.file_size * copies):
                 return Rows.of(read_member(stream))
             return _on_disk(path, file, member, stream)
 

@@ -28,13 +28,13 @@ _MOST_CLASSES = 2**20
 
 
 def read_npz(
-    path: Path, input_names: Sequence[str], *, for_training: bool, first_edition: bool = False
+    path: Path, input_names: Sequence[str], *, for_training: bool, first_edition: bool, copies: int
 ) -> tuple[Source | None, Source | None]:
     """Returns the file's training examples and its held-out ones. At least one is there.
 
     Unless it is `for_training`, the training examples are read only if none are held out.
     """
-    with open_archive(path) as archive, blame(str(path)):
+    with open_archive(path, copies) as archive, blame(str(path)):
         rows = functools.cache(lambda key: archive[key]())
         arrays = _Arrays(path, list(archive), rows, input_names, first_edition)
         if for_training and not first_edition:

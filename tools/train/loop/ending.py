@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from ortgrad.graphs.files.loading import load_model
 from ortgrad.graphs.files.models import read_model, write_model
+from ortgrad.graphs.training.parallel.group import ALONE
+from ortgrad.opset.core.signals import Stopped
 from ortgrad.tools.console import EXIT_CHECK_FAILED
 from ortgrad.tools.report.scores import wording
 from ortgrad.tools.report.scores.curves import curves
@@ -14,7 +16,7 @@ from ortgrad.tools.text import count
 from ortgrad.tools.train.checkpoints import BEST, MOST_SKIPS
 from ortgrad.tools.train.inference.network import Network
 from ortgrad.tools.train.loop import verdict
-from ortgrad.tools.train.loop.run import Stopped, TrainingRun
+from ortgrad.tools.train.loop.run import TrainingRun
 from ortgrad.tools.train.scoring.scores import Scores
 
 _DICE = ("dice", "dice_cross_entropy")
@@ -32,17 +34,27 @@ class _Candidate:
 
 
 def finish(run: TrainingRun, checkpoint_every: int) -> int:
-    """Trains, concludes, and returns the exit status."""
+    """Trains, concludes, and returns the exit status, which is that of the first process."""
+    # A signal would kill a process that left this block early, and a launcher then kills the rest.
     with run.catching_signals():
-        try:
+        return int(run.group.meet("ending", _status(run, checkpoint_every))[0])
+
+
+def _status(run: TrainingRun, checkpoint_every: int) -> int:
+    try:
+        with run.group.sharing_errors():
             held_out = run.train(checkpoint_every)
-            sample = functools.cache(lambda: run.score(run.sample()))
-            write = functools.partial(run.trainer.export, run.files.output)
-            return _conclude(run, _Candidate(run.state.step, held_out, sample, write))
-        except Stopped as stop:
-            saved = f"Stopped after step {run.state.step:,}, and saved {run.files.checkpoint}"
-            run.display.note(f"{saved}. Add --resume to continue.")
-            return _SIGNAL_STATUS + stop.number
+        if not run.group.is_first:
+            return 0
+        # Only this process holds the best model and sees the files, so it does the rest by itself.
+        run.scorer = dataclasses.replace(run.scorer, group=ALONE)
+        sample = functools.cache(lambda: run.score(run.sample()))
+        write = functools.partial(run.trainer.export, run.files.output)
+        return _conclude(run, _Candidate(run.state.step, held_out, sample, write))
+    except Stopped as stop:
+        saved = f"Stopped after step {run.state.step:,}, and saved {run.files.checkpoint}"
+        run.display.note(f"{saved}. Add --resume to continue.")
+        return _SIGNAL_STATUS + stop.number
 
 
 def _conclude(run: TrainingRun, last: _Candidate) -> int:

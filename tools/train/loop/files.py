@@ -64,3 +64,19 @@ class RunFiles:
         place = real_path(self.output).parent
         with writing(self.output), tempfile.TemporaryDirectory("", ".ortgrad-", place) as folder:
             yield Path(folder)
+
+
+class NoFiles(RunFiles):
+    """Stands in for the files in each process but the first, which alone writes them."""
+
+    def save(self, trainer: Trainer) -> None:
+        pass
+
+    def begin_log(self, text: bytes) -> None:
+        pass
+
+    def extend_log(self, line: bytes) -> None:
+        pass
+
+    def exported(self, trainer: Trainer) -> dict[str, bytes]:
+        return {}

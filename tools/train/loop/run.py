@@ -1,6 +1,8 @@
 """Runs the training loop, with validation after each epoch, checkpoints, and a stop that saves.
 
-The loop prints only through its `display`, and writes only through its `files`.
+The loop prints only through its `display`, and writes only through its `files`. Every process of a
+group runs it. One that has a signal or an error raises that, and the others then raise it too,
+before they begin another step.
 """
 
 import contextlib
@@ -11,10 +13,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ortgrad.graphs.training.parallel.group import Group
 from ortgrad.graphs.training.run.bound import Placement
 from ortgrad.graphs.training.trainer import Trainer, counts_for_nothing
-from ortgrad.opset.core.errors import InputError, blame, require
+from ortgrad.opset.core.errors import OrtGradError, blame, require
 from ortgrad.opset.core.numerics import Array
+from ortgrad.opset.core.signals import Stopped
 from ortgrad.tools.data.augment import Augmentation
 from ortgrad.tools.data.examples import Examples
 from ortgrad.tools.data.feeding import Feeder, Order
@@ -23,16 +27,10 @@ from ortgrad.tools.train.checkpoints import BEST, LOG, METADATA_KEY, RunState
 from ortgrad.tools.train.display import Display
 from ortgrad.tools.train.loop.files import RunFiles
 from ortgrad.tools.train.loop.history import History
+from ortgrad.tools.train.model import built_in_batch
 from ortgrad.tools.train.recipe import Schedule
 from ortgrad.tools.train.scoring.scorer import Scorer
 from ortgrad.tools.train.scoring.scores import Scores
-
-
-class Stopped(Exception):
-    """Ends a run that has received a signal."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 @dataclasses.dataclass
@@ -46,6 +44,7 @@ class TrainingRun:
     files: RunFiles
     display: Display
     placement: Placement
+    group: Group
     facts: dict[str, str]  # These describe the run on its page.
 
     def __post_init__(self) -> None:
@@ -53,6 +52,8 @@ class TrainingRun:
         self._signals: list[int] = []
         inputs, gpu = self.trainer.inputs, self.placement.gpu
         self._feeder = Feeder(self.training, inputs, gpu, uploads_targets=True)
+        self._share = self.group.share(self.schedule.batch_size, built_in_batch(inputs) or 1)
+        self._is_idle = self._share.start == self._share.stop
 
     def train(self, checkpoint_every: int) -> Scores | None:
         """Trains to the end, and returns the last validation. A signal raises `Stopped`.
@@ -67,9 +68,9 @@ class TrainingRun:
         except Stopped:
             self._save()
             raise
-        except InputError:
+        except OrtGradError:
             if state.step > first and self.trainer.steps:
-                with contextlib.suppress(InputError):  # The first error is the one to report.
+                with contextlib.suppress(OrtGradError):  # The first error is the one to report.
                     self._save()
             raise
         return scores
@@ -103,15 +104,16 @@ class TrainingRun:
 
     def _loop(self, checkpoint_every: int) -> Scores | None:
         state = self.state
+        steps = () if self._is_idle else range(state.step, state.length)
         with (
             self.display.task("Training", state.length, state.step) as advance,
-            self._feeder.batches(map(self._order, range(state.step, state.length))) as batches,
+            self._feeder.batches(map(self._order, steps)) as batches,
         ):
             # A run may have been stopped between an epoch's last step and its validation.
             scores = self._end_epoch() if self._epoch_ends or state.finished else None
             while not state.finished:
                 self._stop_if_signalled()
-                advance(self._step(*next(batches)))
+                advance(self._step(*next(batches, (None, None))))
                 if state.step % checkpoint_every == 0:
                     self._save()
                 if self._epoch_ends:
@@ -126,14 +128,16 @@ class TrainingRun:
 
     def _order(self, step: int) -> Order:
         recipe = self.schedule.recipe
-        return self.schedule.batch(step), Augmentation(recipe.augment, recipe.seed, step)
+        return self.schedule.batch(step)[self._share], Augmentation(
+            recipe.augment, recipe.seed, step
+        )
 
     def _sample_feeds(self) -> Iterator[dict[str, Array]]:
-        for chosen in self.schedule.sample():
+        for chosen in () if self._is_idle else self.schedule.sample():
             self._stop_if_signalled()
-            yield self._feeder.batch(chosen)[0]
+            yield self._feeder.batch(chosen[self._share])[0]
 
-    def _step(self, feeds: dict[str, Array], targets: Array) -> str:
+    def _step(self, feeds: dict[str, Array] | None, targets: Array | None) -> str:
         """Makes one training step, and returns the remark for the progress bar."""
         state, schedule, trainer = self.state, self.schedule, self.trainer
         trainer.lr = schedule.rate(state.step)
@@ -142,7 +146,7 @@ class TrainingRun:
             state.epoch_loss, state.epoch_steps = 0.0, 0
         state.step += 1
         # A batch whose labels are all ignored is skipped too, but it is no sign of divergence.
-        empty = trainer.skipped and counts_for_nothing(trainer, targets)
+        empty = trainer.skipped and self._counts_for_nothing(targets)
         if not trainer.skipped:
             state.skips = 0
             state.epoch_loss += loss
@@ -155,6 +159,10 @@ class TrainingRun:
         )
         self.files.extend_log(line)
         return f"epoch {self.epoch}, loss {loss:.4g}"
+
+    def _counts_for_nothing(self, targets: Array | None) -> bool:
+        own = targets is None or counts_for_nothing(self.trainer, targets)
+        return all(self.group.meet("judging a skipped step", own))
 
     def _end_epoch(self) -> Scores | None:
         """Validates, saves and reports. The state changes only once the validation is complete."""

@@ -3,6 +3,8 @@
 import abc
 import collections
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -46,9 +48,28 @@ class Metrics(abc.ABC):
                 mistake = self._add(output[row : row + 1], target)
             self._examples += 1
             if mistake is not None:
-                self._worst.append(mistake)
-                self._worst.sort(key=lambda m: -math.inf if math.isnan(m.error) else -m.error)
-                del self._worst[MOST_MISTAKES:]
+                self._rank(mistake)
+
+    def totals(self) -> dict[str, Any]:
+        """Returns all that has been added, as a message for another process."""
+        return {
+            "examples": self._examples,
+            "not_finite": self._not_finite,
+            "places": self._places,
+            "loss": self._loss,
+            "masks": self._masks,
+            "worst": [vars(mistake) for mistake in self._worst],
+        }
+
+    def merge(self, totals: Mapping[str, Any]) -> None:
+        """Adds the examples that other metrics have counted, behind those that are here."""
+        for fields in totals["worst"]:
+            self._rank(Mistake(**fields | {"index": self._examples + fields["index"]}))
+        self._examples += totals["examples"]
+        self._not_finite += totals["not_finite"]
+        self._places += totals["places"]
+        self._loss += totals["loss"]
+        self._masks |= totals["masks"]
 
     def scores(self) -> Scores | None:
         """Returns None if no target counted."""
@@ -61,6 +82,11 @@ class Metrics(abc.ABC):
     @abc.abstractmethod
     def _scores(self) -> Scores: ...
 
+    def _rank(self, mistake: Mistake) -> None:
+        self._worst.append(mistake)
+        self._worst.sort(key=lambda m: -math.inf if math.isnan(m.error) else -m.error)
+        del self._worst[MOST_MISTAKES:]
+
     def _checked(self, values: Array) -> Array:
         self._not_finite += not np.isfinite(values).all()
         return values
@@ -70,6 +96,15 @@ class _Counted(Metrics):
     """Counts for each class its hits, and its actual, predicted and counted places."""
 
     _groups: Array | None = None
+
+    def totals(self) -> dict[str, Any]:
+        return super().totals() | {"groups": self._groups}
+
+    def merge(self, totals: Mapping[str, Any]) -> None:
+        if totals["groups"] is not None:
+            groups = np.roll(totals["groups"], self._examples, 0)
+            self._groups = groups if self._groups is None else self._groups + groups
+        super().merge(totals)
 
     def _count(self, *counts: Array) -> None:
         if self._groups is None:
@@ -120,6 +155,13 @@ class _Classes(_Counted):
     def __init__(self, readout: Readout) -> None:
         super().__init__(readout)
         self._confusion = collections.Counter[tuple[int, int]]()
+
+    def totals(self) -> dict[str, Any]:
+        return super().totals() | {"confusion": list(self._confusion.items())}
+
+    def merge(self, totals: Mapping[str, Any]) -> None:
+        self._confusion.update({tuple(pair): count for pair, count in totals["confusion"]})
+        super().merge(totals)
 
     def _add(self, output: Array, target: Array) -> Mistake | None:
         probabilities = self._checked(self._readout.probabilities(output)[0])
@@ -212,6 +254,22 @@ class _Values(Metrics):
         # The moments are taken around the first target, so that a large mean costs no accuracy.
         self._centre: Array | None = None
         self._sums: Array = np.zeros((2, 1))
+
+    def totals(self) -> dict[str, Any]:
+        moments = {"centre": self._centre, "sums": self._sums}
+        return super().totals() | moments | {"absolute": self._absolute, "largest": self._largest}
+
+    def merge(self, totals: Mapping[str, Any]) -> None:
+        if totals["centre"] is not None:
+            self._centre = totals["centre"] if self._centre is None else self._centre
+            (first, second), shift = totals["sums"], (totals["centre"] - self._centre)[:, 0]
+            moved = shift * totals["places"] / len(shift)
+            self._sums = self._sums + np.stack(
+                [first + moved, second + shift * (2 * first + moved)]
+            )
+        self._absolute += totals["absolute"]
+        self._largest = float(np.maximum(self._largest, totals["largest"]))
+        super().merge(totals)
 
     def _add(self, output: Array, target: Array) -> Mistake | None:
         values = self._checked(self._readout.arranged(output)[0].astype(np.float64))

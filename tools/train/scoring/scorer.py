@@ -9,6 +9,7 @@ from ortgrad.graphs.files.models import read_model, to_proto
 from ortgrad.graphs.ir.editing import fed_inputs
 from ortgrad.graphs.runtime.session import InferenceSession
 from ortgrad.graphs.training.build.custom_loss import describe_tensor
+from ortgrad.graphs.training.parallel.group import ALONE, Group
 from ortgrad.graphs.training.run.targets import TensorInfo
 from ortgrad.opset.core.numerics import Array
 from ortgrad.tools.data.examples import Examples
@@ -44,7 +45,8 @@ class Scorer:
     """Scores the model that `run` evaluates, which maps its inputs to its outputs by name.
 
     It runs on `gpu`, and returns its outputs on the host. With a `loss`, that gives the figure
-    "loss". It is the only figure if there is no `readout`.
+    "loss". It is the only figure if there is no `readout`. Each process of the `group` runs a share
+    of the examples, and all get the scores of the whole.
     """
 
     run: Callable[[Arrays], Arrays]
@@ -54,6 +56,7 @@ class Scorer:
     batch_size: int
     reporter: Reporter
     loss: OnnxLoss | None = None
+    group: Group = ALONE
 
     def score(
         self, examples: Examples, title: str, between: Callable[[], None] = lambda: None
@@ -61,12 +64,12 @@ class Scorer:
         """Returns None if no target counts. `between` runs before each batch, and may raise."""
         fixed = built_in_batch(self.inputs) or (self.loss and self.loss.batch_size)
         size, total_loss = fixed or self.batch_size, 0.0
-        starts = range(0, len(examples), size)
+        own = np.arange(len(examples))[self.group.share(len(examples), fixed or 1)]
         metrics = None if self.readout is None else metrics_for(self.readout)
-        parts = [np.arange(start, min(start + size, len(examples))) for start in starts]
+        parts = [own[start : start + size] for start in range(0, len(own), size)]
         orders = ((np.resize(chosen, fixed or len(chosen)), None) for chosen in parts)
         with (
-            self.reporter.task(title, len(starts)) as advance,
+            self.reporter.task(title, len(parts)) as advance,
             Feeder(examples, self.inputs, self.gpu).batches(orders) as batches,
         ):
             for (feeds, targets), real in zip(batches, map(len, parts), strict=True):
@@ -77,10 +80,16 @@ class Scorer:
                 if self.loss:
                     total_loss += real * self.loss(outputs, targets)
                 advance("")
-        scores = None if metrics is None else metrics.scores()
+        shares = self.group.meet("validating", (total_loss, metrics and metrics.totals()))
+        scores = None
+        if self.readout is not None:
+            whole = metrics_for(self.readout)
+            for _, totals in shares:
+                whole.merge(totals)
+            scores = whole.scores()
         if self.loss is None or not len(examples):
             return scores
-        mean = total_loss / len(examples)
+        mean = sum(loss for loss, _ in shares) / len(examples)
         if scores is None:
             return Scores(
                 "values", False, len(examples), int(not np.isfinite(mean)), {"loss": mean}
