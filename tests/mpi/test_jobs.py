@@ -23,11 +23,9 @@ COMMAND = shlex.split("-m ortgrad train model.onnx --data data.npz -o out.onnx -
 WITHOUT_MPI = "import sys; sys.modules['mpi4py'] = None; from ortgrad.tools.cli import main; main()"
 
 
-def assert_pass_inside(processes, names, *flags):
-    # With -m mpi4py, a process that fails ends the job, where the others might wait for ever.
-    runner = "-m mpi4py -m pytest -q -x -p no:cacheprovider -p no:xdist -p no:hypothesispytest"
-    paths = [INSIDE / f"{name}.py" for name in names]
-    status, out, err = finish(start((processes, *runner.split(), *flags, *paths)))
+def assert_pass_inside(processes, name, *flags):
+    runner = "-m pytest -q -p no:cacheprovider"
+    status, out, err = finish(start((processes, *runner.split(), *flags, INSIDE / f"{name}.py")))
     assert status == 0, out + err
     assert len(re.findall(r"\d+ passed", out)) == processes
 
@@ -42,12 +40,12 @@ def assert_pass_inside(processes, names, *flags):
     ],
 )
 def test_inside_a_job(processes, name):
-    assert_pass_inside(processes, [name])
+    assert_pass_inside(processes, name)
 
 
 @pytest.mark.simulated
 def test_inside_a_job_on_two_gpus():
-    assert_pass_inside(2, ["gpus"], "--simulate-cuda")
+    assert_pass_inside(2, "gpus", "--simulate-cuda")
 
 
 def logged_steps():

@@ -87,13 +87,9 @@ def starting_facts(state: TrainingState, gpu: int | None) -> Facts:
     derived = {name: options.pop(field) for field, name in _DERIVED.items()}
     optimizer = options.pop("optimizer")
     optimizer = {f"the optimizer's {name}": optimizer[name] for name in ("kind", *optimizer)}
-    buffers = state.store.current(progress.side)
-    tensors = {
-        f"{'weight' if name in held.shapes else 'state'} {name!r}": fingerprint(
-            buffers[name].read()
-        )
-        for name in (*held.names, *sorted(buffers.keys() - held.shapes.keys()))
-    }
+    buffers = state.to_save()
+    stored = {name: fingerprint(buffer.read()) for name, buffer in buffers.items()}
+    weights = {f"weight {name!r}": stored.pop(name) for name in held.names}
     return {
         "ortgrad's version": importlib.metadata.version("ortgrad"),
         "ONNX Runtime's version": onnxruntime.__version__,
@@ -103,8 +99,9 @@ def starting_facts(state: TrainingState, gpu: int | None) -> Facts:
         **optimizer,
         "their model": fingerprint(held.weightless.graph),
         "their number of steps": progress.steps,
-        **tensors,
+        **weights,
         **derived,
+        **{f"state {name!r}": stored[name] for name in sorted(stored)},
         "their progress": dataclasses.asdict(progress),
     }
 

@@ -64,7 +64,7 @@ def assert_alike(got, expected):
         for pair in zip(got, expected, strict=True):
             assert_alike(*pair)
     else:
-        assert got == pytest.approx(expected, rel=ROUNDING)
+        assert got == expected or got == pytest.approx(expected, rel=ROUNDING)
 
 
 def test_a_folder_is_decoded_once_and_a_bad_file_is_left_out_by_all(comm, monkeypatch):

@@ -31,10 +31,9 @@ def test_steps_follow_those_on_the_cpu(comm, tmp_path):
 
 
 def test_all_gradients_make_one_trip_through_pinned_memory(comm, tmp_path):
-    text = (
-        "(float[N, 64] x) => (float[N, 3] y) { a = MatMul(x, u) b = PRelu(a, s) y = MatMul(b, v) }"
-    )
-    model = parse(text, u=normal(64, 64), s=np.float32(0.3), v=normal(64, 3))
+    text = """(float[N, 64] x) => (float[N, 3] y) {
+        a = MatMul(x, u) b = Mul(a, "a.gamma") y = MatMul(b, v) }"""
+    model = parse(text, u=normal(64, 64), v=normal(64, 3), **{"a.gamma": np.float32(0.3)})
     trainer, size = Trainer(model, comm=comm), 4 * 64 * (64 + 3)
     trainer.step(normal(2, 64, seed=comm.rank), [0, 1])
     driver.events.clear()
@@ -42,7 +41,7 @@ def test_all_gradients_make_one_trip_through_pinned_memory(comm, tmp_path):
     copies = [each for each in driver.events if "load" in each.kind and each.bytes > 512]
     trips = [(each.kind, each.bytes, each.pinned) for each in copies]
     assert trips == [("download", size, True), ("upload", size, True)]
-    assert trainer.weights()["s"] != np.float32(0.3)
+    assert trainer.weights()["a.gamma"] != np.float32(0.3)
     assert same_everywhere(comm, saved(trainer, tmp_path))
 
 

@@ -78,14 +78,14 @@ def test_a_share_without_weight_still_adds_its_smoothed_labels(comm, tmp_path):
 
 
 def test_a_loss_from_a_file_and_a_scalar_parameter(comm, tmp_path):
-    text = "(float[N, 5] x) => (float[N, 3] y) { z = MatMul(x, w) y = PRelu(z, slope) }"
-    model = parse(text, w=normal(5, 3), slope=np.float32(0.3))
+    text = '(float[N, 5] x) => (float[N, 3] y) { z = MatMul(x, w) y = Mul(z, "a.gamma") }'
+    model = parse(text, w=normal(5, 3), **{"a.gamma": np.float32(0.3)})
     loss = parse(
         "(float[N, 3] y, float[N, 3] t) => (float l) { d = Sub(y, t) s = Mul(d, d) "
         "l = ReduceMean<keepdims = 0>(s) }"
     )
     batches = [(normal(7, 5, seed=step), normal(7, 3, seed=step)) for step in range(4)]
-    assert "slope" in make(model, loss=loss).trained
+    assert "a.gamma" in make(model, loss=loss).trained
     assert_follows(comm, tmp_path, model, batches, loss=loss)
 
 
@@ -166,11 +166,12 @@ def test_a_step_is_skipped_together(comm):
     assert (trainer.skipped, trainer.steps, trainer.loss_scale) == (True, 0, 2**16)
     assert bits(trainer.weights()) == before
 
-    trainer = make(linear(), comm, precision="fp16", loss="mse")
+    trainer, x = make(pixelwise(), comm, precision="fp16", loss="mse"), np.zeros((1, 2, 3, 3), "f4")
+    bias = normal(3).reshape(1, 3, 1, 1)
     with pytest.warns(TrainingWarning, match="the loss scale is now 32768"):
-        trainer.step(np.zeros((1, 5), "f4"), normal(3)[None] + (100 if last else 0))
+        trainer.step(x, bias + (10 if last else 0))
     with warnings.catch_warnings(action="error"):
-        trainer.step(np.zeros((1, 5), "f4"), normal(3)[None] + 0.1)
+        trainer.step(x, bias + 0.1)
     assert trainer.steps == 1
 
 
