@@ -52,7 +52,7 @@ def choose_gpu(device: str, local_rank: int | None = None) -> int | None:
 
 
 def make_current(gpu: int | None) -> None:
-    """Makes a GPU the calling thread's current one. Call it only in a command or a thread of ours.
+    """Makes a GPU the calling thread's current one, which a caller's own code then uses too.
 
     Each use of a GPU ends by returning to the current one, which in a new thread is the first. That
     alone opens a context there, which takes memory, and fails if that GPU is full.

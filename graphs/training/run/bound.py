@@ -15,7 +15,7 @@ from ortgrad.graphs.runtime.runner import Runner, checked_threads, session_optio
 from ortgrad.graphs.training.build.writer import successor
 from ortgrad.graphs.training.parallel.group import ALONE, Group
 from ortgrad.graphs.training.run.buffers import Buffer, Buffers, HostBuffer
-from ortgrad.kernels.devices import choose_gpu
+from ortgrad.kernels.devices import choose_gpu, make_current
 from ortgrad.opset.core.numerics import Array
 
 
@@ -26,8 +26,11 @@ class Placement:
 
     @classmethod
     def choose(cls, device: str, threads: int | None, group: Group = ALONE) -> "Placement":
-        local_rank = group.machine.index(group.rank) if group.size > 1 else None
-        return cls(choose_gpu(device, local_rank), checked_threads(threads) or group.threads)
+        """A process of a group also makes its GPU current, or all would take room on the first."""
+        if group.size == 1:
+            return cls(choose_gpu(device), checked_threads(threads))
+        make_current(gpu := choose_gpu(device, group.machine.index(group.rank)))
+        return cls(gpu, checked_threads(threads) or group.threads)
 
     @property
     def device(self) -> str:

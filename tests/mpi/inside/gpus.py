@@ -51,5 +51,6 @@ def test_the_command_keeps_to_the_gpu_of_its_process(comm, folder):
         np.savez("data.npz", **dict(zip("xy", pictures(12), strict=True)))
     comm.Barrier()
     driver.events.clear()
+    driver.opened.clear()
     train("--mpi --steps 1 --batch-size 8 --val-split 0.3")
-    assert {event.device for event in driver.events if event.kind == "launch"} == {comm.rank}
+    assert {event.device for event in driver.events} == {*driver.opened} == {comm.rank}
