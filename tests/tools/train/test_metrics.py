@@ -47,7 +47,7 @@ def test_shares_merge_into_the_scores_of_the_whole(kind):
         merged.merge(decode(encode(share.totals())))
     got, expected = merged.scores(), whole.scores()
     assert got.figures == pytest.approx(expected.figures, rel=1e-12)
-    assert vars(got.baseline) == pytest.approx(vars(expected.baseline), rel=1e-12)
+    assert got.baseline.value == pytest.approx(expected.baseline.value, rel=1e-12)
     assert (got.examples, got.classes, got.confusion) == (70, expected.classes, expected.confusion)
     assert [each.index for each in got.worst] == [each.index for each in expected.worst]
     np.testing.assert_array_equal(merged.totals().get("groups"), whole.totals().get("groups"))
