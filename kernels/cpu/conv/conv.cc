@@ -2,6 +2,7 @@
 
 #include "cpu/batch_norm/channel_blocks.h"
 #include "cpu/conv/depthwise/depthwise.h"
+#include "cpu/conv/direct/cost.h"
 #include "cpu/conv/direct/direct.h"
 #include "cpu/conv/direct/plan.h"
 #include "cpu/conv/gemm/gemm.h"
@@ -24,10 +25,9 @@ void bias_gradient(Runtime& runtime, const ConvProblem& problem, const Tensor& d
 // Whether there are so few result channels that direct convolution is faster than a dense GEMM. Its
 // vectors then run along the sum, where the GEMM's would be mostly empty.
 bool suits_dots(const Microkernels& simd, const ConvProblem& problem, Direction direction) {
-  constexpr int64_t kAddLanes = 3;  // The cost of summing a vector's lanes, in multiply-adds.
   int64_t depth = problem.in_channels, columns = problem.out_channels;
   if (direction == Direction::kBackward) std::swap(depth, columns);
-  return 2 * columns * (ceil_div(depth, simd.lanes) + kAddLanes) < depth;
+  return 2 * cost_of_dots(simd, 1, depth, columns) < depth;
 }
 
 // Runs a forward convolution or a data gradient. Winograd's algorithm is used if it is estimated to

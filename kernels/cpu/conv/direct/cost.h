@@ -6,6 +6,12 @@
 
 namespace ortgrad::cpu {
 
+// Returns the vector multiply-adds that one pixel costs if the lanes run along the sum.
+inline double cost_of_dots(const Microkernels& simd, double taps, int64_t depth, int64_t columns) {
+  constexpr double kAddLanes = 3;  // The cost of summing a vector's lanes.
+  return columns * (taps * ceil_div(depth, simd.lanes) + kAddLanes);
+}
+
 class CutCosts {
  public:
   CutCosts(const Microkernels& simd, const ConvProblem& problem, Direction direction, DType type);

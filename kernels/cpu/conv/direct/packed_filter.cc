@@ -132,18 +132,16 @@ void PackedFilter::pack_panel(const ChannelPart& part, Scratch& scratch, float* 
 }
 
 void PackedFilter::pack_pairs(const ChannelPart& part, Scratch& scratch, float* to) const {
-  const int64_t pitch = panels_.size, columns = part.columns.count, whole = part.depth.count / 2;
+  const int64_t pitch = panels_.size, columns = part.columns.count;
   const int64_t floats = contraction_.taps * part.depth.count * pitch;
   const FilterRows rows(contraction_, part, pitch);
   float* from = scratch.rows.reserve(floats);
   rows.load(simd_, filter_, from);
   if (filter_.type != data_type_) simd_.round(from, floats, data_type_);
-  const auto join = pair_kernels(simd_)->join;
+  const PairKernels& kernels = *pair_kernels(simd_);
   const int64_t step = rows.channel_step(), tap_step = layout(part).tap_step;
   for (int64_t tap = 0; tap < contraction_.taps; ++tap, from += rows.tap_step(), to += tap_step) {
-    least_.note(join(from, from + step, 2 * step, whole, columns, to, pitch));
-    if (part.depth.count % 2 == 0) continue;
-    least_.note(join(from + 2 * whole * step, nullptr, 0, 1, columns, to + whole * pitch, 0));
+    join_adjacent_rows(kernels, from, step, part.depth.count, columns, to, pitch, least_);
   }
 }
 

@@ -14,12 +14,8 @@ Pixels PairedStage::load_channel_pairs(const Window& window, Channels channels, 
     return patch;
   }
   float* planes = patch.floats();
-  const int64_t step = patch.strides.channel, whole = channels.count / 2, pixels = window.pixels();
-  least_.note(kernels_.join(planes, planes + step, 2 * step, whole, pixels, planes, step));
-  if (channels.count % 2 != 0) {
-    least_.note(
-        kernels_.join(planes + 2 * whole * step, nullptr, 0, 1, pixels, planes + whole * step, 0));
-  }
+  const int64_t step = patch.strides.channel;
+  join_adjacent_rows(kernels_, planes, step, channels.count, window.pixels(), planes, step, least_);
   return patch;
 }
 

@@ -28,9 +28,8 @@ Contraction choose_contraction(const Microkernels& simd, const ConvProblem& prob
 
 Lanes choose_lanes(const Microkernels& simd, const Contraction& contraction, double taps) {
   if (contraction.per_lane()) return Lanes::kGroups;
-  constexpr double kAddLanes = 3;  // The cost of summing a vector's lanes, in multiply-adds.
   const int64_t depth = contraction.depth.extent, columns = contraction.column.extent;
-  const double dots = columns * (taps * ceil_div(depth, simd.lanes) + kAddLanes);
+  const double dots = cost_of_dots(simd, taps, depth, columns);
   return columns < simd.lanes && dots < taps * depth ? Lanes::kDepth : Lanes::kColumns;
 }
 

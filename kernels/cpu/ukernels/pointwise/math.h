@@ -95,12 +95,6 @@ ORTGRAD_INLINE Floats scale(Floats x, Ints n) {
   return x * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
-// Returns e^x / 2^n - 1, by its Taylor series.
-ORTGRAD_INLINE Floats exp_remainder(Floats x, Floats n) {
-  const Floats r = (x - n * kLn2High) - n * kLn2Low;
-  return r + r * r * polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
-}
-
 // |x| = mantissa * 2^exponent, with the mantissa between √½ and √2. For 0, infinity and NaN the
 // exponent is the logarithm itself.
 struct Binary {
