@@ -8,9 +8,16 @@ import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.builder import BackwardBuilder
 from ortgrad.graphs.autodiff.control_flow import SubgraphGradient, Terms
-from ortgrad.graphs.autodiff.rules import downstream, has_users_rule, is_discrete, rule_for
+from ortgrad.graphs.autodiff.rules import downstream, has_users_rule, rule_for
 from ortgrad.graphs.ir.annotation import infer_shapes
-from ortgrad.graphs.ir.editing import captured, fed_inputs, omit_unused_outputs, reads, remove_dead
+from ortgrad.graphs.ir.editing import (
+    captured,
+    fed_inputs,
+    is_discrete,
+    omit_unused_outputs,
+    reads,
+    remove_dead,
+)
 from ortgrad.graphs.ir.onnx_tools import check_attributes
 from ortgrad.opset.core.builder import Names
 from ortgrad.opset.core.errors import InputError, blame, require

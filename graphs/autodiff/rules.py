@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.autodiff.own_rules import OWN_RULES
 from ortgrad.graphs.convert.mapping.apply import RULES as MAPPED
-from ortgrad.graphs.ir.editing import captured
+from ortgrad.graphs.ir.editing import captured, is_discrete
 from ortgrad.opset.core.errors import Declined, InputError, require
 from ortgrad.opset.core.operator import DOMAIN
 from ortgrad.opset.core.table import has_trait, read_inputs
@@ -90,10 +90,6 @@ def has_users_rule(node: ir.Node) -> bool:
 
 def rule_for(node: ir.Node) -> GradientRule:
     return RULES.get((node.domain, node.op_type)) or _no_rule(node)
-
-
-def is_discrete(value: ir.Value) -> bool:
-    return value.dtype is not None and not value.dtype.is_floating_point()
 
 
 def downstream(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:

@@ -80,6 +80,10 @@ def input_dependent(graph: ir.Graph) -> set[ir.Value]:
     return found
 
 
+def is_discrete(value: ir.Value) -> bool:
+    return value.dtype is not None and not value.dtype.is_floating_point()
+
+
 def is_constant(value: ir.Value) -> bool:
     """Whether the value is an initializer that no feed can replace."""
     return value.is_initializer() and not value.is_graph_input()

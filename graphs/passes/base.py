@@ -20,6 +20,18 @@ class Outcome:
     declined: list[tuple[ir.Node, str]] = dataclasses.field(default_factory=list)
 
 
+class Places(dict[ir.Node, int]):
+    """Holds each node's place in the graph. A pass keeps it true for the nodes that it moves."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__((node, place) for place, node in enumerate(graph))
+
+    def of(self, value: ir.Value) -> int:
+        """Returns the place of the node that makes the value, or -1 if it is there at the start."""
+        producer = value.producer()
+        return -1 if producer is None else self[producer]
+
+
 class Pass(abc.ABC):
     """Walks the main graph once. An instance serves one walk, and may analyse the graph first."""
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from ortgrad.graphs.files.writing import writing
 from ortgrad.graphs.ir.editing import constant
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import added_roundings, original, origins
 from ortgrad.graphs.passes.base import Outcome
-from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.errors import blame
 from ortgrad.opset.core.shapes import Dim, show
 from ortgrad.opset.core.table import attributes_of, describe
 from ortgrad.opset.pointwise.operations import STEP
@@ -37,7 +38,7 @@ class Dump:
         path = self._folder / f"{next(self._numbers):02}_{outcome.name}.txt"
         # A name in a model may hold anything, such as a line break or a terminal's escape.
         lines = (each if each.isprintable() else repr(each)[1:-1] for each in self._lines(outcome))
-        with _writing(path):
+        with blame(VARIABLE), writing(path):
             path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
     def _lines(self, outcome: Outcome) -> Iterator[str]:
@@ -102,18 +103,10 @@ def _attributes(node: ir.Node) -> str:
 
 
 def _new_folder(root: Path) -> Path:
-    with _writing(root):
+    with blame(VARIABLE), writing(root):
         root.mkdir(parents=True, exist_ok=True)
         folders = (root / f"graph_{number}" for number in itertools.count(1))
         while True:
             with contextlib.suppress(FileExistsError):
                 (folder := next(folders)).mkdir()
                 return folder
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{VARIABLE}: cannot write {path}: {error.strerror}") from error

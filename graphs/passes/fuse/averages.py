@@ -31,7 +31,7 @@ class AverageHoisting(Pass):
         return averages and fused_form(operand(node, 0).producer()) is FUSED_CONV_FPROP
 
     def rewrite(self, node: ir.Node) -> None:
-        editor, conv, window = self.editor, operand(node, 0).producer(), _window(node)
+        editor, conv, window = self.editor, operand(node, 0).producer(), pool_window(node)
         assert conv is not None
         x = operand(conv, 0)
         decline_if(editor.strict or x.dtype != FLOAT32, "it would round in a new place")
@@ -67,7 +67,9 @@ class AverageHoisting(Pass):
             if unpool is pool:
                 continue
             alike = (
-                operator_of(unpool) is POOL_GRAD and port == 1 and _window(unpool) == _window(pool)
+                operator_of(unpool) is POOL_GRAD
+                and port == 1
+                and pool_window(unpool) == pool_window(pool)
             )
             decline_if(not alike, f"{unpool.name!r} needs the layer's whole result")
             for layer, index in unpool.outputs[0].uses():
@@ -86,5 +88,6 @@ class AverageHoisting(Pass):
         return not extended and is_one_by_one(self.editor, layer)
 
 
-def _window(node: ir.Node) -> Attributes:
+def pool_window(node: ir.Node) -> Attributes:
+    """Returns the attributes of a Pool or of its gradient, with their defaults."""
     return POOL.bind(attributes_of(node), node.inputs[:1]).attributes

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import is_used, operand, operands
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import add_origins
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.fused_forms import add_output, fused_form
 from ortgrad.opset.conv.fused import FUSED_CONV_WGRAD
 from ortgrad.opset.core.errors import Declined, decline_if
@@ -23,7 +23,7 @@ from ortgrad.opset.pointwise.program import Program
 class BiasGradientFusion(Pass):
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
         # The channels-last weight gradients that have no dB, by what their dY is a view of.
         self._convs = {
             _before_views(operand(node, 0)): node

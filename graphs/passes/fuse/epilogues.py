@@ -16,7 +16,7 @@ from ortgrad.graphs.ir.editing import (
     set_input,
 )
 from ortgrad.graphs.ir.editor import Editor
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.fused_forms import fused_form, make_fused, port_index
 from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.numerics import FLOAT32, NARROW_TYPES
@@ -28,7 +28,7 @@ from ortgrad.opset.pointwise.operations import STEP
 class EpilogueFusion(Pass):
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
 
     def matches(self, node: ir.Node) -> bool:
         match node.op_type:
@@ -38,7 +38,7 @@ class EpilogueFusion(Pass):
 
     def rewrite(self, node: ir.Node) -> None:
         # The later operand is tried first, since the other is ready by then.
-        early, late = sorted(operands(node), key=self._place)
+        early, late = sorted(operands(node), key=self._places.of)
         reasons = []
         for value, other in ((late, early), (early, late)):
             if (producer := value.producer()) and _has_epilogue(value):
@@ -47,10 +47,6 @@ class EpilogueFusion(Pass):
                 except Declined as reason:
                     reasons.append(f"{producer.name!r} cannot take it, as {reason}")
         raise Declined("; ".join(reasons))
-
-    def _place(self, value: ir.Value) -> int:
-        producer = value.producer()
-        return -1 if producer is None else self._places[producer]
 
     def _fuse(self, node: ir.Node, step: ir.Node, other: ir.Value) -> None:
         y, result = node.outputs[0], step.outputs[0]
@@ -70,7 +66,7 @@ class EpilogueFusion(Pass):
         assert residual is not None and bias is not None
         clamps = "lowest" in node.attributes or "highest" in node.attributes
         decline_if(clamps or optional(node, residual) is not None, "it has a residual or a clamp")
-        waits = self._place(other) > self._places[node]
+        waits = self._places.of(other) > self._places[node]
         decline_if(waits and any(map(is_used, node.outputs[1:])), "its statistics cannot wait")
         decline_if(editor.strict and y.dtype in NARROW_TYPES, "strict math keeps both roundings")
         if editor.same_shape(y, other) and other.dtype == y.dtype:

@@ -25,7 +25,7 @@ from ortgrad.graphs.ir.editing import (
 )
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import add_origins
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.fused_forms import add_output, fused_form, make_fused, port_of
 from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.batch_norm.fused import FUSED_BATCH_NORM_GRAD
@@ -79,7 +79,7 @@ class MaskFusion(Pass):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
 
     def matches(self, node: ir.Node) -> bool:
         users = node.outputs[0].consumers() if is_step(node, "Where") else ()

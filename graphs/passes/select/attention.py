@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import is_standard, operands
 from ortgrad.graphs.ir.editor import Editor, EditorBuilder
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.select.attention_parts import (
     Addend,
     AttentionParts,
@@ -45,7 +45,7 @@ class AttentionSelection(Pass):
         super().__init__(editor)
         self._gpu = gpu
         self._tracer = Tracer(editor, casts=True)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
 
     def matches(self, node: ir.Node) -> bool:
         return is_standard(node, "Softmax") and node.outputs[0] not in self.editor.on_host

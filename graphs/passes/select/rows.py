@@ -24,7 +24,7 @@ from ortgrad.graphs.ir.editing import (
     optional,
 )
 from ortgrad.graphs.ir.editor import Editor
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.select.selection import require_no_codes
 from ortgrad.opset.core.errors import Declined, decline_if
 from ortgrad.opset.core.table import attributes_of
@@ -40,7 +40,7 @@ _OTHER_FORMULA = "it is another formula"
 class RowSelection(Pass):
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
         self._parts: list[ir.Node] = []  # The nodes of the formula that is being matched.
 
     def matches(self, node: ir.Node) -> bool:
@@ -138,15 +138,15 @@ class RowSelection(Pass):
 
         terms = [user for user in normal.consumers() if is_standard(user, "Mul")]
         terms = [user for user in terms if operands(user) == [dy, normal]]
-        ready = max(self._place(value.producer()) for value in (dy, x, scale))
+        ready = max(self._places.of(value) for value in (dy, x, scale))
         sums = {
             user: port
             for port, value in [*((1, term.outputs[0]) for term in terms), (2, dy)]
             for user in value.consumers()
             if self._axes(user, "ReduceSum", 0) == list(range(rank - 1))
-            and self._place(user) > ready
+            and self._places[user] > ready
         }
-        first = min([node, *sums], key=self._place)
+        first = min([node, *sums], key=self._places.__getitem__)
         last, residual = self._residual(node, first)
         op = self.editor.builder(first, node, last, *sums, *terms, *self._parts)
         results = op.ours(
@@ -160,7 +160,7 @@ class RowSelection(Pass):
         y = node.outputs[0]
         for user in y.consumers() if has_one_use(y) else ():
             for other in operands(user) if is_standard(user, "Add") else ():
-                ready = self._place(other.producer()) < self._place(first)
+                ready = self._places.of(other) < self._places[first]
                 if other is not y and ready and self.editor.same_shape(y, other):
                     return user, other
         return node, None
@@ -171,9 +171,6 @@ class RowSelection(Pass):
         assert producer is not None
         self._places[producer] = self._places[neighbour]
         self.editor.replace(node, value)
-
-    def _place(self, node: ir.Node | None) -> int:
-        return -1 if node is None else self._places[node]
 
     def _require_rows(self, x: ir.Value, parameters: list[ir.Value]) -> None:
         row = (self.editor.shape(x) or ())[-1:]

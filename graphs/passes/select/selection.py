@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ortgrad.graphs.ir.editing import (
     fed_inputs,
     is_constant,
+    is_discrete,
     is_standard,
     is_used,
     operand,
@@ -69,7 +70,7 @@ class KernelSelection(Pass):
             decline_if(any(map(is_used, node.outputs[1:])), "its other outputs are used")
             editor.replace(node, record.fast(op, view))
             return
-        require_float32([view.y, *(v for v in operands(node) if not _is_discrete(v))])
+        require_float32([view.y, *(v for v in operands(node) if not is_discrete(v))])
         try:
             results = record.decompose(op, view)
         except MALFORMED as error:
@@ -132,7 +133,3 @@ def require_no_codes(node: ir.Node) -> None:
 
 def is_ours(node: ir.Node | None) -> bool:
     return node is not None and (node.domain == STEP or operator_of(node) is not None)
-
-
-def _is_discrete(value: ir.Value) -> bool:
-    return value.dtype is not None and not value.dtype.is_floating_point()

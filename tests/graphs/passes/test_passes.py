@@ -88,7 +88,7 @@ def test_a_name_cannot_break_the_dumps_lines(dump):
 
 def test_a_dump_that_cannot_be_written_is_a_clear_error(dump):
     dump.write_text("a file")
-    with pytest.raises(InputError, match="ORTGRAD_DUMP_PASSES: cannot write"):
+    with pytest.raises(InputError, match=r"ORTGRAD_DUMP_PASSES: .*: cannot write it"):
         optimized(network("y = Relu(c)"))
     assert dump.read_text() == "a file"
 

@@ -25,7 +25,7 @@ from ortgrad.graphs.ir.editing import (
 )
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import add_origins
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.fused_forms import add_output, fused_form, make_fused, port_of
 from ortgrad.graphs.passes.steps import is_step
 from ortgrad.opset.batch_norm.fused import FUSED_BATCH_NORM, FUSED_BATCH_NORM_GRAD
@@ -96,7 +96,7 @@ class NormGradientFusion(Pass):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
 
     def matches(self, node: ir.Node) -> bool:
         if fused_form(node) is not FUSED_BATCH_NORM_GRAD or not has_one_use(node.outputs[0]):
@@ -141,7 +141,7 @@ class ConcatNormFusion(Pass):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
         self._leaves: dict[ir.Value, _Parts] = {}
         for node in editor.graph:
             if along_channels(editor, node, "Concat"):
@@ -205,13 +205,11 @@ class ConcatNormFusion(Pass):
         leaves = self._leaves[joined]
         for other in self._blocks[leaves[0]]:
             extends = self._leaves[other][: len(leaves)] == leaves
-            if extends and self._place(joined) < self._place(other) < self._places.get(user, 0):
+            if extends and self._places.of(joined) < self._places.of(other) < self._places.get(
+                user, 0
+            ):
                 return other
         raise Declined("a gradient needs it")
-
-    def _place(self, value: ir.Value) -> int:
-        producer = value.producer()
-        return -1 if producer is None else self._places[producer]
 
 
 def along_channels(editor: Editor, node: ir.Node | None, op_type: str) -> bool:

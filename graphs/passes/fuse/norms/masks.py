@@ -21,7 +21,7 @@ from ortgrad.graphs.ir.editing import (
 )
 from ortgrad.graphs.ir.editor import Editor
 from ortgrad.graphs.ir.provenance import add_origins
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.fused_forms import add_output, fused_form, make_fused, port_of
 from ortgrad.opset.batch_norm.fused import FUSED_BATCH_NORM, FUSED_BATCH_NORM_GRAD
 from ortgrad.opset.batch_norm.mask import EXTRAS, MASK
@@ -43,7 +43,7 @@ class MaskRecomputation(Pass):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        self._places = {node: place for place, node in enumerate(editor.graph)}
+        self._places = Places(editor.graph)
 
     def matches(self, node: ir.Node) -> bool:
         if fused_form(node) is not FUSED_BATCH_NORM_GRAD or MASK.name in node.attributes:

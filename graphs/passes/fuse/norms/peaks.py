@@ -24,6 +24,7 @@ from ortgrad.graphs.ir.editing import (
     set_input,
 )
 from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.fuse.averages import pool_window
 from ortgrad.graphs.passes.fuse.masks import as_mask
 from ortgrad.graphs.passes.fused_forms import fused_form
 from ortgrad.graphs.passes.steps import is_step
@@ -42,7 +43,7 @@ class PoolHoisting(Pass):
         return is_max and operator_of(operand(node, 0).producer() or node) is FUSED_BATCH_NORM
 
     def rewrite(self, node: ir.Node) -> None:
-        y, window = operand(node, 0), _window(node)
+        y, window = operand(node, 0), pool_window(node)
         norm = y.producer()
         assert norm is not None
         given = FUSED_BATCH_NORM.bind(attributes_of(norm), norm.inputs)
@@ -67,7 +68,9 @@ class PoolHoisting(Pass):
         y = norm.outputs[0]
         unpool, *others = (use.node for use in y.uses() if use.node is not pool)
         alone = not others and operator_of(unpool) is POOL_GRAD and unpool.inputs[1] is y
-        decline_if(not alone or _window(unpool) != _window(pool), "the norm has other users")
+        decline_if(
+            not alone or pool_window(unpool) != pool_window(pool), "the norm has other users"
+        )
         full = unpool.outputs[0]
         gradient = full.consumers()[0] if has_one_use(full) else None
         if gradient is None or fused_form(gradient) is not FUSED_BATCH_NORM_GRAD:
@@ -104,7 +107,3 @@ class PoolHoisting(Pass):
         self.editor.replace(gradient, dx, *sums)
         discard(dx.producer())
         omit_unused_outputs(op.nodes)
-
-
-def _window(node: ir.Node) -> Attributes:
-    return POOL.bind(attributes_of(node), node.inputs[:1]).attributes

@@ -10,6 +10,7 @@ import numpy as np
 from ortgrad.opset.core.errors import require
 from ortgrad.opset.core.numerics import Array
 from ortgrad.opset.standard.call import Arguments, Call
+from ortgrad.opset.standard.reference.algebra.attention import by_head
 from ortgrad.opset.standard.reference.contrib.activations import plus
 from ortgrad.opset.standard.reference.normalization import softmax
 
@@ -17,10 +18,6 @@ from ortgrad.opset.standard.reference.normalization import softmax
 MASK_FILTER_VALUE = -10000.0
 # A causal mask always adds this.
 LOWEST = float(np.finfo(np.float32).min)
-
-
-def _split(x: Array, heads: int) -> Array:
-    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
 def _merge(x: Array) -> Array:
@@ -66,7 +63,7 @@ def attention(call: Call) -> list[Array]:
     projected = plus(call.x @ call.input(1), call.optional(2))
     widths = given.get("qkv_hidden_sizes")
     thirds = np.split(projected, np.cumsum(widths[:2]) if widths else 3, axis=2)
-    heads = [_split(each, given["num_heads"]) for each in thirds]
+    heads = [by_head(each, given["num_heads"]) for each in thirds]
     y, k, v, _ = _attend(call, heads, call.optional(3), call.optional(4))
     return [y, np.stack([k, v])] if call.outputs > 1 else [y]
 
@@ -78,7 +75,7 @@ def multi_head_attention(call: Call) -> list[Array]:
         if array.ndim == 5:
             heads += list(array.transpose(3, 0, 2, 1, 4))
         else:
-            heads.append(_split(array, call.attributes["num_heads"]) if array.ndim == 3 else array)
+            heads.append(by_head(array, call.attributes["num_heads"]) if array.ndim == 3 else array)
     if (bias := call.optional(3)) is not None:
         width, key = heads[0].shape[1] * heads[0].shape[3], call.optional(1)
         cached = key is not None and key.ndim == 4
@@ -103,7 +100,7 @@ def rotary_embedding(call: Call) -> list[Array]:
     x, places, given = call.x, call.input(1), call.attributes
     pairs = given.get("rotary_embedding_dim", 0) // 2 or call.input(2).shape[1]
     if x.ndim == 3:
-        x = _split(x, given.get("num_heads") or x.shape[2] // (2 * pairs))
+        x = by_head(x, given.get("num_heads") or x.shape[2] // (2 * pairs))
     if places.ndim < 2:
         places = places.item() + np.arange(x.shape[2])[None]
     cos, sin = (call.input(index)[places[:, None], :pairs] for index in (2, 3))
@@ -125,12 +122,12 @@ def group_query_attention(call: Call) -> list[Array]:
     require(form is None, f"it has {form}")
     heads, groups = given["num_heads"], given["kv_num_heads"]
     if call.optional(1) is None:
-        q, k, v = np.split(_split(call.x, heads + 2 * groups), [heads, heads + groups], axis=1)
+        q, k, v = np.split(by_head(call.x, heads + 2 * groups), [heads, heads + groups], axis=1)
     else:
         q, k, v = (
-            _split(call.x, heads),
-            _split(call.input(1), groups),
-            _split(call.input(2), groups),
+            by_head(call.x, heads),
+            by_head(call.input(1), groups),
+            by_head(call.input(2), groups),
         )
     count, longest, totals = q.shape[2], call.input(6).item(), call.input(5).ravel() + 1
     earlier = np.zeros_like(totals) if count == longest else totals - count
