@@ -22,6 +22,8 @@ def ports(listed):
 
 def attribute_row(attribute):
     default = "None" if attribute.default is None else f"`{attribute.default}`"
+    if isinstance(attribute.default, float):  # It has been rounded to float32.
+        default = f"`{attribute.default:g}`"
     values = ", ".join(f"`{choice}`" for choice in attribute.choices)
     values = values or ("Any" if attribute.least is None else f"At least {attribute.least}")
     cells = attribute.kind.name.lower(), "Required" if attribute.required else default, values

@@ -109,7 +109,11 @@ def _share(_context: click.Context, _flag: click.Parameter, share: float) -> flo
     help="Whose statistics to use.",
 )
 @click.option(
-    "--loss", type=_Loss(_LOSSES), default="cross_entropy", help="Or an ONNX file with one target."
+    "--loss",
+    type=_Loss(_LOSSES),
+    default="cross_entropy",
+    show_default=False,
+    help="Or an ONNX file with one target. By default it is chosen from the model and the data.",
 )
 @click.option("--loss-on", metavar="NAME", help="The output to train, if there are several.")
 @click.option("--ignore-index", default=-100, help="The label that counts for nothing.")
