@@ -116,11 +116,14 @@ def _timed(result: Result, job: Job, *, comparable: bool) -> Result:
             except OrtGradError as error:
                 notes.append(f"{side} is left out: {error}")
                 continue
-            difference = relative_error(np.load(job.first_result(side)), ours)
+            theirs, trains = np.load(job.first_result(side)), job.target() is not None
             tolerance = max(result.tolerance, _TF32_TOLERANCE * side.startswith(PYTORCH_TF32))
-            if comparable and not difference <= tolerance:
-                notes.append(f"{side} is left out: its result differs by {difference:.1e}")
-            else:
+            counts, doubt = (
+                judge_peer(theirs, ours, tolerance, trains) if comparable else (True, "")
+            )
+            if doubt:
+                notes.append(f"{side} {doubt}")
+            if counts:
                 workers[side] = worker
         times = race({side: worker.turn for side, worker in workers.items()}, settings.seconds)
     found = {side: Side(times[side], worker.peak_bytes) for side, worker in workers.items()}
@@ -129,6 +132,20 @@ def _timed(result: Result, job: Job, *, comparable: bool) -> Result:
     return dataclasses.replace(
         result, ours=found.pop(OURS), peers=found, nodes=node_times(job), notes=tuple(notes)
     )
+
+
+def judge_peer(theirs: Array, ours: Array, tolerance: float, trains: bool) -> tuple[bool, str]:
+    """Returns whether a peer is timed, and any note on it. A trainer's results are its losses.
+
+    Only the first loss can rule a peer out. Adam moves a weight by the whole rate however small its
+    gradient is, so rounding has no such bound in later ones, and the fastest peer might be lost.
+    """
+    decisive = relative_error(theirs[:1], ours[:1]) if trains else relative_error(theirs, ours)
+    if not decisive <= tolerance:
+        return False, f"is left out: its result differs by {decisive:.1e}"
+    if trains and not (later := relative_error(theirs, ours)) <= tolerance:
+        return True, f"is timed, but its loss after an update differs by {later:.1e}"
+    return True, ""
 
 
 class _Worker:

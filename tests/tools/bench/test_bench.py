@@ -12,6 +12,7 @@ from ortgrad.graphs.ir.network import Network
 from ortgrad.opset.problems.strings import parse_problem
 from ortgrad.tools.bench import ceilings, problems, standard, table
 from ortgrad.tools.bench.instance import Instance, relaid
+from ortgrad.tools.bench.models import judge_peer
 from ortgrad.tools.bench.results import Result, Side, geometric_mean
 from ortgrad.tools.bench.settings import Settings
 from ortgrad.tools.cli import main
@@ -154,3 +155,17 @@ def test_flops_and_ratios():
     assert (rows[0].ratio("pytorch"), rows[0].ratio("pytorch/nchw")) == (4, 8)
     assert geometric_mean(rows, "pytorch") == pytest.approx(2)
     assert geometric_mean(rows, "ort") is None
+
+
+@pytest.mark.parametrize(
+    ("theirs", "trains", "counts", "note"),
+    [
+        ([2, 1], True, True, ""),
+        ([2, 1.01], True, True, "is timed, but its loss after an update differs by"),
+        ([2.01, 1], True, False, "is left out"),
+        ([2, 1.01], False, False, "is left out"),
+    ],
+)
+def test_an_update_alone_rules_no_peer_out(theirs, trains, counts, note):
+    verdict = judge_peer(np.float32(theirs), np.float32([2, 1]), 1e-4, trains)
+    assert (verdict[0], verdict[1][: len(note) or None]) == (counts, note)
