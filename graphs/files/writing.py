@@ -27,6 +27,10 @@ _OUTPUT_STREAMS = (1, 2)  # The descriptors of standard output and standard erro
 _held: set[Path] = set()
 
 
+class FileInUse(InputError):
+    """Another process has locked the file."""
+
+
 def real_path(path: Path) -> Path:
     """Returns the path with all links resolved. The file need not exist yet."""
     return Path(os.path.realpath(path))
@@ -106,7 +110,7 @@ def locked(path: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"{path}: another run is using it") from None
+            raise FileInUse(f"{path}: another run is using it") from None
     _held.add(name)
     try:
         yield

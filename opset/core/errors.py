@@ -12,6 +12,10 @@ class InputError(OrtGradError, ValueError):
     """A model, file, array or argument that cannot be used."""
 
 
+class RelayedError(InputError):
+    """Another process's InputError, which has nothing to do with what this one is working on."""
+
+
 class DeviceError(OrtGradError, RuntimeError):
     """A device, instruction set or version of ONNX Runtime that is not available."""
 
@@ -43,5 +47,7 @@ def blame(subject: str) -> Iterator[None]:
     """Start the message of any InputError with the node or file that it is about."""
     try:
         yield
+    except RelayedError:
+        raise
     except InputError as error:
         raise InputError(f"{subject}: {error}") from error.__cause__

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from ortgrad import InputError, Trainer
+from ortgrad.graphs.files.writing import locked
 from support.jobs import HUNG, finish, needs_mpi, start
 from support.train_command import files, train, workplace  # noqa: F401
 from support.training import linear
@@ -21,6 +22,10 @@ pytestmark = needs_mpi
 INSIDE = Path(__file__).parent / "inside"
 COMMAND = shlex.split("-m ortgrad train model.onnx --data data.npz -o out.onnx --batch-size 8")
 WITHOUT_MPI = "import sys; sys.modules['mpi4py'] = None; from ortgrad.tools.cli import main; main()"
+SCRIPT = """import sys, numpy as np, ortgrad
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+trainer = ortgrad.Trainer("model.onnx", comm=comm)"""
 
 
 def assert_pass_inside(processes, name, *flags):
@@ -90,19 +95,32 @@ def test_a_run_outlives_a_killed_process_and_a_signal_and_then_mpi():
 
 
 @pytest.mark.usefixtures("workplace")
-@pytest.mark.parametrize("ending", ["break", pytest.param("1 / 0", marks=pytest.mark.slow)])
-def test_a_script_that_ends_in_one_process_leaves_none_waiting(ending):
-    script = f"""if True:
-        import numpy as np, ortgrad
-        from mpi4py import MPI
-        trainer = ortgrad.Trainer("model.onnx", comm=MPI.COMM_WORLD)
-        for step in range(3):
-            if step == MPI.COMM_WORLD.rank == 1:
-                {ending}
-            trainer.step(np.ones((2, 3, 4, 4), "f4"), [0, 1])"""
-    status, _, err = finish(start((2, "-c", script)))
+@pytest.mark.parametrize(
+    ("runner", "ending"),
+    [
+        ("", "break"),
+        pytest.param("", "1 / 0", marks=pytest.mark.slow),
+        pytest.param("", "MPI.Finalize(); break", marks=pytest.mark.slow),
+        pytest.param("-m mpi4py", "break", marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_that_ends_in_one_process_leaves_none_waiting(runner, ending):
+    script = f"""{SCRIPT}
+for step in range(3):
+    if step == comm.rank == 1:
+        {ending}
+    trainer.step(np.ones((2, 3, 4, 4), "f4"), [0, 1])"""
+    status, _, err = finish(start((2, *runner.split(), "-c", script)))
     assert status == 1
     assert "OrtGradError: process 1 has ended" in err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize(("runner", "call"), [("", "MPI.Finalize"), ("-m mpi4py", "comm.Barrier")])
+def test_a_process_that_exits_does_not_wait_for_one_in_an_mpi_call(runner, call):
+    script = f"{SCRIPT}\nsys.exit(3) if comm.rank else {call}()"
+    assert finish(start((2, *runner.split(), "-c", script)))[0] == 3
 
 
 @pytest.mark.slow
@@ -115,6 +133,14 @@ def test_a_job_of_one_is_a_plain_run_unless_the_launcher_meant_more():
     words = [sys.executable, *COMMAND, "--mpi"]
     refused = subprocess.run(words, env=foreign, capture_output=True, text=True)
     assert "started 4 processes, but MPI finds this one alone" in refused.stderr
+
+
+@pytest.mark.usefixtures("workplace")
+def test_processes_that_lack_the_flag_are_told_of_it(monkeypatch):
+    with locked(Path("out.ckpt")):
+        assert "--mpi" not in train(status=2).output
+        monkeypatch.setenv("PMI_SIZE", "2")
+        assert "using it; add --mpi if the 2 processes" in train(status=2).output
 
 
 def test_comm_must_be_a_communicator():

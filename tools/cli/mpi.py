@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ortgrad.opset.core.errors import DeviceError, InputError, OrtGradError
+from ortgrad.opset.core.signals import signals_deferred
 from ortgrad.tools.console import EXIT_BAD_INPUT
 
 if TYPE_CHECKING:
@@ -20,21 +22,26 @@ _EXIT_ABORTED = 1  # This is click's status for Ctrl-C.
 
 
 class MpiCommand(click.Command):
-    """Joins the job before it reads the flags.
+    """A command with an --mpi flag. All its processes must exit together, with one status.
 
-    A process that exited over a bad flag would leave the others waiting for it in MPI's start-up.
+    It joins the job before it reads the flags, since a process that exited over a bad one would
+    leave the others waiting for it in MPI's start-up.
     """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--mpi" not in args or {*ctx.help_option_names} & {*args}:
             return super().parse_args(ctx, args)
-        with one_voice(group := join_job()):
+        with _in_the_job() as group:
             try:
                 rest = super().parse_args(ctx, args)
             except click.UsageError as error:
                 raise InputError(error.format_message()) from error
             group.meet("reading the flags")
         return rest
+
+    def invoke(self, ctx: click.Context) -> None:
+        with _in_the_job() if ctx.params["mpi"] else _suggesting_mpi():
+            super().invoke(ctx)
 
 
 def join_job() -> "Group":
@@ -47,15 +54,42 @@ def join_job() -> "Group":
         cause = str(error).partition("\n")[0]
         raise DeviceError(f"--mpi needs mpi4py and an MPI library ({cause}); {advice}") from error
     group = world()
-    launched = next(filter(None, map(os.environ.get, _LAUNCHED)), "1")
-    if group.size == 1 and launched != "1":
+    if group.size == 1 and (launched := _launched()) != "1":
         cause = f"the launcher started {launched} processes, but MPI finds this one alone"
-        raise DeviceError(f"{cause}; use the launcher of the MPI library that mpi4py loads")
+        advice = "use the mpiexec of the MPI library that mpi4py loads, or give srun its --mpi type"
+        raise DeviceError(f"{cause}; {advice}")
     return group
 
 
+def _launched() -> str:
+    return next(filter(None, map(os.environ.get, _LAUNCHED)), "1")
+
+
 @contextlib.contextmanager
-def one_voice(group: "Group") -> Iterator[None]:
+def _in_the_job() -> Iterator["Group"]:
+    with contextlib.ExitStack() as stack:
+        with signals_deferred([signal.SIGINT]):  # Ctrl-C waits until the others can be told of it.
+            group = join_job()
+            stack.enter_context(_one_voice(group))
+        yield group
+
+
+@contextlib.contextmanager
+def _suggesting_mpi() -> Iterator[None]:
+    """A launcher may start separate runs, but those that want one file were meant to be one run."""
+    from ortgrad.graphs.files.writing import FileInUse
+
+    try:
+        yield
+    except FileInUse as error:
+        if (launched := _launched()) == "1":
+            raise
+        advice = f"add --mpi if the {launched} processes of this job are to train together"
+        raise InputError(f"{error}; {advice}") from error
+
+
+@contextlib.contextmanager
+def _one_voice(group: "Group") -> Iterator[None]:
     """Ends all the processes on an error in any, and leaves its message to the first."""
     try:
         with group.sharing_errors():

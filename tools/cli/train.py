@@ -14,7 +14,7 @@ from click.core import ParameterSource
 from ortgrad.opset.core.errors import require
 from ortgrad.tools.cli import flags
 from ortgrad.tools.cli.guards import check_files
-from ortgrad.tools.cli.mpi import MpiCommand, join_job, one_voice
+from ortgrad.tools.cli.mpi import MpiCommand, join_job
 
 if TYPE_CHECKING:
     from ortgrad.tools.train.start import Request
@@ -221,7 +221,7 @@ def train(
 
     group = join_job() if mpi else ALONE
     display = Display(silent=not group.is_first)
-    with ExitStack() as locks, one_voice(group), display.showing_warnings():
+    with ExitStack() as locks, display.showing_warnings():
         source = click.get_current_context().get_parameter_source
         given = {name for name in choices if source(name) is not ParameterSource.DEFAULT}
         if {"epochs", "steps"} <= given:
@@ -240,8 +240,7 @@ def train(
                 path = reading.enter_context(everywhere(path, group, trusts_own=False))
                 request = dataclasses.replace(request, resume_from=path)
             run = set_up(request, Recipe(**choices, edition=EDITION), given, display)
-        status = finish(run, checkpoint_every)
-    sys.exit(status)
+        sys.exit(finish(run, checkpoint_every))
 
 
 def _claim_files(request: "Request", loss: str, locks: ExitStack) -> None:

@@ -25,10 +25,10 @@ def require_same(facts: Sequence[Facts]) -> None:
     """Names the earliest fact in which a process differs from the first. List causes first."""
     for key in dict.fromkeys(key for each in facts for key in each):
         for rank, each in enumerate(facts):
-            if each.get(key) != facts[0].get(key):
-                ours, theirs = _BRIEF.repr(facts[0].get(key)), _BRIEF.repr(each.get(key))
-                have = f"process 0 has {ours}, but process {rank} has {theirs}"
-                raise InputError(f"the processes differ in {key}: {have}")
+            ours, theirs = facts[0].get(key), each.get(key)
+            if ours != theirs and repr(ours) != repr(theirs):  # NaN is not equal to itself.
+                has = f"has {_BRIEF.repr(ours)}, but process {rank} has {_BRIEF.repr(theirs)}"
+                raise InputError(f"the processes differ in {key}: process 0 {has}")
 
 
 def fingerprint(data: bytes | Array | int) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ortgrad.opset.core.errors import DeviceError, InputError, OrtGradError
+from ortgrad.opset.core.errors import DeviceError, InputError, OrtGradError, RelayedError
 from ortgrad.opset.core.signals import Stopped
 
 _ARRAY = "\0array"
-_KNOWN_ERRORS = {kind.__name__: kind for kind in (InputError, DeviceError, OrtGradError)}
+# Maps each kind of error to the one that the other processes raise for it.
+_RELAYED = {InputError: RelayedError, DeviceError: DeviceError, OrtGradError: OrtGradError}
 
 
 def encode(value: Any) -> bytes:
@@ -42,7 +43,7 @@ def decode(data: bytes) -> Any:
 
 def described(error: BaseException) -> tuple[str, str]:
     """Returns an exception as the name of a kind that `raised_for` knows, and a text."""
-    for kind in (KeyboardInterrupt, Stopped, *_KNOWN_ERRORS.values()):
+    for kind in (KeyboardInterrupt, Stopped, *_RELAYED):
         if isinstance(error, kind):
             return kind.__name__, str(error)
     cause = (
@@ -57,4 +58,5 @@ def raised_for(rank: int, kind: str, text: str) -> BaseException:
         return Stopped(int(text))
     if kind == KeyboardInterrupt.__name__:
         return KeyboardInterrupt(f"process {rank} was interrupted")
-    return _KNOWN_ERRORS[kind](f"process {rank}: {text}")
+    relayed = next(theirs for own, theirs in _RELAYED.items() if own.__name__ == kind)
+    return relayed(f"process {rank}: {text}")

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -135,9 +134,10 @@ def joined(comm: MPI.Intracomm) -> Group:
         return ALONE
     group = comm.Get_attr(_KEY)
     if not isinstance(group, MpiGroup):
-        group = MpiGroup(comm)
-        comm.Set_attr(_KEY, group)
-        _groups.append(group)
+        with signals_deferred(_SIGNALS):  # Until it is listed, a group is not told of our exit.
+            group = MpiGroup(comm)
+            comm.Set_attr(_KEY, group)
+            _groups.append(group)
     return group
 
 
@@ -155,10 +155,29 @@ def _wait(request: MPI.Request, *, naps: bool = True) -> None:
             os.sched_yield()
 
 
-@atexit.register
-def _leave() -> None:
+def _leave(*_: object) -> None:
     """Ends the wait of the others, if this process stops early or on an error of its own."""
-    # Under `python -m mpi4py` a failure aborts the whole job, which waiting here would hold up.
-    if not MPI.Is_finalized() and "mpi4py.run" not in sys.modules:
-        for request in [group.leave() for group in _groups]:
-            _wait(request)
+    requests = [group.leave() for group in _groups]
+    _groups.clear()
+    for request in requests:
+        _wait(request)
+
+
+def _leave_at_every_ending() -> None:
+    """Has `_leave` called on exit and by `MPI.Finalize`, unless the job is about to be aborted."""
+    atexit.register(_leave)
+    # MPI deletes the attributes of COMM_SELF before it finalizes anything else.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_leave), None)
+
+    # `python -m mpi4py` calls this if the script fails, and gives no other sign of that. The others
+    # may be in an MPI call of the script's own, so waiting for them would hold up the abort.
+    if set_status := vars(MPI).get("_set_abort_status"):
+
+        def abort_on_exit(status: int) -> None:
+            _groups.clear()
+            set_status(status)
+
+        vars(MPI)["_set_abort_status"] = abort_on_exit
+
+
+_leave_at_every_ending()

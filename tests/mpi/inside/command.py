@@ -1,6 +1,7 @@
 """`ortgrad train --mpi` gives what one process does, and only the first prints and writes."""
 
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import onnx
 import pytest
 from PIL import Image
 
-from ortgrad import Trainer
+from ortgrad import InputError, Trainer
+from ortgrad.graphs.training.parallel.files import everywhere
+from ortgrad.graphs.training.parallel.group import group_of
 from ortgrad.tools.data.folders import loading
 from support.jobs import same_everywhere
 from support.models import parse
@@ -116,10 +119,11 @@ def test_a_signal_to_one_stops_all_and_the_resumed_run_ends_the_same(comm, monke
     flags = "--batch-size 8 --epochs 2 --accumulate 2 --ema 0.5 --keep best"
     run(comm, f"{flags} -o whole.onnx")
     for number, (method, call) in enumerate([("step", 3), ("evaluate", 1)]):
+        sent = (signal.SIGTERM, signal.SIGUSR1)[number]
         with monkeypatch.context() as patch:
             if comm.rank == comm.size - 1:
-                signal_at(patch, method, call, signal.SIGTERM)
-            printed = run(comm, f"{flags} {'--resume' * number}", status=143)
+                signal_at(patch, method, call, sent)
+            printed = run(comm, f"{flags} {'--resume' * number}", status=128 + sent)
         assert f"Stopped after step {3 + number}, and saved out.ckpt" in printed
     run(comm, "--resume")
     assert files("out.onnx") == files("whole.onnx")
@@ -163,6 +167,57 @@ def test_an_error_in_the_middle_saves_the_steps_before_it(comm, monkeypatch):
     monkeypatch.setattr(Trainer, "step", step)
     assert "Error: process 1: label" in run(comm, "--batch-size 8", status=2)
     assert Trainer.load("out.ckpt").steps == 2
+
+
+def failing(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+def test_a_lack_of_memory_in_the_first_saves_too(comm, monkeypatch):
+    if comm.rank == 0:
+        monkeypatch.setattr(Trainer, "evaluate", failing(MemoryError))
+    assert "Error: out of memory" in run(comm, "--batch-size 8", status=2)
+    assert Trainer.load("out.ckpt").steps == 4
+
+
+def test_an_error_in_validation_names_its_file_once(comm, monkeypatch):
+    if comm.rank == 1:
+        monkeypatch.setattr(Trainer, "evaluate", failing(InputError("too bright")))
+    assert "Error: process 1: data.npz (x): too bright" in run(comm, "--steps 1", status=2)
+
+
+def test_an_error_that_comes_with_a_stop_is_reported(comm, monkeypatch):
+    with monkeypatch.context() as patch:
+        if comm.rank == 0:
+            signal_at(patch, "step", 1)
+            patch.setattr(Trainer, "save", failing(InputError("the disk is full")))
+        assert "Error: the disk is full" in run(comm, "--batch-size 8", status=2)
+
+    def step(trainer, *batch, original=Trainer.step):
+        if trainer.steps:
+            raise InputError("too dark")
+        if comm.rank == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(trainer, *batch)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    printed = run(comm, "--batch-size 8", status=2)
+    assert "Stopped after step 1" in printed
+    assert "Error: process 1: too dark" in printed
+
+
+def test_nan_in_all_is_no_difference(comm):
+    assert "Error: ema must be" in run(comm, "--ema nan", status=2)
+
+
+def test_only_a_process_with_another_checkpoint_gets_a_copy_which_has_no_name(comm, tmp_path):
+    (own := tmp_path / "own").write_text(f"run {comm.rank % 2}")
+    with everywhere(own, group_of(comm), trusts_own=False) as path:
+        assert path.read_text() == "run 0"
+        assert (path == own, path.stat().st_nlink) == ((False, 0) if comm.rank % 2 else (True, 1))
 
 
 def test_a_run_that_diverges_has_one_status(comm):

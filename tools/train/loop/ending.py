@@ -37,7 +37,14 @@ def finish(run: TrainingRun, checkpoint_every: int) -> int:
     """Trains, concludes, and returns the exit status, which is that of the first process."""
     # A signal would kill a process that left this block early, and a launcher then kills the rest.
     with run.catching_signals():
-        return int(run.group.meet("ending", _status(run, checkpoint_every))[0])
+        try:
+            status = _status(run, checkpoint_every)
+        except BaseException:
+            # The error comes to this last meeting even if an earlier one has shared it or another.
+            # Otherwise a process that has merely been stopped would wait here.
+            with run.group.sharing_errors():
+                raise
+        return int(run.group.meet("ending", status)[0])
 
 
 def _status(run: TrainingRun, checkpoint_every: int) -> int:

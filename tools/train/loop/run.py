@@ -58,7 +58,7 @@ class TrainingRun:
     def train(self, checkpoint_every: int) -> Scores | None:
         """Trains to the end, and returns the last validation. A signal raises `Stopped`.
 
-        A signal or an error in the input saves the steps that were made.
+        A signal, an error in the input or a lack of memory saves the steps that were made.
         """
         state, first = self.state, self.state.step
         self.files.begin_log(self.history.text())
@@ -68,9 +68,9 @@ class TrainingRun:
         except Stopped:
             self._save()
             raise
-        except OrtGradError:
+        except (OrtGradError, MemoryError):
             if state.step > first and self.trainer.steps:
-                with contextlib.suppress(OrtGradError):  # The first error is the one to report.
+                with contextlib.suppress(OrtGradError, MemoryError):  # The first is to be reported.
                     self._save()
             raise
         return scores
@@ -95,6 +95,9 @@ class TrainingRun:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it, and so do we.
             numbers.append(signal.SIGHUP)
+        # Open MPI's launcher passes this one on. On the others it kills without time to save.
+        if signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
+            numbers.append(signal.SIGUSR1)
         before = [signal.signal(n, lambda got, _: self._signals.append(got)) for n in numbers]
         try:
             yield
@@ -128,9 +131,8 @@ class TrainingRun:
 
     def _order(self, step: int) -> Order:
         recipe = self.schedule.recipe
-        return self.schedule.batch(step)[self._share], Augmentation(
-            recipe.augment, recipe.seed, step
-        )
+        chosen = self.schedule.batch(step)[self._share]
+        return chosen, Augmentation(recipe.augment, recipe.seed, step)
 
     def _sample_feeds(self) -> Iterator[dict[str, Array]]:
         for chosen in () if self._is_idle else self.schedule.sample():
