@@ -28,8 +28,10 @@ from ortgrad.opset.core.traits import Trait
 def exchanges_two_groups(order: Sequence[int]) -> bool:
     first = next((place for place, axis in enumerate(order) if place != axis), len(order))
     middle = order[first] if first < len(order) else first
-    wanted = [*range(first), *range(middle, len(order)), *range(first, middle)]
-    return first < middle and list(order) == wanted
+    axes = list(range(len(order)))
+    return first < middle < len(order) and list(order) == (
+        axes[:first] + axes[middle:] + axes[first:middle]
+    )
 
 
 def _order(attributes: Attributes) -> list[int]:

@@ -9,7 +9,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 
 from fuzz.seeds import valid_case
 from ortgrad.graphs.ir.single_node import by_port
+from ortgrad.opset.copies.transpose import FUSED_TRANSPOSE
 from ortgrad.opset.core.errors import InputError
+from ortgrad.opset.core.numerics import FLOAT32
+from ortgrad.opset.core.shapes import ValueInfo
 from support.data import normal, sizes
 from support.models import bare_session
 from support.nodes import Node
@@ -68,3 +71,10 @@ def test_rows_that_do_not_fit_are_refused(node, message):
         node.reference()
     with pytest.raises((Fail, InvalidArgument, RuntimeException), match=message):
         bare_session(node.model(), 1, ours=True).run(None, by_port(node.operator, node.inputs))
+
+
+def test_an_axis_far_beyond_the_rank_is_refused_at_once():
+    with pytest.raises(InputError, match="must exchange the last two groups"):
+        FUSED_TRANSPOSE.infer(
+            {"perm": [0, 2**62, 1], "types": [1]}, [ValueInfo(FLOAT32, (1, 2, 3))]
+        )
