@@ -22,7 +22,7 @@ struct Statistics {
 
 // `bias` may be null.
 template <class T, class Row>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     layer_norm(const __grid_constant__ Rows rows, float epsilon, const T* __restrict__ data,
                const float* __restrict__ scale, const float* __restrict__ bias, T* __restrict__ y) {
   const Row row(rows, row_of_team(rows));
@@ -37,14 +37,10 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// On other GPUs the widest rows would spill if two blocks had to share the registers.
-constexpr int kGradientBlocks =
-    __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000 ? 2 : 1;
-
 // A block takes every gridDim.x-th group of rows. `partials` is [2, blocks, width], and gets the
 // block's share of dscale and of dB. `residual` may be null.
 template <class T, class Row>
-__global__ void __launch_bounds__(kThreads, kGradientBlocks)
+__global__ void __launch_bounds__(kThreads, 2)
     layer_norm_gradient(const __grid_constant__ Rows rows, float epsilon,
                         const T* __restrict__ gradient, const T* __restrict__ data,
                         const float* __restrict__ scale, const T* __restrict__ residual,
@@ -52,7 +48,6 @@ __global__ void __launch_bounds__(kThreads, kGradientBlocks)
   float* const scale_partial = partials + blockIdx.x * rows.width;
   float* const bias_partial = scale_partial + gridDim.x * rows.width;
   typename Row::ColumnSums dscale(rows, scale_partial), dbias(rows, bias_partial);
-  const auto gain = Row(rows, 0).load_vector(scale);
 #pragma unroll 1
   for (i64 group = blockIdx.x; group * rows.teams() < rows.count; group += gridDim.x) {
     const Row row(rows, group * rows.teams() + rows.team());
@@ -60,12 +55,16 @@ __global__ void __launch_bounds__(kThreads, kGradientBlocks)
     const auto z = row.load(residual ? residual : data);
     const Statistics statistics(row, x, epsilon);
     const auto normal = [&](auto at) { return statistics.normalized(x[at]); };
+    // The scale is read again for each row, and dY is used up early, so neither keeps registers.
+    const auto gain = row.load_vector(scale);
     const auto scaled = [&](auto at) { return dy[at] * gain[at]; };
-    const float level = mean_of(row, scaled);
-    const float along = mean_of(row, [&](auto at) { return scaled(at) * normal(at); });
-    row.store(dx, [&](auto at) {
+    const float level = mean_of(row, [&](auto at) {
       dscale[at] += dy[at] * normal(at);
       dbias[at] += dy[at];
+      return scaled(at);
+    });
+    const float along = mean_of(row, [&](auto at) { return scaled(at) * normal(at); });
+    row.store(dx, [&](auto at) {
       const float own = (scaled(at) - level - normal(at) * along) * statistics.inv_std;
       return residual ? own + z[at] : own;
     });

@@ -20,9 +20,8 @@ from ortgrad.kernels.cuda.plan import (
 
 _FILE = "rows/norms.cu"
 _BLOCK_BITS, _WARP_BITS = ceil_log2(THREADS), ceil_log2(WARP)
-# The most elements of a row that a thread holds. Layer norm's gradient has six values for each.
+# The most elements of a row that a thread holds. Layer norm's gradient has five values for each.
 _MOST_HELD, _MOST_HELD_BY_GRADIENT = 32, 16
-_MOST_TURNS = 16
 _GRADIENT_BLOCKS_EACH = 2  # So many fit a multiprocessor's registers.
 _FLOAT_BYTES = 4
 
@@ -42,7 +41,8 @@ class _Teams:
         width, buffers = data.shape[-1], (*request.inputs.values(), *request.outputs.values())
         whole = width % vector_width(data) == 0 and all(each.aligned for each in buffers)
         size = vector_width(data) if whole else 1
-        packs, most_turns = width // size, min(most_held // size, _MOST_TURNS)
+        # An element that is loaded alone counts twice, because its address takes registers too.
+        packs, most_turns = width // size, most_held // max(size, 2)
         wanted = min(ceil_log2(ceil_div(packs, LOADS)), _WARP_BITS)
         bits = max(wanted, ceil_log2(ceil_div(packs, most_turns)))
         if bits > _BLOCK_BITS:

@@ -123,9 +123,17 @@ def test_the_largest_tile_of_products(a_axes, b_axes, dtype):
 
 
 @slow
-@pytest.mark.parametrize("width", [511, 1024, 4096, 30522])
-@cases("dtype", [BF16, F32])
-def test_the_widest_rows_need_no_spills(width, dtype):
-    for problem in row_problems(hollow((8, width), dtype)):
-        for launch in problem.launches().values():
-            hopper_code(launch)
+@cases("dtype", [BF16, F16, F32])
+def test_no_row_needs_spills(dtype):
+    widths = [2**bits - odd for bits in range(3, 15) for odd in (0, 1)]
+    problems = [each for width in widths for each in row_problems(hollow((8, width), dtype))]
+    launches = [each for problem in problems for each in problem.launches().values()]
+    for launch in {each.kernel: each for each in launches}.values():
+        hopper_code(launch)
+
+
+def test_the_kernel_that_holds_most_needs_no_spills():
+    _, gradient, *_ = row_problems(hollow((8, 1024), F32))
+    launch, _ = gradient.launches().values()
+    assert "HeldRow<4, 4>" in launch.kernel.expression
+    hopper_code(launch)
