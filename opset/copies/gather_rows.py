@@ -16,7 +16,6 @@ from ortgrad.opset.core.numerics import UNIT_ROUNDOFF, Array, widen
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape, show
 from ortgrad.opset.core.sizes import Integer
-from ortgrad.opset.core.traits import Trait
 
 
 def _shapes(node: Operands[ValueInfo]) -> list[Shape | None]:
@@ -75,7 +74,6 @@ GATHER_ROWS = Operator(
     error_rule=_error,
     lowering_rule=_lower,
     domain=INTERNAL_DOMAIN,
-    traits=Trait.ALONG_ROWS,
 )
 
 OPERATORS = (GATHER_ROWS,)

@@ -22,7 +22,6 @@ from ortgrad.opset.core.operator import (
     Role,
 )
 from ortgrad.opset.core.shapes import Shape, ValueInfo, expect_shape, show
-from ortgrad.opset.core.traits import Trait
 
 
 def exchanges_two_groups(order: Sequence[int]) -> bool:
@@ -66,7 +65,6 @@ FUSED_TRANSPOSE = Operator(
     error_rule=lambda node: [np.zeros(())],
     lowering_rule=_lower,
     domain=INTERNAL_DOMAIN,
-    traits=Trait.ALONG_ROWS,
 )
 
 OPERATORS = (FUSED_TRANSPOSE,)

@@ -53,9 +53,6 @@ class Trait(enum.Flag):
     # Runtimes differ on which of its results a NaN or an infinity in an input spoils.
     SPREADS_NAN = enum.auto()
 
-    # It works along the last axes of its data, or on axes that it names, so its layout is fixed.
-    ALONG_ROWS = enum.auto()
-
     # It is a layer that carries a state along a sequence, and gives that of every step first.
     RECURRENT = enum.auto()
     # It runs one of its subgraphs, once.

@@ -21,7 +21,6 @@ from ortgrad.opset.core.builder import Builder
 from ortgrad.opset.core.errors import InputError, require
 from ortgrad.opset.core.operator import INTERNAL_DOMAIN, Attribute, Operands, Operator, Port, Role
 from ortgrad.opset.core.shapes import Shape, ValueInfo, agree, broadcast, expect_shape, show
-from ortgrad.opset.core.traits import Trait
 from ortgrad.opset.pointwise.operators import reduce_to_shape
 from ortgrad.opset.rows import attention_reference as reference
 from ortgrad.opset.rows.attention_reference import GRADIENTS
@@ -195,7 +194,6 @@ FUSED_ATTENTION = Operator(
     error_rule=reference.attention_error,
     lowering_rule=_lower,
     domain=INTERNAL_DOMAIN,
-    traits=Trait.ALONG_ROWS,
 )
 
 FUSED_ATTENTION_GRAD = Operator(
@@ -217,7 +215,6 @@ FUSED_ATTENTION_GRAD = Operator(
     error_rule=reference.attention_gradient_error,
     lowering_rule=_lower_gradient,
     domain=INTERNAL_DOMAIN,
-    traits=Trait.ALONG_ROWS,
 )
 
 OPERATORS = (FUSED_ATTENTION, FUSED_ATTENTION_GRAD)

@@ -67,7 +67,7 @@ LAYER_NORM = Operator(
     error_rule=reference.layer_norm_error,
     lowering_rule=_lower_layer_norm,
     domain=INTERNAL_DOMAIN,
-    traits=Trait.NORMALIZES | Trait.ALONG_ROWS,
+    traits=Trait.NORMALIZES,
 )
 
 LAYER_NORM_GRAD = Operator(
@@ -81,7 +81,7 @@ LAYER_NORM_GRAD = Operator(
     error_rule=reference.layer_norm_gradient_error,
     lowering_rule=_lower_layer_norm_gradient,
     domain=INTERNAL_DOMAIN,
-    traits=Trait.NORMALIZES | Trait.ALONG_ROWS,
+    traits=Trait.NORMALIZES,
 )
 
 ROW_SOFTMAX = Operator(

@@ -76,12 +76,13 @@ def _moved(axes: Sequence[int], rank: int) -> list[int] | None:
 
 
 def _ours(node: ir.Node, operator: Operator) -> Change | None:
-    fixed = node.attributes.get_int("channels_last") or Trait.ALONG_ROWS in operator.traits
-    if fixed or operator.inputs[0].role is not Role.DATA:
+    """Only an operator that is told its layout, or treats all axes alike, can take another one."""
+    has_layout = any(attribute.name == "channels_last" for attribute in operator.attributes)
+    is_free = has_layout or Trait.RESIZES in operator.traits
+    if not is_free or node.attributes.get_int("channels_last"):
         return None
     given = [(i, port) for i, port in enumerate(operator.inputs) if optional(node, i)]
     made = enumerate(operator.outputs[: len(node.outputs)])
-    has_layout = any(attribute.name == "channels_last" for attribute in operator.attributes)
     return Change(
         [index for index, port in given if port.role is Role.DATA],
         [index for index, port in made if port.role is Role.DATA and node.outputs[index].name],

@@ -92,9 +92,16 @@ class RandomNetwork:
         rows = self.net("MatMul", self.net("Transpose", x, perm=order), self.floats(4, 4))
         return self.net("Transpose", rows, perm=np.argsort(order).tolist())
 
+    def relate(self, x):
+        """Multiplies maps as matrices, as a non-local block does."""
+        order = [*range(self.spatial), self.spatial + 1, self.spatial]
+        turned = self.net("Transpose", self.net("Sign", self.conv(x)), perm=order)
+        scores = self.net("MatMul", self.net("Sign", self.map()), turned)
+        return self.conv(self.net("MatMul", scores, self.map()))
+
     def finish(self):
         layers = [self.conv, self.norm, self.bias, self.gate, self.excite, self.pool, self.join]
-        layers += [self.shift, self.resize, self.mix, self.combine, self.combine, self.combine]
+        layers += [self.shift, self.resize, self.mix, self.relate, *[self.combine] * 3]
         inner = []
         for layer in [self.conv, *(self.pick(layers) for _ in range(9))]:
             inner.append(layer(self.map()))

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import ortgrad
-from support.data import floats, normal, sizes
+from support.data import floats, ints, normal, sizes
 from support.models import parse
 from support.optimized import assert_close, assert_unchanged, counts, optimized, run, work
 
@@ -156,6 +156,20 @@ def test_a_convolution_between_tokens_needs_no_transpose():
     feeds = {"x": normal((2, 20, 8))}
     assert work(assert_unchanged(model, feeds, tolerance=1e-5)) == ["ConvFprop"]
     assert ortgrad.validate(model, feeds).ok
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8), (2, 8, 11), (2, 8, 8, 8), (1, 8, 9, 9, 9)])
+def test_a_product_between_convolutions_keeps_its_axes(shape):
+    """Where all sizes are equal, a product along the wrong axes would raise no error."""
+    rank = len(shape)
+    graph = f"""(float{list(shape)} x) => (y) {{
+        a = Conv(x, w) b = Conv(a, w) c = Conv(b, w) d = Conv(c, w)
+        product = MatMul({"square" if rank == 3 else "c"}, d)
+        e = Conv(product, w) f = Conv(e, w) y = Conv(f, w)
+    }}"""
+    w, x = ints((8, 8, *[1] * (rank - 2))), ints(shape, seed=1)
+    model = parse(graph, w=w, square=ints((1, 8, 8), seed=2))
+    assert counts(assert_unchanged(model, {"x": x}, tolerance=1e-5))["BatchedMatMul"] == 1
 
 
 def test_a_bias_gradient_joins_the_weight_gradient():
