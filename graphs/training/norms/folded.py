@@ -43,9 +43,8 @@ def folded_convolutions(model: ir.Model, parameters: Container[str]) -> list[ir.
         return named
     hidden = _before_a_layer(model, parameters)
     bare = [n for n in bare if n in hidden and bias_of(n) and _is_an_image(n.outputs[0])]
-    if len(bare) < _FEWEST_LAYERS:
-        return []
-    return bare if np.median(list(map(_spread, bare))) > _FOLDED_SPREAD else []
+    spreads = [spread for node in bare if (spread := _spread(node)) is not None]
+    return bare if len(spreads) >= _FEWEST_LAYERS and np.median(spreads) > _FOLDED_SPREAD else []
 
 
 def bias_port(convolution: ir.Node) -> int:
@@ -116,14 +115,17 @@ def _is_an_image(value: ir.Value) -> bool:
     return len(shape) >= 4 and any(size != 1 for size in shape[2:])
 
 
-def _spread(convolution: ir.Node) -> float:
+def _spread(convolution: ir.Node) -> float | None:
     """Returns the deviation of the logarithms of the filters' sizes, beyond what chance gives.
 
-    It is taken from quantiles, so that a few dead filters do not count.
+    It is taken from quantiles, so that a few dead filters do not count. Filters of one weight, as
+    in RepViT, have none: they are gains, and differ widely whether or not a norm was folded.
     """
     tensor = operand(convolution, 1).const_value
     assert tensor is not None
     sizes = filter_sizes(tensor_array(tensor), channel_axis(convolution))
+    if len(sizes) == tensor.size:
+        return None
     if not sizes.any():
         return 0.0
     low, high = np.percentile(np.log(sizes[sizes > 0]), [16, 84])

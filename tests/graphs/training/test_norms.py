@@ -70,6 +70,14 @@ def test_without_names_the_sizes_of_the_filters_tell(spread, expected):
     assert len(found_in(parse(graph, **weights))) == expected
 
 
+def test_filters_of_one_weight_tell_nothing():
+    layers = [f"r{i + 1} = Conv<group = 32>(r{i}, w{i}, b{i})" for i in range(12)]
+    weights = {f"b{i}": normal(32, seed=i) for i in range(12)}
+    weights |= {f"w{i}": normal(32, 1, 1, 1, seed=i) for i in range(12)}
+    graph = f"(float[N, 32, 4, 4] r0) => (float[N, 32, 4, 4] r12) {{ {' '.join(layers)} }}"
+    assert found_in(parse(graph, **weights)) == []
+
+
 def test_restored_norms_change_nothing_until_training_does():
     trainer = Trainer(folded(), optimizer=SGD(0.0), threads=1)
     as_it_is = Trainer(folded(), batch_norm="file", threads=1)
