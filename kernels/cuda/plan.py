@@ -19,9 +19,8 @@ from ortgrad.opset.core.operator import Attributes
 
 VECTOR_BYTES = 16
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
-_RESERVED_BYTES = (
-    1024  # CUDA keeps this much shared memory for each block, beside what it asks for.
-)
+# CUDA keeps this much shared memory for each block, beside what it asks for.
+_RESERVED_BYTES = 1024
 
 _CPP_TYPES = {
     np.dtype(np.float32): "float",

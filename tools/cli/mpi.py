@@ -76,7 +76,7 @@ def _in_the_job() -> Iterator["Group"]:
 
 @contextlib.contextmanager
 def _suggesting_mpi() -> Iterator[None]:
-    """A launcher may start separate runs, but those that want one file were meant to be one run."""
+    """Advises --mpi if a launcher's processes want one file, as they then mean to be one run."""
     from ortgrad.graphs.files.writing import FileInUse
 
     try:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import has_one_use, operand, operands
 from ortgrad.graphs.ir.editor import Editor
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.fuse.elementwise import connected_steps
 from ortgrad.graphs.passes.fused_forms import fused_form
 from ortgrad.opset.core.builder import is_spellable
@@ -24,7 +24,7 @@ class ReshapeSinking(Pass):
 
     def __init__(self, editor: Editor) -> None:
         super().__init__(editor)
-        places = {node: place for place, node in enumerate(editor.graph)}
+        places = Places(editor.graph)
         groups = (sorted(group, key=places.__getitem__) for group in connected_steps(editor))
         self._groups = {group[-1]: group for group in groups}
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ortgrad.graphs.ir.editing import operands
 from ortgrad.graphs.ir.editor import Editor
-from ortgrad.graphs.passes.base import Pass
+from ortgrad.graphs.passes.base import Pass, Places
 from ortgrad.graphs.passes.components import components
 from ortgrad.graphs.passes.fuse.programs import MOST_MEMBERS, ScalarLists, is_scalar, write_program
 from ortgrad.opset.core.shapes import Shape
@@ -33,7 +33,7 @@ class ElementwiseFusion(Pass):
             part for whole in connected_steps(editor) for part in _within_limits(editor, whole)
         ]
         groups += [[node] for node in editor.graph if _is_plain_reduce(node)]
-        places = {node: place for place, node in enumerate(editor.graph)}
+        places = Places(editor.graph)
         groups.sort(key=lambda group: places[group[-1]])
         merged = (sorted(each, key=places.__getitem__) for each in _with_sole_users(editor, groups))
         self._scalar_lists: ScalarLists = {}

@@ -76,7 +76,7 @@ def _moved(axes: Sequence[int], rank: int) -> list[int] | None:
 
 
 def _ours(node: ir.Node, operator: Operator) -> Change | None:
-    """Only an operator that is told its layout, or treats all axes alike, can take another one."""
+    """Returns the change for an operator that is told its layout, or treats all axes alike."""
     has_layout = any(attribute.name == "channels_last" for attribute in operator.attributes)
     is_free = has_layout or Trait.RESIZES in operator.traits
     if not is_free or node.attributes.get_int("channels_last"):

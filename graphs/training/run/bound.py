@@ -26,7 +26,10 @@ class Placement:
 
     @classmethod
     def choose(cls, device: str, threads: int | None, group: Group = ALONE) -> "Placement":
-        """A process of a group also makes its GPU current, or all would take room on the first."""
+        """Picks the GPU and the number of threads.
+
+        A process of a group also makes its GPU current, or all would take room on the first.
+        """
         if group.size == 1:
             return cls(choose_gpu(device), checked_threads(threads))
         make_current(gpu := choose_gpu(device, group.machine.index(group.rank)))

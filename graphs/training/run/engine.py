@@ -174,15 +174,13 @@ class Engine:
         return Outcome(loss, float(self._status[1]), count, examples, stage.idle)
 
     def _keeps_sums(self, progress: Progress) -> bool:
-        """All processes hold the earlier sums, and only the first brings them into the next."""
+        """Says whether to add to the earlier sums. All hold them, so only the first does."""
         return progress.pending_count > 0 and self.group.is_first
 
     def _complete(self, progress: Progress, unchanged: Iterable[str], idle: Iterable[str]) -> None:
         """Fills the spare buffers that a run has not written, among them the sums of `idle`."""
-        store, cleared = (
-            self.state.store,
-            {*map(sum_name, () if self._keeps_sums(progress) else idle)},
-        )
+        store = self.state.store
+        cleared = set() if self._keeps_sums(progress) else {*map(sum_name, idle)}
         store.carry_over(progress.side, {*unchanged} - cleared)
         for name in cleared:
             store.spare(progress.side)[name].write(np.zeros(()))

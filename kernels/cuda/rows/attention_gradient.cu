@@ -141,7 +141,9 @@ DEVICE void find_key_gradients(const GradientHead<T, true>& head, const Gradient
   if (wanted.dv) Tiles::store(head.dv.from(steps.row, 0), value_sums, gain, gain);
 }
 
-// Both launches. `summaries` has `summaries_each` for each head, and `score_sums` is null or
+// Computes dQ, or with kOwnsKeys dK and dV.
+//
+// `summaries` has `summaries_each` for each head, and `score_sums` is null or
 // [groups, queries, keys]. A block that owns queries takes every `groups`-th head, and adds up
 // their dS in its own rows of that. A block that owns keys takes one head.
 template <class Tiles, class Batch, bool kOwnsKeys, class T = typename Tiles::T>

@@ -202,12 +202,10 @@ class ConcatNormFusion(Pass):
 
     def _longer(self, joined: ir.Value, user: ir.Node) -> ir.Value:
         """Returns the longest later Concat that starts with this one, and is ready for `user`."""
-        leaves = self._leaves[joined]
+        leaves, places = self._leaves[joined], self._places
         for other in self._blocks[leaves[0]]:
             extends = self._leaves[other][: len(leaves)] == leaves
-            if extends and self._places.of(joined) < self._places.of(other) < self._places.get(
-                user, 0
-            ):
+            if extends and places.of(joined) < places.of(other) < places.get(user, 0):
                 return other
         raise Declined("a gradient needs it")
 
